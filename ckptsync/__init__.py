@@ -1,0 +1,4 @@
+from ckptsync.errors import SyncError
+from ckptsync.quant import quantize
+
+__all__ = ["SyncError", "quantize"]

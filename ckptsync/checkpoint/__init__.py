@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints on disk: reading them, and writing their block-FP8 form."""

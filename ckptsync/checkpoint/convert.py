@@ -1,0 +1,109 @@
+"""Writing the block-FP8 form of a checkpoint."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from ckptsync.checkpoint.files import INDEX, Shapes, read_json, read_shapes, read_tensors, weight_files
+from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
+from ckptsync.errors import InputError
+from ckptsync.quant import quantize_named
+from ckptsync.quant.checks import check_kv_scale, is_finite, refuse_non_finite
+from ckptsync.quant.scheme import FLOATS, SCALE_SUFFIX, Rounding, ScaleFormat, Scheme
+
+SHARD_BYTES = 256 << 20  # memory in use is one shard and one source tensor
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"}
+
+
+def quantize_checkpoint(
+    src: Path,
+    dst: Path,
+    *,
+    block: tuple[int, int] | None = None,
+    scale: ScaleFormat = "float",
+    keep: Sequence[str] = (),
+    shard_bytes: int = SHARD_BYTES,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Scheme:
+    """`dst` appears whole or not at all. `progress` counts tensors."""
+    if not src.is_dir():
+        raise InputError(f"{src} is not a folder. Give the folder that holds config.json and the weights.")
+    if dst.exists() and (not dst.is_dir() or any(dst.iterdir())):
+        raise InputError(f"{dst} already exists and is not an empty folder. Choose another, or remove it.")
+    config = read_json(src / "config.json")
+    if config.get("quantization_config"):
+        raise InputError(f"{src} is already quantized. Start from the BF16 checkpoint.")
+    files = weight_files(src)
+    shapes = read_shapes(files)
+    weights = linear_weights(shapes, keep)
+    rounding: Rounding = "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
+    scheme = Scheme(choose_block(weights, block), scale, rounding)
+    config["quantization_config"] = quantization_config(shapes, weights, scheme)
+
+    dst = dst.resolve()
+    draft = dst.with_name(f".{dst.name}.{os.getpid()}.partial")
+    try:
+        draft.mkdir(parents=True)
+        for file in src.iterdir():  # the tokenizer, the chat template and the like
+            if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES and not file.name.endswith(".index.json"):
+                shutil.copyfile(file, draft / file.name)
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        tensors = _converted(files, weights, scheme, lambda done: progress(done, len(shapes)))
+        _save_shards(tensors, draft, shard_bytes)
+        draft.replace(dst)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot write {dst}: {error}.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return scheme
+
+
+def _converted(
+    files: list[Path], weights: Shapes, scheme: Scheme, progress: Callable[[int], None]
+) -> Iterator[dict[str, torch.Tensor]]:
+    for done, (name, tensor) in enumerate(read_tensors(files), 1):
+        if name in weights:
+            yield dict(zip((name, name + SCALE_SUFFIX), quantize_named(name, tensor, scheme), strict=True))
+        else:
+            if name.endswith((".k_scale", ".v_scale")) and tensor.numel() == 1:
+                check_kv_scale(name, tensor.to(getattr(torch, scheme.rounding)))
+            elif tensor.dtype in FLOATS and not is_finite(tensor):
+                refuse_non_finite(name, tensor, tensor.dtype)
+            yield {name: tensor}
+        progress(done)
+
+
+def _save_shards(groups: Iterable[dict[str, torch.Tensor]], folder: Path, shard_bytes: int) -> None:
+    shard: dict[str, torch.Tensor] = {}
+    saved: list[list[str]] = []
+    held = total = 0
+
+    def flush() -> None:
+        save_file(shard, folder / str(len(saved)), metadata={"format": "pt"})
+        saved.append(list(shard))
+        shard.clear()
+
+    for group in groups:
+        size = sum(tensor.nbytes for tensor in group.values())
+        if shard and held + size > shard_bytes:
+            flush()
+            held = 0
+        shard.update(group)
+        held, total = held + size, total + size
+    flush()
+
+    weight_map = {}
+    for number, names in enumerate(saved):
+        stem = f"model-{number + 1:05d}-of-{len(saved):05d}" if len(saved) > 1 else "model"
+        file = (folder / str(number)).rename(folder / f"{stem}.safetensors")
+        shutil.copymode(folder / "config.json", file)  # safetensors makes its files private
+        weight_map.update(dict.fromkeys(names, file.name))
+    if len(saved) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -1,0 +1,108 @@
+"""Which tensors of a BF16 checkpoint become FP8, and in what blocks.
+
+These rules go by name, because they must answer before an engine exists. They only propose a
+`quantization_config`: a live engine is asked for its format, and checked against its own loaders.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ckptsync.checkpoint.files import Shapes
+from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.quant.scheme import Scheme
+
+BLOCK_SIDES = (128, 64, 32, 16, 8)
+
+_IN_LAYER = re.compile(r"(^|\.)layers\.\d+\..*\.weight$")
+_NEVER_FP8 = re.compile(
+    r"(^|\.)(gate|router|shared_expert_gate|weights_proj|eh_proj|shared_head|\w*(embed|norm)\w*)\."
+    r"|(^|\.)(visual|vision_\w+|audio_\w+)\."
+)
+# A projection, and the sibling that vLLM stacks right below it in one matrix.
+_FOLLOWED_BY = {
+    "q_proj": "k_proj",
+    "k_proj": "v_proj",
+    "gate_proj": "up_proj",
+    "w1": "w3",
+    "q_a_proj": "kv_a_proj_with_mqa",
+}
+_SHARDED_BY_ROWS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3", "q_b_proj", "kv_b_proj"}
+_SHARDED_BY_COLUMNS = {"o_proj", "down_proj", "w2"}
+
+
+def linear_weights(shapes: Shapes, keep: Sequence[str] = ()) -> Shapes:
+    """The tensors to quantize. `keep` has glob patterns of names to leave as they are."""
+    for name, shape in shapes.items():
+        if ".experts." in name and len(shape) == 3:
+            raise UnsupportedError(
+                f"{name} stacks its experts in one tensor, which ckptsync cannot quantize yet. "
+                "Use a checkpoint with a tensor for each expert."
+            )
+    chosen = {n: s for n, s in shapes.items() if len(s) == 2 and _IN_LAYER.search(n) and not _NEVER_FP8.search(n)}
+    for pattern in keep:
+        if not any(fnmatchcase(name, pattern) for name in shapes):
+            raise InputError(f"The pattern {pattern!r} matches no tensor. One that would: '*.down_proj.weight'.")
+    kept = {name for name in chosen if any(fnmatchcase(name, pattern) for pattern in keep)}
+    for name in chosen:
+        if (below := _fused_below(name)) in chosen and (name in kept) != (below in kept):
+            raise InputError(f"vLLM fuses {name} with {below}, so keep both or neither.")
+    if len(kept) == len(chosen):
+        raise InputError("Found nothing to quantize: expected matrices named like layers.0.mlp.up_proj.weight.")
+    return {name: shape for name, shape in chosen.items() if name not in kept}
+
+
+def _fused_below(name: str) -> str | None:
+    parent, projection, _ = name.rsplit(".", 2)
+    return f"{parent}.{_FOLLOWED_BY[projection]}.weight" if projection in _FOLLOWED_BY else None
+
+
+def _seams(weights: Shapes, shards: int, kv_heads: int | None) -> Iterator[tuple[str, int, int]]:
+    """(name, dimension, size) of each piece that has another piece right after it."""
+    for name, (rows, cols) in weights.items():
+        projection = name.rsplit(".", 2)[1]
+        if shards > 1 and projection in _SHARDED_BY_ROWS:
+            is_kv = projection in ("k_proj", "v_proj")  # ranks share a kv head rather than split it
+            yield name, 0, rows // (min(shards, kv_heads) if is_kv and kv_heads else shards)
+        elif shards > 1 and projection in _SHARDED_BY_COLUMNS:
+            yield name, 1, cols // shards
+        elif _fused_below(name) in weights:
+            yield name, 0, rows
+
+
+def working_sides(sizes: Sequence[int]) -> str:
+    """The cure for a cut block."""
+    sides = [str(side) for side in BLOCK_SIDES if all(size % side == 0 for size in sizes)]
+    return f"Block sizes that work: {', '.join(sides)}." if sides else "No usual block size works."
+
+
+def choose_block(
+    weights: Shapes, wanted: tuple[int, int] | None, shards: int = 1, kv_heads: int | None = None
+) -> tuple[int, int]:
+    """`wanted`, or else the largest square block, provided that fusing and sharding cut no block."""
+    seams = list(_seams(weights, shards, kv_heads))
+    for block in [wanted] if wanted else [(side, side) for side in BLOCK_SIDES]:
+        cuts = [(name, dim, size) for name, dim, size in seams if size % block[dim]]
+        if not cuts:
+            return block
+    name, dim, size = cuts[0]
+    how = f"at tensor-parallel size {shards}" if shards > 1 else "in its fused layer"
+    raise InputError(
+        f"{name} takes {size} {('rows', 'columns')[dim]} {how}, which cuts a {block[0]}x{block[1]} block: vLLM "
+        f"would apply the wrong scales. {working_sides([size for *_, size in seams])} "
+        "Quantize the BF16 model with one of them (--block)."
+    )
+
+
+def quantization_config(shapes: Shapes, weights: Shapes, scheme: Scheme) -> dict[str, Any]:
+    """The entry of config.json under which vLLM holds exactly `weights` in FP8."""
+    unquantized = [n.removesuffix(".weight") for n, s in shapes.items() if len(s) == 2 and n not in weights]
+    config = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(scheme.block),
+        "modules_to_not_convert": sorted({*unquantized, "lm_head"}),
+    }
+    return config | ({"scale_fmt": "ue8m0"} if scheme.scale == "ue8m0" else {})

@@ -1,0 +1,23 @@
+"""The `ckptsync` command."""
+
+import typer
+
+from ckptsync.cli.quantize import quantize
+from ckptsync.cli.terminal import say
+from ckptsync.errors import SyncError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(quantize)
+
+
+@app.callback()
+def _() -> None:
+    """Exact, in-place weight sync from a trainer to live FP8 vLLM servers."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ckptsync")
+    except SyncError as error:
+        say(f"error: {error}")
+        raise SystemExit(1) from None

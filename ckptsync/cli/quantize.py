@@ -1,0 +1,32 @@
+"""`ckptsync quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from ckptsync.checkpoint.convert import quantize_checkpoint
+from ckptsync.cli.terminal import BLOCK_HELP, console, parse_block, say
+from ckptsync.quant.scheme import ScaleFormat
+
+
+def quantize(
+    src: Annotated[Path, typer.Argument(help="Folder with config.json and BF16, FP16 or FP32 safetensors.")],
+    dst: Annotated[Path, typer.Argument(help="New folder for the FP8 checkpoint.")],
+    block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
+    scale: Annotated[ScaleFormat, typer.Option(help="ue8m0 makes scales powers of two.")] = "float",
+    keep: Annotated[list[str] | None, typer.Option(help="Glob of tensors to leave unquantized. Repeatable.")] = None,
+) -> None:
+    """Write a block-FP8 checkpoint that stock vLLM loads."""
+    with Progress(console=console, transient=True) as bar:
+        task = bar.add_task("Quantizing", total=None)
+        scheme = quantize_checkpoint(
+            src,
+            dst,
+            block=parse_block(block),
+            scale=scale,
+            keep=keep or (),
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    say(f"wrote {dst}: {scheme.block[0]}x{scheme.block[1]} blocks, {scheme.scale} scales")

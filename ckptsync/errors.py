@@ -1,0 +1,31 @@
+"""Every error that ckptsync raises. Each also inherits the built-in that fits it."""
+
+
+class SyncError(Exception):
+    """Root of every error that ckptsync raises."""
+
+
+class InputError(SyncError, ValueError):
+    """A tensor, file or argument was refused. Nothing was written."""
+
+
+class UnsupportedError(SyncError, NotImplementedError):
+    """An engine setting or checkpoint format that ckptsync cannot keep exact."""
+
+
+class ReplicaError(SyncError, RuntimeError):
+    """A replica could not take or serve a version."""
+
+
+class DeadlineError(SyncError, TimeoutError):
+    """A wait ran out."""
+
+
+def describe(error: BaseException) -> str:
+    """An error as a sentence for a peer. A foreign one keeps its type, often its only clue."""
+    return str(error) if isinstance(error, SyncError) else f"{type(error).__name__}: {error}"
+
+
+def printable(text: str) -> str:
+    """Text from a peer or a file, with control characters spelled out so that no terminal obeys them."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

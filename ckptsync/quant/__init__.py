@@ -1,0 +1,48 @@
+"""Block FP8 quantization: one recipe, the fastest kernel that the device has."""
+
+import torch
+
+from ckptsync.errors import InputError
+from ckptsync.quant import cpu, reference
+from ckptsync.quant.checks import is_finite, refuse_non_finite
+from ckptsync.quant.scheme import FLOATS, FP8, ScaleFormat, Scheme, as_block
+
+
+def quantize(
+    weight: torch.Tensor, block: tuple[int, int] = (128, 128), scale: ScaleFormat = "float"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantizes a matrix, or a stack of matrices, as a BF16 checkpoint of it would be.
+
+    Returns e4m3 values of the weight's shape, and a float32 scale for each block: the weight is about
+    `values * scale`. `scale="ue8m0"` rounds scales up to powers of two. NaN or infinity is an error.
+    """
+    return quantize_named("weight", weight, Scheme(as_block(block), scale))
+
+
+def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    if not isinstance(weight, torch.Tensor):
+        raise InputError(f"{name} must be a torch.Tensor, not {type(weight).__name__}.")
+    if weight.dim() < 2:
+        raise InputError(f"{name} has shape {list(weight.shape)}, but only matrices are quantized in blocks.")
+    values = torch.empty(weight.shape, dtype=FP8, device=weight.device)
+    scales = torch.empty(scheme.grid(weight.shape), dtype=torch.float32, device=weight.device)
+    quantize_into(name, weight, scheme, values, scales)
+    return values, scales
+
+
+def quantize_into(
+    name: str, weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor
+) -> None:
+    """Fills contiguous `values` and `scales`, which are on the weight's device or on the host."""
+    if weight.dtype not in FLOATS:
+        raise InputError(f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it.")
+    if weight.numel() == 0:
+        return
+    weight = weight.detach()
+    if weight.device.type == "cpu":
+        cpu.quantize_into(weight, scheme, values, scales)
+    else:
+        for output, result in zip((values, scales), reference.quantize(weight, scheme), strict=True):
+            output.copy_(result)
+    if not is_finite(scales):
+        refuse_non_finite(name, weight, getattr(torch, scheme.rounding))

@@ -1,0 +1,25 @@
+"""Keeps every engine on this machine, and quiet."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # triples an engine's start-up
+os.environ.update(
+    CKPTSYNC_CPU="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_LOGGING_LEVEL="WARNING",
+    VLLM_WORKER_MULTIPROC_METHOD="spawn",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    PYTHONPATH=str(ROOT),  # workers import tests.support
+)
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+    settings.load_profile("seeded")
