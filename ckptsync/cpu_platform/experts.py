@@ -1,0 +1,98 @@
+"""Mixture-of-experts layers, block FP8 or unquantized, on top of `matmul`."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEActivationFormat,
+    FusedMoEExpertsModular,
+)
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from .matmul import matmul
+from .platform import refuse
+
+
+class Experts(FusedMoEExpertsModular):
+    """SiLU-gated experts in checkpoint layout, run one after another."""
+
+    def __init__(self, moe_config: Any, quant_config: Any) -> None:
+        super().__init__(moe_config, quant_config)
+        tweaks = (quant_config.gemm1_alpha, quant_config.gemm1_beta, quant_config.gemm1_clamp_limit)
+        refuse({"experts with a clamped or shifted activation": any(t is not None for t in tweaks)})
+
+    @staticmethod
+    def is_supported_config(cls: type, moe_config: Any, *scheme: Any) -> tuple[bool, str | None]:
+        # Merely declining would send vLLM on to kernels that are missing from the wheel.
+        refuse(
+            {
+                f"{moe_config.activation.value} experts": moe_config.activation != MoEActivation.SILU,
+                "experts with biases": moe_config.has_bias,
+                "experts with a clamped activation": moe_config.swiglu_limit is not None,
+            }
+        )
+        return True, None
+
+    @staticmethod
+    def _accept(*_: Any) -> bool:
+        return True
+
+    # Abstract in the parent, but `is_supported_config` alone decides.
+    _supports_current_device = _supports_no_act_and_mul = _supports_activation = _accept
+    _supports_quant_scheme = _supports_parallel_config = _accept
+
+    @staticmethod
+    def activation_format() -> Any:
+        return FusedMoEActivationFormat.Standard
+
+    @staticmethod
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> None:
+        """Activations are not quantized."""
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return True
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any, **__: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (M, K)
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def activate(self, fused: torch.Tensor) -> torch.Tensor:
+        gate, up = fused.chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate) * up
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        apply_router_weight_on_input: bool,
+        **_: Any,
+    ) -> None:
+        # Under expert parallelism, the map gives -1 for the experts of other ranks.
+        chosen = topk_ids if expert_map is None else expert_map[topk_ids]
+        mixed = torch.zeros_like(output, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            if expert < 0:
+                continue
+            tokens, ranks = torch.where(chosen == expert)
+            fused = self._project(hidden_states[tokens], w1, self.w1_scale, expert)
+            result = self._project(self.activate(fused), w2, self.w2_scale, expert)
+            if not apply_router_weight_on_input:
+                result *= topk_weights[tokens, ranks].unsqueeze(1)
+            mixed.index_add_(0, tokens, result)
+        output.copy_(mixed)
+
+    def _project(
+        self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, expert: int
+    ) -> torch.Tensor:
+        if scales is None:
+            return matmul(x, weights[expert])
+        return matmul(x, weights[expert], scales[expert], self.block_shape)

@@ -1,0 +1,96 @@
+"""Causal attention over a paged cache, in float32. A token's result does not depend on its batch."""
+
+import numpy as np
+import torch
+from numba import njit
+
+from .floats import bits, widen
+
+
+def store(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:
+    """Write `rows` [tokens, kv heads, width] to their slots in the cache. A negative slot marks padding."""
+    tokens = np.flatnonzero(slots.numpy() >= 0)
+    pages, offsets = np.divmod(slots.numpy()[tokens], cache.shape[2])
+    bits(cache)[pages, :, offsets] = bits(rows)[tokens]
+
+
+def attend(
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    query_starts: torch.Tensor,
+    lengths: torch.Tensor,
+    *,
+    value_columns: range,
+    score_scale: float,
+    value_scale: float = 1.0,
+    window: int | None = None,
+) -> torch.Tensor:
+    """Attend with `query` [tokens, heads, key size] over `cache` [pages, kv heads, page size, width].
+
+    Request `i` has `lengths[i]` tokens in the pages `page_table[i]`. The last of them are its queries,
+    `query[query_starts[i] : query_starts[i + 1]]`. A cache row starts with the key.
+    """
+    out = np.zeros((*query.shape[:2], len(value_columns)), np.float32)
+    _attend(
+        out,
+        query.detach().float().contiguous().numpy(),
+        bits(cache),
+        page_table.contiguous().numpy(),
+        query_starts.numpy(),
+        lengths.numpy(),
+        value_columns.start,
+        np.float32(score_scale),
+        np.float32(value_scale),
+        window or 0,
+    )
+    return torch.from_numpy(out)
+
+
+@njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _attend(
+    out_THV: np.ndarray,
+    query_THK: np.ndarray,
+    cache: np.ndarray,
+    page_table: np.ndarray,
+    query_starts: np.ndarray,
+    lengths: np.ndarray,
+    value_start: int,
+    score_scale: np.float32,
+    value_scale: np.float32,
+    window: int,
+) -> None:
+    _, heads, key_size = query_THK.shape
+    _, kv_heads, page_size, width = cache.shape
+    value_size, group = out_THV.shape[2], heads // kv_heads
+    rows = np.empty((lengths.max(), width), np.float32)
+    scores = np.empty(len(rows), np.float32)
+    # An unsigned offset spares numba's check for negative indices, which would stop vectorization.
+    value_offset = np.uint64(value_start)
+    for request in range(len(lengths)):
+        length, first, last = lengths[request], query_starts[request], query_starts[request + 1]
+        reach = window if window else length
+        for kv_head in range(kv_heads):
+            for position in range(max(0, length - (last - first) + 1 - reach), length):
+                page, offset = page_table[request, position // page_size], position % page_size
+                for i in range(width):
+                    rows[position, i] = widen(cache[page, kv_head, offset, i])
+            for token in range(first, last):
+                stop = length - (last - 1 - token)
+                start = max(0, stop - reach)
+                for head in range(kv_head * group, (kv_head + 1) * group):
+                    peak = np.float32(-np.inf)
+                    for position in range(start, stop):
+                        score = np.float32(0)
+                        for i in range(key_size):
+                            score += query_THK[token, head, i] * rows[position, i]
+                        scores[position] = score * score_scale
+                        peak = max(peak, scores[position])
+                    total = np.float32(0)
+                    for position in range(start, stop):
+                        weight = np.exp(scores[position] - peak)
+                        total += weight
+                        for i in range(value_size):
+                            out_THV[token, head, i] += weight * rows[position, value_offset + np.uint64(i)]
+                    for i in range(value_size):
+                        out_THV[token, head, i] *= value_scale / total

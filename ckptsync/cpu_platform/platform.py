@@ -1,0 +1,127 @@
+"""What vLLM is told about this platform, and which configurations it refuses."""
+
+import os
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# Left unset, vLLM takes 90% of the machine's memory.
+DEFAULT_KV_CACHE_BYTES = 512 << 20
+
+
+def refuse(features: dict[str, Any]) -> None:
+    """Raise if any of the named features is in use."""
+    if used := [name for name, value in features.items() if value]:
+        raise NotImplementedError(
+            f"The CPU platform (CKPTSYNC_CPU=1) cannot run {', '.join(used)}. Use a GPU for that."
+        )
+
+
+class PlainCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform without the C++ extension and triton-cpu, which the CUDA wheel lacks."""
+
+    moe_backends: ClassVar[dict[str, type]] = {}
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """There is no extension to import."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Triton is never used."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_moe_backends(cls) -> dict[str, type]:
+        return cls.moe_backends
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        wanted = attn_selector_config
+        cache_dtype = wanted.kv_cache_dtype or "auto"
+        plain = cache_dtype in ("auto", "bfloat16", "float16")
+        e4m3 = cache_dtype in ("fp8", "fp8_e4m3")
+        refuse(
+            {
+                "sparse attention": wanted.use_sparse,
+                "attention sinks": wanted.has_sink,
+                "bidirectional attention": wanted.use_mm_prefix or wanted.use_non_causal,
+                "reference sliding windows": wanted.use_rswa,
+                "kv scales for each head": wanted.use_per_head_quant_scales,
+                f"a kv cache in {cache_dtype}": not (plain or e4m3),
+                "MLA with an FP8 kv cache": wanted.use_mla and e4m3,
+            }
+        )
+        if wanted.use_mla:
+            return "vllm.v1.attention.backends.mla.cpu_mla.CPUMLABackend"
+        return "ckptsync.cpu_platform.attention.PagedBackend"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Stay with 16 tokens a page. The parent's 128 would keep short prompts out of the prefix cache."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Replaces the parent's, which demands triton-cpu and tunes for the extension."""
+        from vllm.config import CompilationMode
+
+        _refuse_unsupported(vllm_config)
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "ckptsync.cpu_platform.worker.PlainCpuWorker"
+        if cache.kv_cache_memory_bytes is None:
+            cache.kv_cache_memory_bytes = DEFAULT_KV_CACHE_BYTES
+        scheduler.async_scheduling = False
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+        if model is not None and model.use_mla:
+            # vLLM's CPU backend for MLA has one page size, and prefills a prompt only in one piece.
+            cache.block_size = 16
+            cache.enable_prefix_caching = False
+            scheduler.enable_chunked_prefill = False
+            scheduler.max_num_batched_tokens = max(scheduler.max_num_batched_tokens, model.max_model_len)
+
+        # OpenMP does not survive a fork.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+        # A trainer and the matmul's threads share the cores, so OpenMP must neither pin nor spin.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def _refuse_unsupported(config: "VllmConfig") -> None:
+    refuse(
+        {
+            "speculative decoding": config.speculative_config is not None,
+            "LoRA": config.lora_config is not None,
+            "dual-batch overlap": config.parallel_config.enable_dbo,
+            "context parallelism": config.parallel_config.decode_context_parallel_size > 1
+            or config.parallel_config.prefill_context_parallel_size > 1,
+        }
+    )
+    if (model := config.model_config) is not None:
+        quant = config.quant_config
+        block_fp8 = model.quantization == "fp8_per_block" or (
+            model.quantization == "fp8" and getattr(quant, "weight_block_size", None)
+        )
+        refuse(
+            {
+                "state-space layers": model.is_hybrid or model.is_attention_free,
+                "multimodal rotary embeddings": model.uses_mrope,
+                f"{model.quantization} quantization (only FP8 with a weight_block_size)": quant is not None
+                and not block_fp8,
+            }
+        )

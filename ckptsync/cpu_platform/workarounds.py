@@ -1,0 +1,45 @@
+"""Every place where this platform reaches into vLLM's internals. Written for vLLM 0.35.0."""
+
+import torch
+from vllm import _cpu_ops
+from vllm.model_executor.kernels import linear as linear_kernels
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe.oracle import unquantized as unquantized_moe
+from vllm.platforms import PlatformEnum
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from . import attention, batch, linear, sampling
+from .platform import PlainCpuPlatform
+
+
+def install(linear_kernel: type, experts: type) -> None:
+    """Prepare this process for a worker. A later call replaces the kernels of an earlier one."""
+    # vLLM's CPU model runner calls these wrappers of its C++ extension.
+    _cpu_ops.gather_block_table_cpu = batch.gather_pages
+    _cpu_ops.compute_slot_mapping_cpu = batch.locate_tokens
+    _cpu_ops.prepare_prefill_inputs_cpu = batch.feed_prompts
+    _cpu_ops.prepare_pos_seq_lens_cpu = batch.number_tokens
+    _cpu_ops.combine_sampled_and_draft_tokens_cpu = batch.feed_samples
+    _cpu_ops.post_update_cpu = batch.record_step
+    _cpu_ops.get_prompt_logprobs_token_ids_cpu = batch.following_tokens
+    _cpu_ops.gumbel_sample_cpu = sampling.sample
+    _cpu_ops.apply_logit_bias_cpu = sampling.bias_logits
+    _cpu_ops.mla_decode_kvcache_cpu = attention.mla_decode
+
+    # The worker's constructor binds its memory to a NUMA node through the extension.
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+
+    # Wherever the CPU has AMX, vLLM assumes that the extension's AMX kernels exist.
+    torch.cpu._is_amx_tile_supported = lambda: False
+
+    # With CUDA_VISIBLE_DEVICES="" vLLM believes in Triton, and on other CPUs than x86 in the extension.
+    topk_topp_sampler.HAS_TRITON = False
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+
+    # `register_linear_kernel` only appends, behind kernels that need the extension.
+    linear_kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [linear_kernel]
+    layer_utils.cpu_unquantized_gemm = linear.unquantized
+
+    # Only the choice of quantized experts asks the platform.
+    PlainCpuPlatform.moe_backends = {"ckptsync_cpu": experts}
+    unquantized_moe.backend_to_kernel_cls = lambda backend: [experts]
