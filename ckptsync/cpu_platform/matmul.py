@@ -4,15 +4,15 @@ Weights are widened four rows at a time, on every call: a cached copy would hide
 is summed in one fixed order, so a token's result depends on neither its batch nor the number of threads.
 """
 
-import os
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import njit, types
+from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -22,11 +22,19 @@ from .floats import bits, widen
 LANES, TILE_TOKENS, PANEL_ROWS = 8, 3, 4
 # The activations that one sweep over the weights serves should stay in the L2 cache.
 SWEEP_BYTES = 384 << 10
-# Multiply-adds that repay waking a thread. Widening a weight costs about as much as four tokens.
-THREAD_WORK, WIDEN_COST = 4_000_000, 4
+# Multiply-adds that repay using threads. Widening a weight costs about as much as six tokens.
+PARALLEL_WORK, WIDEN_COST = 2_000_000, 6
 
 _UNSCALED = np.ones((1, 1), np.float32)
-_pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="cpu-matmul")
+# Numba normally shares torch's OpenMP threads. Its fallback pool aborts if two threads enter it at once.
+_parallel = threading.Lock()
+
+
+def share_torch_threads() -> None:
+    """Hold numba to torch's thread count. Starting numba's pool would otherwise raise that of both."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.get_num_threads()))
+    torch.set_num_threads(threads)
 
 
 def matmul(
@@ -50,12 +58,12 @@ def matmul(
     out_MN = np.empty((len(x_MK), rows), np.float32)
     operands = (out_MN, x_MK, bits(weight.contiguous()), grid, block_rows, block_cols)
 
-    threads = max(1, min(torch.get_num_threads(), (len(x_MK) + WIDEN_COST) * rows * depth // THREAD_WORK))
-    share = -(-rows // threads)
-    others = [_pool.submit(_multiply, *operands, n, min(n + share, rows)) for n in range(share, rows, share)]
-    _multiply(*operands, 0, share)
-    for other in others:
-        other.result()
+    threads = torch.get_num_threads()
+    if threads > 1 and (len(x_MK) + WIDEN_COST) * rows * depth >= PARALLEL_WORK:
+        with _parallel:
+            _multiply_in_parallel(*operands, threads)
+    else:
+        _multiply(*operands, 0, rows)
     return torch.from_numpy(out_MN.reshape(*x.shape[:-1], rows))
 
 
@@ -143,3 +151,19 @@ def _multiply(
                 for r in range(PANEL_ROWS):
                     if r < rows:
                         out_MN[m, n + r] = single[r]
+
+
+@njit(nogil=True, cache=True, parallel=True)
+def _multiply_in_parallel(
+    out_MN: np.ndarray,
+    x_MK: np.ndarray,
+    weight_NK: np.ndarray,
+    grid: np.ndarray,
+    block_rows: int,
+    block_cols: int,
+    threads: int,
+) -> None:
+    rows = len(weight_NK)
+    for thread in prange(threads):
+        start, stop = rows * np.int64(thread) // threads, rows * (np.int64(thread) + 1) // threads
+        _multiply(out_MN, x_MK, weight_NK, grid, block_rows, block_cols, start, stop)

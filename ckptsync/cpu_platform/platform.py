@@ -97,9 +97,8 @@ class PlainCpuPlatform(CpuPlatform):
         # OpenMP does not survive a fork.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
-        # A trainer and the matmul's threads share the cores, so OpenMP must neither pin nor spin.
+        # The cores are shared with a trainer, so no worker may claim some for itself.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def _refuse_unsupported(config: "VllmConfig") -> None:

@@ -1,5 +1,7 @@
 """Every place where this platform reaches into vLLM's internals. Written for vLLM 0.35.0."""
 
+import logging
+
 import torch
 from vllm import _cpu_ops
 from vllm.model_executor.kernels import linear as linear_kernels
@@ -28,6 +30,9 @@ def install(linear_kernel: type, experts: type) -> None:
 
     # The worker's constructor binds its memory to a NUMA node through the extension.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+
+    # Its warnings tune the extension (LD_PRELOAD, thread binding), so here they would only mislead.
+    logging.getLogger("vllm.v1.worker.cpu_worker").setLevel(logging.ERROR)
 
     # Wherever the CPU has AMX, vLLM assumes that the extension's AMX kernels exist.
     torch.cpu._is_amx_tile_supported = lambda: False

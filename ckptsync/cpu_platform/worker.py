@@ -8,6 +8,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # Patches torch, so it precedes
 from . import workarounds
 from .experts import Experts
 from .linear import BlockFp8Kernel
+from .matmul import share_torch_threads
 
 
 class PlainCpuWorker(CPUWorker):
@@ -18,6 +19,7 @@ class PlainCpuWorker(CPUWorker):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         workarounds.install(self.linear_kernel, self.experts)
+        share_torch_threads()
         super().__init__(*args, **kwargs)
 
     # vLLM compiles a few small functions (logprobs, min-p, routing) whatever the compilation mode.
