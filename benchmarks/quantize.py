@@ -21,7 +21,7 @@ def main():
     compiled = torch.compile(reference.quantize)
     contenders = {
         "ckptsync.quantize": lambda: ckptsync.quantize(weight),
-        "kernel, output reused": lambda: quantize_into("weight", weight, scheme, values, scales),
+        "kernel, output reused": lambda: quantize_into(weight, scheme, values, scales),
         "torch.compile of the reference": lambda: compiled(weight, scheme),
         "the reference": lambda: reference.quantize(weight, scheme),
         "copy_, output reused": lambda: copy.copy_(weight),
@@ -30,7 +30,9 @@ def main():
     seconds = {name: [] for name in contenders}
     for _ in range(ROUNDS + 1):
         for name, run in contenders.items():
-            time.sleep(0.05)  # torch's threads spin for a while after a call, and would slow the next contender
+            time.sleep(
+                0.05
+            )  # torch's threads spin for a while after a call, and would slow the next contender
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

@@ -1,5 +1,6 @@
 """Block FP8 quantization: one recipe, the fastest kernel that the device has."""
 
+import numpy as np
 import torch
 
 from ckptsync.errors import InputError
@@ -22,27 +23,31 @@ def quantize(
 def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(weight, torch.Tensor):
         raise InputError(f"{name} must be a torch.Tensor, not {type(weight).__name__}.")
+    if weight.dtype not in FLOATS:
+        raise InputError(
+            f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it."
+        )
     if weight.dim() < 2:
         raise InputError(f"{name} has shape {list(weight.shape)}, but only matrices are quantized in blocks.")
-    values = torch.empty(weight.shape, dtype=FP8, device=weight.device)
+    if weight.device.type == "cpu" and weight.numel():
+        # numpy asks for huge pages and torch does not: faulting in small ones takes longer than quantizing.
+        values = torch.from_numpy(np.empty(weight.shape, np.uint8)).view(FP8)
+    else:
+        values = torch.empty(weight.shape, dtype=FP8, device=weight.device)
     scales = torch.empty(scheme.grid(weight.shape), dtype=torch.float32, device=weight.device)
-    quantize_into(name, weight, scheme, values, scales)
+    if not quantize_into(weight, scheme, values, scales):
+        refuse_non_finite(name, weight, getattr(torch, scheme.rounding))
     return values, scales
 
 
-def quantize_into(
-    name: str, weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor
-) -> None:
-    """Fills contiguous `values` and `scales`, which are on the weight's device or on the host."""
-    if weight.dtype not in FLOATS:
-        raise InputError(f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it.")
+def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor) -> bool:
+    """Fills contiguous outputs, on the weight's device or the host. Returns whether the weight is finite."""
     if weight.numel() == 0:
-        return
+        return True
     weight = weight.detach()
     if weight.device.type == "cpu":
         cpu.quantize_into(weight, scheme, values, scales)
     else:
         for output, result in zip((values, scales), reference.quantize(weight, scheme), strict=True):
             output.copy_(result)
-    if not is_finite(scales):
-        refuse_non_finite(name, weight, getattr(torch, scheme.rounding))
+    return is_finite(scales)

@@ -18,26 +18,28 @@ from ckptsync.quant.threads import run_split
 
 INFINITY = 0x7F800000
 SMALLEST_NORMAL = 121 << 23  # e4m3's, 2**-6, as float32 bits
+# Added to a power of two, this multiplies it by 2**20 and sets the low byte that cancels float32's
+# exponent bias in `_e4m3`. That byte is even, so it leaves ties alone.
+MAGIC = (20 << 23) + (-(121 + 20) * 8) % 256
 
 
 @njit(inline="always")
-def _widen(word: Any, shift: int, to_bf16: bool) -> Any:
-    """The float32 bits of a BF16 (`shift` 16) or float32 (`shift` 0) word, as sign and magnitude."""
-    bits = u32(u32(word) << shift)
-    magnitude = u32(bits & 0x7FFFFFFF)
+def _magnitude(word: Any, shift: int, to_bf16: bool) -> Any:
+    """The float32 bits of the absolute value of a BF16 (`shift` 16) or float32 (`shift` 0) word."""
+    bits = u32(u32(u32(word) << shift) & 0x7FFFFFFF)
     if to_bf16:
-        magnitude = u32(u32(magnitude + u32(0x7FFF + u32(u32(magnitude >> 16) & 1))) & 0xFFFF0000)
-    return u32(u32(bits >> 24) & 0x80), magnitude
+        bits = u32(u32(bits + u32(0x7FFF + u32(u32(bits >> 16) & 1))) & 0xFFFF0000)
+    return bits
 
 
 @njit(inline="always")
 def _e4m3(y: Any) -> Any:
-    """The code nearest to 0 <= y < 464, ties to even."""
+    """In the low byte, the code nearest to 0 <= y < 464, ties to even."""
     # Adding 2**20 times y's power of two leaves y's top four bits in the low bits of the sum, rounded by
     # the FPU. Flooring that power at the smallest normal makes the same addition serve subnormals.
     power = max(u32(f32(y).view(u32) & INFINITY), u32(SMALLEST_NORMAL))
-    shifted = f32(y + u32(power + (20 << 23)).view(f32)).view(u32)
-    return u32(u32(shifted & 0xFF) + u32(u32(power - SMALLEST_NORMAL) >> 20))
+    total = f32(y + u32(power + MAGIC).view(f32)).view(u32)
+    return u32(total + u32(total >> 20))
 
 
 def _kernel(shift: int, to_bf16: bool) -> Any:
@@ -45,7 +47,15 @@ def _kernel(shift: int, to_bf16: bool) -> Any:
 
     @njit(nogil=True, cache=True, error_model="numpy")
     def quantize_bands(
-        src: Any, pitch: int, out: Any, scales: Any, height: int, width: int, ue8m0: bool, first: int, last: int
+        src: Any,
+        pitch: int,
+        out: Any,
+        scales: Any,
+        height: int,
+        width: int,
+        ue8m0: bool,
+        first: int,
+        last: int,
     ) -> None:
         """Row r of the input starts at `src[r * pitch]`. A band is one row of blocks, which stays in cache."""
         rows, cols = out.shape
@@ -66,7 +76,7 @@ def _kernel(shift: int, to_bf16: bool) -> Any:
                 maxima, peak = column_max[left:right], word(0)
                 for c in range(right - left):
                     peak = max(peak, maxima[c])
-                amax = min(_widen(peak, shift, to_bf16)[1], u32(INFINITY))
+                amax = min(_magnitude(peak, shift, to_bf16), u32(INFINITY))
                 scale = f32(max(u32(amax).view(f32), f32(AMAX_FLOOR)) / f32(FP8_MAX))
                 if ue8m0:
                     scale = u32(u32(f32(scale).view(u32) + 0x7FFFFF) & INFINITY).view(f32)
@@ -76,8 +86,9 @@ def _kernel(shift: int, to_bf16: bool) -> Any:
             for r in range(top, bottom):
                 row, codes = src[r * pitch : r * pitch + cols], out[r]
                 for c in range(cols):
-                    sign, magnitude = _widen(row[c], shift, to_bf16)
-                    codes[c] = u32(sign | _e4m3(u32(magnitude).view(f32) * column_inverse[c]))
+                    codes[c] = _e4m3(u32(_magnitude(row[c], shift, to_bf16)).view(f32) * column_inverse[c])
+                for c in range(cols):  # apart from the loop above, this one gets narrower lanes
+                    codes[c] |= word(word(row[c] >> (24 - shift)) & 0x80)
 
     return quantize_bands
 
