@@ -1,0 +1,60 @@
+"""An address and the token that guards it."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass, field
+
+import zmq
+
+from ckptsync.errors import InputError
+
+_TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|\w[\w.-]*|\*):(\d{1,5})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, address: str, token: str | None = None, *, listening: bool = False) -> "Endpoint":
+        """Checks what a user gave. The token defaults to CKPTSYNC_TOKEN."""
+        if token is not None and not (isinstance(token, str) and token):
+            raise InputError("token must be a string that is not empty.")
+        token = token or os.environ.get("CKPTSYNC_TOKEN") or None
+
+        if isinstance(address, str) and (path := address.removeprefix("ipc://")) not in ("", address):
+            if path.startswith("@") or "*" in path or not path.isprintable():
+                raise InputError(f"{address!r} must name a plain file, such as ipc:///tmp/weights.sock.")
+            if len(os.fsencode(path := os.path.abspath(path))) > zmq.IPC_PATH_MAX_LEN:
+                raise InputError(
+                    f"{path} is over the {zmq.IPC_PATH_MAX_LEN} bytes that a socket's path may take."
+                )
+            return cls(f"ipc://{path}", token)
+
+        match = _TCP.fullmatch(address) if isinstance(address, str) else None
+        if not match or int(match[2]) > 65535:
+            raise InputError(f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH.")
+        host, port = "127.0.0.1" if match[1] == "localhost" else match[1], int(match[2])
+        if not listening and (host == "*" or port == 0):
+            raise InputError(
+                f"Cannot dial {address}. Give the publisher's host and port (Publisher.address)."
+            )
+        if not (token or _is_loopback(host) or os.environ.get("CKPTSYNC_INSECURE") == "1"):
+            raise InputError(
+                f"{address} reaches beyond this machine, where anyone could read or replace the weights. Set the "
+                "same CKPTSYNC_TOKEN on both sides, or CKPTSYNC_INSECURE=1 on a network that you trust."
+            )
+        return cls(f"tcp://{host}:{port}", token)
+
+    @property
+    def socket_file(self) -> str | None:
+        return self.address.removeprefix("ipc://") if self.address.startswith("ipc://") else None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""What travels between a publisher and its replicas."""

@@ -1,0 +1,69 @@
+"""The delta codec: where bytes changed, and by how much.
+
+A patch is five zstd frames: four byte planes of the gaps between changed positions, and the
+differences modulo 256. Most FP8 changes are one step up or down, so differences compress better than XOR.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import zstandard
+from numba import njit
+
+from ckptsync.errors import ReplicaError
+
+MAX_CHANGES = 1 << 25  # in one patch
+MAX_GAP = (1 << 32) - 1
+PLANES = 5
+
+Changes = tuple[np.ndarray, np.ndarray]  # rising int64 positions, uint8 differences
+
+
+@njit(nogil=True, cache=True)
+def _scan(old: Any, new: Any, origin: int, positions: Any, differences: Any) -> int:
+    old_words, new_words, count = old.view(np.uint64), new.view(np.uint64), 0
+    for word in range(len(old_words)):
+        if old_words[word] != new_words[word]:
+            if count + 8 > len(positions):
+                return -1
+            for i in range(8 * word, 8 * word + 8):  # stores blindly, to spare a mispredicted branch
+                positions[count], differences[count] = origin + i, new[i] - old[i]
+                count += new[i] != old[i]
+    return count
+
+
+def find_changes(old: np.ndarray, new: np.ndarray, origin: int, limit: int) -> Changes | None:
+    """Positions count from `origin`. Gives up, with None, once past `limit` changes."""
+    if old.shape != new.shape or len(old) % 8:
+        raise ValueError("a delta compares whole words of equal buffers")
+    positions, differences = np.empty(limit + 8, np.int64), np.empty(limit + 8, np.uint8)
+    count = _scan(old, new, origin, positions, differences)
+    return None if count < 0 else (positions[:count].copy(), differences[:count].copy())
+
+
+def encode(changes: Changes) -> list[bytes]:
+    """The first position travels beside the frames."""
+    positions, differences = changes
+    gaps = np.diff(positions, prepend=positions[0]).astype("<u4")
+    compressor = zstandard.ZstdCompressor(level=1)
+    return [
+        compressor.compress(plane.tobytes()) for plane in (*gaps.view(np.uint8).reshape(-1, 4).T, differences)
+    ]
+
+
+def decode(frames: Sequence[Any], first: int, count: int, size: int) -> Changes:
+    """Every position that comes back is unique and below `size`."""
+    try:
+        sizes = [zstandard.frame_content_size(frame) for frame in frames]
+        if not 0 < count <= MAX_CHANGES or sizes != [count] * PLANES or not 0 <= first < size:
+            raise ReplicaError("A patch does not match its header.")
+        decompressor = zstandard.ZstdDecompressor()
+        *planes, differences = (np.frombuffer(decompressor.decompress(frame), np.uint8) for frame in frames)
+    except zstandard.ZstdError as error:
+        raise ReplicaError(f"A patch is damaged: {error}.") from error
+    gaps = np.stack(planes, axis=1).view("<u4")[:, 0]
+    positions = first + np.cumsum(gaps, dtype=np.int64)
+    if positions[-1] >= size or not gaps[1:].all():
+        raise ReplicaError("A patch repeats a position, or reaches past the weights.")
+    return positions, differences
