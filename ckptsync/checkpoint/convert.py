@@ -10,7 +10,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ckptsync.checkpoint.files import INDEX, Shapes, read_json, read_shapes, read_tensors, weight_files
+from ckptsync.checkpoint.files import (
+    INDEX,
+    Shapes,
+    read_headers,
+    read_json,
+    read_tensors,
+    shapes_of,
+    weight_files,
+)
 from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
 from ckptsync.errors import InputError
 from ckptsync.quant import quantize_named
@@ -40,9 +48,11 @@ def quantize_checkpoint(
     if config.get("quantization_config"):
         raise InputError(f"{src} is already quantized. Start from the BF16 checkpoint.")
     files = weight_files(src)
-    shapes = read_shapes(files)
+    shapes = shapes_of(read_headers(files))
     weights = linear_weights(shapes, keep)
-    rounding: Rounding = "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
+    rounding: Rounding = (
+        "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
+    )
     scheme = Scheme(choose_block(weights, block), scale, rounding)
     config["quantization_config"] = quantization_config(shapes, weights, scheme)
 
@@ -51,7 +61,11 @@ def quantize_checkpoint(
     try:
         draft.mkdir(parents=True)
         for file in src.iterdir():  # the tokenizer, the chat template and the like
-            if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES and not file.name.endswith(".index.json"):
+            if (
+                file.is_file()
+                and file.suffix not in _WEIGHT_SUFFIXES
+                and not file.name.endswith(".index.json")
+            ):
                 shutil.copyfile(file, draft / file.name)
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         tensors = _converted(files, weights, scheme, lambda done: progress(done, len(shapes)))

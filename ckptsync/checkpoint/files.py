@@ -58,16 +58,20 @@ def _open(file: Path, backend: str = "mmap") -> Iterator[Any]:
         ) from error
 
 
-def read_shapes(files: Iterable[Path]) -> Shapes:
-    """Reads the headers only."""
-    shapes: Shapes = {}
+def read_headers(files: Iterable[Path]) -> dict[str, torch.Tensor]:
+    """Each tensor's shape and dtype, on the meta device. No values are read."""
+    headers = {}
     for file in files:
         with _open(file) as handle:
             for name in handle.offset_keys():
-                if name in shapes:
+                if name in headers:
                     raise InputError(f"{name} is in {file} and in another file. Remove the stale one.")
-                shapes[name] = tuple(handle.get_slice(name).get_shape())
-    return shapes
+                headers[name] = handle.get_tensor(name).to("meta")
+    return headers
+
+
+def shapes_of(tensors: dict[str, torch.Tensor]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def read_tensors(files: Iterable[Path], mapped: bool = False) -> Iterator[tuple[str, torch.Tensor]]:

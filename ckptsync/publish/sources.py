@@ -1,0 +1,50 @@
+"""Whatever a trainer hands over, as a stream of named tensors."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckptsync.checkpoint.files import read_tensors, weight_files
+from ckptsync.errors import InputError, UnsupportedError
+
+Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
+
+_KINDS = "an nn.Module, a mapping or iterable of (name, tensor), or a safetensors path"
+
+
+class Stream(NamedTuple):
+    tensors: Iterator[tuple[str, torch.Tensor]]
+    stable: bool = False  # no memory is reused along the way, so equal addresses mean equal tensors
+
+
+def stream(source: Source) -> Stream:
+    if isinstance(source, nn.Module):
+        state = source.state_dict()  # includes trained buffers, such as a router's bias
+        source = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
+    if isinstance(source, str | os.PathLike):
+        return Stream(read_tensors(weight_files(Path(source))))
+    if isinstance(source, Mapping):
+        return Stream(_checked(source.items()), stable=isinstance(source, dict))
+    if isinstance(source, Iterable) and not isinstance(source, torch.Tensor):
+        return Stream(_checked(source))
+    raise InputError(f"A source must be {_KINDS}, not {type(source).__name__}.")
+
+
+def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for item in items:
+        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+            raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
+        name, tensor = item
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor.")
+        if hasattr(tensor, "full_tensor"):
+            raise UnsupportedError(
+                f"{name} is a DTensor, which is not supported yet. Publish its full_tensor()."
+            )
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise InputError(f"{name} is a meta or sparse tensor. Publish it dense, with its values loaded.")
+        yield name, tensor.detach()

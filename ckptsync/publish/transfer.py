@@ -1,0 +1,119 @@
+"""The chunks that bring one worker from what it holds to a snapshot."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ckptsync.errors import ReplicaError
+from ckptsync.publish.snapshot import Snapshot
+from ckptsync.wire import delta
+from ckptsync.wire.digests import BLANK
+from ckptsync.wire.messages import Frames, Message, Patch, Piece, Pieces
+from ckptsync.wire.slices import Needs
+
+Encoding = Literal["auto", "delta", "fp8", "bf16"]
+
+CHUNK_BYTES = 8 << 20
+PATCH_REACH = 32  # a patch spans at most this many chunks of weights, so that sending overlaps diffing
+DENSE = 0.25  # past this share of changed bytes, a patch saves too little to pay for making it
+
+
+class Chunk(NamedTuple):
+    header: Callable[[int, int], Message]  # of (attempt, chunk number)
+    payload: Frames
+
+
+class Transfer:
+    """Makes each chunk when the first worker is ready for it. Workers in the same state share one."""
+
+    def __init__(
+        self,
+        needs: Needs,
+        held: list[bytes],
+        base: Snapshot | None,
+        snapshot: Snapshot,
+        encoding: Encoding,
+        chunk_bytes: int = CHUNK_BYTES,
+    ) -> None:
+        self._needs, self._held, self._base, self._snapshot = needs, held, base, snapshot
+        self._encoding, self._chunk_bytes = encoding, chunk_bytes
+        entries = [snapshot.entries.get(piece) for piece in needs.slices]
+        self.target = [entry.digest if entry else old for entry, old in zip(entries, held, strict=True)]
+        if BLANK in self.target:
+            name = needs.slices[self.target.index(BLANK)].name
+            raise ReplicaError(
+                f"It holds no real {name}, and this partial update has none. Publish the whole model."
+            )
+        differing = zip(entries, self.target, held, strict=True)
+        self.size = sum(len(entry.data) for entry, new, old in differing if entry and new != old)
+        self.covered: Counter[str] = Counter()  # bytes of weights that each encoding has carried so far
+        self._made: list[Chunk] = []
+        self._rest = self._chunks()
+
+    def chunk(self, number: int) -> Chunk | None:
+        """None past the last."""
+        while number >= len(self._made):
+            if (chunk := next(self._rest, None)) is None:
+                return None
+            self._made.append(chunk)
+        return self._made[number]
+
+    def _parts(self) -> Iterator[tuple[Piece, np.ndarray, delta.Changes | None]]:
+        """The slices that differ, cut to at most a chunk each, with their changes where a patch is cheaper."""
+        for number, piece in enumerate(self._needs.slices):
+            if self.target[number] == self._held[number]:
+                continue
+            new = self._snapshot.entries[piece]
+            old = (
+                self._base.entries.get(piece) if self._base and self._encoding in ("auto", "delta") else None
+            )
+            for offset in range(0, len(new.data), self._chunk_bytes):
+                span, changes = slice(offset, offset + self._chunk_bytes), None
+                part = new.data[span]
+                if old and old.digest == self._held[number]:
+                    limit = len(part) if self._encoding == "delta" else int(len(part) * DENSE)
+                    changes = delta.find_changes(
+                        old.data[span], part, self._needs.offsets[number] + offset, limit
+                    )
+                self.covered["delta" if changes else "whole"] += len(part)
+                yield Piece(number, offset, new.unquantized), part, changes
+
+    def _chunks(self) -> Iterator[Chunk]:
+        """Batches small tensors: compressed one by one, their patches would take twice the bytes."""
+        pieces: dict[Piece, np.ndarray] = {}
+        patches: list[delta.Changes] = []
+        piece_bytes = changed = 0
+        reach = min(PATCH_REACH * self._chunk_bytes, delta.MAX_GAP)
+        for piece, part, changes in self._parts():
+            if changes is None:
+                if piece_bytes + len(part) > self._chunk_bytes:
+                    yield _pieces_chunk(pieces)
+                    pieces, piece_bytes = {}, 0
+                pieces[piece] = part
+                piece_bytes += len(part)
+            elif len(positions := changes[0]):
+                if patches and (
+                    changed + len(positions) > self._chunk_bytes or positions[-1] - patches[0][0][0] > reach
+                ):
+                    yield _patch_chunk(patches)
+                    patches, changed = [], 0
+                patches.append(changes)
+                changed += len(positions)
+        if pieces:
+            yield _pieces_chunk(pieces)
+        if patches:
+            yield _patch_chunk(patches)
+
+
+def _pieces_chunk(pieces: dict[Piece, np.ndarray]) -> Chunk:
+    return Chunk(partial(Pieces, pieces=list(pieces)), list(pieces.values()))
+
+
+def _patch_chunk(patches: list[delta.Changes]) -> Chunk:
+    positions, differences = (np.concatenate(column) for column in zip(*patches, strict=True))
+    return Chunk(
+        partial(Patch, first=int(positions[0]), count=len(positions)), delta.encode((positions, differences))
+    )

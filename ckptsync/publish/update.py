@@ -1,0 +1,91 @@
+"""One call of `publish`, from its snapshot to its report."""
+
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from ckptsync.errors import DeadlineError, ReplicaError, SyncError
+from ckptsync.publish.transfer import Encoding
+from ckptsync.wire.messages import Version
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a sync did and what it cost."""
+
+    version: Version
+    encoding: str  # "bf16", "fp8" or "delta": the one that carried most of the changed weights
+    wire_bytes: int  # sent to all replicas together
+    stall_s: float  # how long `publish` held the trainer
+    pause_s: float  # the longest that a replica stood still
+    total_s: float  # from the call until the replicas served
+    replicas: int  # how many serve it
+
+
+@dataclass(eq=False, kw_only=True)
+class Update:
+    """Counts replicas' outcomes until there is a verdict. Times are on the monotonic clock."""
+
+    serial: int
+    version: Version
+    encoding: Encoding
+    started: float
+    timeout: float
+    stall_s: float | None  # None where the trainer waits for the whole of it
+    waiting: set[str]  # replicas that were connected at the call and have no outcome yet
+    min_replicas: int | None
+    future: Future[Report] = field(default_factory=Future)
+
+    served: int = 0
+    failures: dict[str, str] = field(default_factory=dict)
+    wire_bytes: int = 0
+    pause_s: float = 0.0
+    covered: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.future.set_running_or_notify_cancel()  # a commit under way cannot be cancelled
+
+    def record(self, replica: str, failure: str | None = None) -> None:
+        if replica in self.waiting:
+            self.waiting.remove(replica)
+            if failure:
+                self.failures[replica] = failure
+            else:
+                self.served += 1
+
+    def verdict(self, now: float, doing: dict[str, str]) -> Report | SyncError | None:
+        """None while it is still open. `doing` says what each replica is busy with."""
+        if self.min_replicas is None:
+            if self.served and not self.waiting and not self.failures:
+                return self._report(now)
+        elif self.served >= self.min_replicas:
+            return self._report(now)
+
+        lines = [f"Replica {name}: {failure}" for name, failure in self.failures.items()]
+        others = f" {self.served} other replica(s) serve it." if self.served else ""
+        if not self.waiting:
+            causes = "\n".join(lines) or "Replicas left before they took it."
+            return ReplicaError(f"Version {self.version!r} failed. {causes}{others}")
+        if now >= self.started + self.timeout:
+            lines += [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)]
+            causes = "\n".join(lines)
+            return DeadlineError(
+                f"Version {self.version!r} timed out after {self.timeout:g} s. {causes}{others} "
+                "Check the replicas' logs, raise timeout, or pass min_replicas to go on without the slow ones."
+            )
+        return None
+
+    def _report(self, now: float) -> Report:
+        encoding = self.encoding
+        if encoding in ("auto", "delta"):
+            encoding = "delta" if self.covered["delta"] >= self.covered["whole"] else "fp8"
+        total_s = now - self.started
+        return Report(
+            version=self.version,
+            encoding=encoding,
+            wire_bytes=self.wire_bytes,
+            stall_s=total_s if self.stall_s is None else self.stall_s,
+            pause_s=self.pause_s,
+            total_s=total_s,
+            replicas=self.served,
+        )

@@ -1,0 +1,35 @@
+"""The loop that keeps an agent or a receiver in touch with the publisher."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from ckptsync.errors import SyncError, printable
+from ckptsync.transport import Endpoint, dial
+from ckptsync.wire.messages import Bye, Frames, Message, pack, unpack
+
+POLL_S = 0.05
+
+log = logging.getLogger("ckptsync")
+
+
+def converse(
+    endpoint: Endpoint, handle: Callable[[Message, Frames], Message | None], stop: threading.Event
+) -> None:
+    """Until `stop` is set, passes each message to `handle` and sends back what that returns."""
+    link = dial(endpoint)
+    try:
+        while not stop.is_set():
+            if (frames := link.receive(POLL_S)) is None:
+                continue
+            try:
+                message, payload = unpack(frames)
+            except SyncError as error:
+                log.error("Ignoring %s: %s", endpoint.address, printable(str(error)))
+                link.send(pack(Bye()))  # shows the peer which protocol is spoken here
+                continue
+            if reply := handle(message, payload):
+                link.send(pack(reply))
+        link.send(pack(Bye()))
+    finally:
+        link.close()

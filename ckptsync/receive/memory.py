@@ -1,0 +1,65 @@
+"""Large host buffers that do not get the process killed."""
+
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ckptsync.errors import ReplicaError
+
+HEADROOM = 0.9  # of the available memory, the share that buffers may take
+
+log = logging.getLogger("ckptsync")
+
+
+def _field(file: Path, name: str) -> int:
+    match = re.search(rf"^{name}:?\s+(\d+)", file.read_text(), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+def _rooms(root: Path) -> Iterator[int]:
+    yield _field(root / "proc/meminfo", "MemAvailable") << 10
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            mount, limit, usage, cache = "", "memory.max", "memory.current", "inactive_file"
+        elif "memory" in controllers.split(","):
+            mount, limit, usage = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            cache = "total_inactive_file"
+        else:
+            continue
+        for level in (own := Path(group.lstrip("/")), *own.parents):  # any ancestor may set the limit
+            folder = root / "sys/fs/cgroup" / mount / level
+            if (folder / limit).exists() and (allowed := (folder / limit).read_text().strip()) != "max":
+                yield int(allowed) - int((folder / usage).read_text()) + _field(folder / "memory.stat", cache)
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What this process can still take, within the machine's memory and its cgroups' limits."""
+    return min(_rooms(root))
+
+
+def allocate(nbytes: int, sharers: int = 1) -> np.ndarray:
+    """Zeroed bytes: in RAM if `sharers` such buffers fit there, and otherwise in a mapped file."""
+    available = available_bytes()
+    if nbytes * sharers <= available * HEADROOM:
+        return np.zeros(nbytes, np.uint8)
+    folder = os.environ.get("CKPTSYNC_SPILL_DIR") or "/var/tmp"  # /tmp is often RAM itself
+    shortage = (
+        f"{nbytes * sharers / 2**30:.2f} GiB of weights do not fit in {available / 2**30:.2f} GiB of free RAM"
+    )
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)  # a full disk fails here, not as SIGBUS later
+            data = np.asarray(np.memmap(file, np.uint8, "r+", shape=nbytes))
+    except OSError as error:
+        raise ReplicaError(
+            f"{shortage}, nor in {folder} ({error.strerror}). Free some memory, or point CKPTSYNC_SPILL_DIR at "
+            "a disk with room."
+        ) from error
+    log.warning("%s, so they are kept in a file under %s. Syncs will be slower.", shortage, folder)
+    return data

@@ -1,0 +1,178 @@
+"""An engine's agent: it commits on all of the engine's workers, or on none."""
+
+import atexit
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from typing import Any, Protocol, Self
+
+from ckptsync.errors import ReplicaError, describe, printable
+from ckptsync.receive.connection import converse
+from ckptsync.receive.receiver import Step, Vote
+from ckptsync.transport import Endpoint
+from ckptsync.wire.messages import AgentHello, Commit, Failed, Frames, Message, Serving, Version, Welcome
+
+log = logging.getLogger("ckptsync")
+
+EXIT_WAIT_S = 5.0
+
+
+class Engine(Protocol):
+    """What an agent needs of the engine that it updates."""
+
+    def step(self, step: Step, *args: Any) -> list[Vote]:
+        """Runs a step on every worker's receiver."""
+
+    def pause(self, recompute: bool) -> None:
+        """Returns once no forward pass runs, and no later request can reach cache that exists now."""
+
+    def resume(self, version: Version | None) -> None:
+        """Serves again, also after `halt`. None keeps the label."""
+
+    def halt(self) -> None:
+        """Refuses requests until `resume`, because the weights are not valid."""
+
+    def needs_this_thread(self) -> bool:
+        """Whether the calling thread runs the engine, so that it must not wait for a commit."""
+
+    def release(self) -> None:
+        """Takes back what attaching did to the engine."""
+
+
+def _errors(votes: list[Vote]) -> str | None:
+    ranks: dict[str, list[int]] = {}
+    for rank, vote in enumerate(votes):
+        if vote["error"]:
+            ranks.setdefault(vote["error"], []).append(rank)
+    lines = (text if len(at) == len(votes) else f"Rank {at[0]}: {text}" for text, at in ranks.items())
+    return " ".join(lines) or None
+
+
+class Agent:
+    """The commit protocol, free of sockets and threads."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self.version: Version | None = None
+        self.workers = 0
+
+    def handle(self, message: Message, payload: Frames) -> Message | None:
+        if isinstance(message, Welcome):
+            return AgentHello(self.name, self.workers, self.version)
+        if not isinstance(message, Commit):
+            return None
+        try:
+            reply = self._commit(message)
+        except Exception as error:
+            log.exception("The engine failed in a sync")
+            reply = Failed(message.attempt, f"The engine failed: {describe(error)}", stopped=True)
+        if isinstance(reply, Failed):
+            log.error("Version %r was not committed. %s", message.version, printable(reply.reason))
+        return reply
+
+    def _commit(self, commit: Commit) -> Serving | Failed:
+        engine = self.engine
+        votes = engine.step("prepare", commit.attempt)
+        if refusal := _errors(votes):
+            return Failed(commit.attempt, refusal, stopped=not all(v["usable"] for v in engine.step("undo")))
+
+        paused_at = time.perf_counter()
+        try:
+            engine.pause(recompute=any(vote["recompute"] for vote in votes))
+            failure = _errors(engine.step("write"))
+        except Exception as error:
+            failure = describe(error)
+        if failure:
+            return self._undo(commit.attempt, failure)
+        engine.resume(commit.version)
+        pause_s = time.perf_counter() - paused_at
+
+        self.version = commit.version
+        engine.step("accept", commit.version)
+        return Serving(commit.attempt, pause_s)
+
+    def _undo(self, attempt: int, failure: str) -> Failed:
+        votes = self.engine.step("undo")
+        if all(vote["usable"] for vote in votes):
+            self.engine.resume(None)
+            return Failed(attempt, failure)
+        self.version = None
+        self.engine.halt()
+        if second := _errors(votes):
+            failure += f" Undoing it failed too: {second}"
+        return Failed(attempt, failure, stopped=True)
+
+
+class Replica:
+    """A target that follows a publisher in the background. `ckptsync.attach` makes one."""
+
+    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+        self._agent, self._stop = Agent(engine), threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True
+        )
+        _attached[self] = endpoint
+        self._thread.start()
+
+    @property
+    def version(self) -> Version | None:
+        """The label of the version being served. None before the first sync, and while nothing can be served."""
+        return self._agent.version
+
+    def _run(self, endpoint: Endpoint) -> None:
+        agent, engine = self._agent, self._agent.engine
+        try:
+            votes = engine.step("connect", endpoint.address, endpoint.token, agent.name)
+            if failure := _errors(votes):
+                raise ReplicaError(failure)
+            agent.workers = len(votes)
+            agent.version = votes[0]["version"] if all(vote["usable"] for vote in votes) else None
+            converse(endpoint, agent.handle, self._stop)
+        except Exception:
+            log.exception("The replica no longer follows %s", endpoint.address)
+        try:
+            engine.step("disconnect")
+        except Exception:
+            log.debug("The engine was shut down before its replica", exc_info=True)
+        finally:
+            engine.release()
+            del _attached[self]
+
+    def close(self) -> None:
+        """Stops following the publisher, after any commit under way. The target keeps its weights."""
+        self._stop.set()
+        if not self._agent.engine.needs_this_thread():
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+_attached: dict[Replica, Endpoint] = {}
+
+
+def is_attached(replica: Replica | None) -> bool:
+    return replica in _attached
+
+
+def caller_runs_a_replica(address: str) -> bool:
+    """Whether a replica of `address` can make no progress while the calling thread blocks."""
+    here = [replica for replica, endpoint in list(_attached.items()) if endpoint.address == address]
+    return any(replica._agent.engine.needs_this_thread() for replica in here)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still inside torch or ZMQ when the interpreter ends aborts the process."""
+    replicas = list(_attached)
+    for replica in replicas:
+        replica._stop.set()
+    for replica in replicas:
+        replica._thread.join(EXIT_WAIT_S)
