@@ -2,11 +2,15 @@
 
 import typer
 
+from ckptsync.cli.push import push
 from ckptsync.cli.quantize import quantize
+from ckptsync.cli.serve import serve
 from ckptsync.cli.terminal import say
 from ckptsync.errors import SyncError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+app.command()(push)
 app.command()(quantize)
 
 

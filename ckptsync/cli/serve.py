@@ -1,0 +1,98 @@
+"""`ckptsync serve`: works out the settings, and then becomes `vllm serve`."""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import sys
+from importlib.metadata import entry_points
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from ckptsync.cli.terminal import BLOCK_HELP, parse_block, say
+from ckptsync.engines import InFlight
+from ckptsync.engines.vllm.settings import NAME, vllm_args
+from ckptsync.errors import InputError
+from ckptsync.transport import Endpoint
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A folder or Hub id, in BF16 or block FP8.")],
+    address: Annotated[str, typer.Option("--from", help="The publisher: tcp://HOST:PORT or ipc://PATH.")],
+    block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
+    in_flight: Annotated[
+        InFlight, typer.Option(help="What a commit does to running requests.")
+    ] = "recompute",
+) -> None:
+    """Serve a model in block FP8 and follow a publisher. Any other flag goes to `vllm serve`."""
+    if model.startswith("-"):
+        raise InputError("Put the model first: ckptsync serve MODEL --from ADDRESS [vllm serve flags].")
+    Endpoint.parse(address)
+    if importlib.util.find_spec("vllm") is None:
+        raise InputError("Serving needs vLLM. Install ckptsync[vllm].")
+    known, others = _split_flags(context.args)
+    args = vllm_args(model, block=parse_block(block), **known)
+
+    environment = {"CKPTSYNC_FROM": address, "CKPTSYNC_IN_FLIGHT": in_flight, "VLLM_PLUGINS": _plugins()}
+    if os.environ.get("CKPTSYNC_CPU", "0" if torch.accelerator.is_available() else "1") == "1":
+        environment["CKPTSYNC_CPU"] = "1"
+        say("using the CPU platform (CKPTSYNC_CPU=1), which is for trying things out without an accelerator")
+    if added := args.get("hf_overrides", {}).get("quantization_config", {}).get("weight_block_size"):
+        say(f"serving {model} as FP8 in {added[0]}x{added[1]} blocks")
+    if args["load_format"] == "dummy":
+        say(f"requests get 503 until the first sync from {address}")
+
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", args.pop("model")]
+    os.execve(sys.executable, [*command, *_as_flags(args), *others], os.environ | environment)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
+def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The flags of vLLM's that bear on the settings, as engine arguments, and all others untouched."""
+    parser = argparse.ArgumentParser(
+        prog="ckptsync serve", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS
+    )
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int)
+    parser.add_argument("--hf-overrides", type=_json_object)
+    parser.add_argument("--trust-remote-code", action="store_const", const=True)
+    for flag in ("--load-format", "--revision", "--download-dir"):
+        parser.add_argument(flag)
+    # vLLM takes underscores for dashes.
+    flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
+    known, others = parser.parse_known_args(flags)
+    if any(flag.startswith("--hf-overrides.") for flag in others):
+        raise InputError(
+            "Give --hf-overrides as one JSON object, so that a quantization_config can be added to it."
+        )
+    return {name: value for name, value in vars(known).items() if value is not None}, others
+
+
+def _as_flags(args: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in args.items():
+        flags.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            flags.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return flags
+
+
+def _plugins() -> str:
+    """Endpoint plugins load only if VLLM_PLUGINS names them, and setting it turns off all that it does not name."""
+    if "VLLM_PLUGINS" in os.environ:
+        names = os.environ["VLLM_PLUGINS"].split(",")
+    else:
+        installed = entry_points()
+        groups = {group for group in installed.groups if group.startswith("vllm.")} - {
+            "vllm.endpoint_plugins"
+        }
+        names = sorted(name for group in groups for name in installed.select(group=group).names)
+    return ",".join(dict.fromkeys(name for name in (*names, NAME) if name))

@@ -1,0 +1,157 @@
+"""A plain `nn.Module` in checkpoint form as a target."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptsync.engines.gate import Gate
+from ckptsync.errors import InputError
+from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
+from ckptsync.receive.mirror import Mirror
+from ckptsync.receive.receiver import Receiver, Step, Vote
+from ckptsync.wire.messages import Version
+from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
+
+State = dict[str, torch.Tensor]
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _sort_out_sharing(state: State, parameters: set[str]) -> tuple[State, dict[str, str], list[str]]:
+    """(tensors to write, tied names, names to ignore). A view of another tensor follows that tensor."""
+    own, aliases, ignored = {}, {}, []
+    storages: dict[tuple[torch.device, int], list[str]] = {}
+    for name in sorted(state, key=lambda name: (name not in parameters, -state[name].nbytes)):
+        tensor = state[name]
+        if tensor.numel() == 0:
+            ignored.append(name)
+            continue
+        neighbours = storages.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), [])
+        start, end = _span(tensor)
+        for other in neighbours:
+            other_start, other_end = _span(state[other])
+            if name in parameters and tensor.is_set_to(state[other]) and tensor.dtype == state[other].dtype:
+                aliases[name] = other
+                break
+            if other_end - other_start == state[other].nbytes and other_start <= start and end <= other_end:
+                ignored.append(name)
+                break
+        else:
+            neighbours.append(name)
+            own[name] = tensor
+    return {name: own[name] for name in state if name in own}, aliases, ignored
+
+
+def _check_scales(name: str, state: State, scheme: Scheme) -> None:
+    weight, scales = state[name], state.get(name + SCALE_SUFFIX)
+    if scales is None or weight.dim() < 2:
+        raise InputError(
+            f"{name} is FP8, so it must be a matrix with {name}{SCALE_SUFFIX} beside it in the state dict."
+        )
+    grid, (height, width) = scheme.grid(weight.shape), scheme.block
+    if scales.shape != grid or scales.dtype != torch.float32:
+        raise InputError(
+            f"{name}{SCALE_SUFFIX} is {scales.dtype} of shape {list(scales.shape)}, but {height}x{width} blocks need "
+            f"float32 of shape {list(grid)}. Pass the module's block size to attach() as block=."
+        )
+
+
+class LiveModule:
+    forward_rebinds = False
+
+    def __init__(self, model: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
+        self.model = model
+        state = {
+            name: value for name, value in model.state_dict().items() if not name.endswith("_extra_state")
+        }
+        for name, tensor in state.items():
+            if tensor.is_meta:
+                raise InputError(
+                    f"{name} is on the meta device. Give the module memory first, with to_empty()."
+                )
+            if (
+                name.endswith(SCALE_SUFFIX)
+                and getattr(state.get(name.removesuffix(SCALE_SUFFIX)), "dtype", FP8) != FP8
+            ):
+                raise InputError(
+                    f"{name} stands beside a weight that is not float8_e4m3fn. Did .to() convert it?"
+                )
+        dtypes = {tensor.dtype for tensor in state.values()}
+        half = torch.float16 in dtypes and torch.bfloat16 not in dtypes
+        scheme = Scheme(block, scale, rounding_for(torch.float16 if half else torch.bfloat16))
+        quantized = [name for name, tensor in state.items() if tensor.dtype == FP8]
+        for name in quantized:
+            _check_scales(name, state, scheme)
+        scales = {name: state.pop(name + SCALE_SUFFIX) for name in quantized}
+
+        parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        own, aliases, ignored = _sort_out_sharing(state, parameters)
+        if not own:
+            raise InputError("The module has no parameter or persistent buffer to sync.")
+        slices = [
+            Slice(
+                name,
+                tuple(tensor.shape),
+                whole(tensor.shape),
+                dtype_name(tensor.dtype),
+                scheme if name in scales else None,
+                "weight" if name in parameters or name in scales else "buffer",
+            )
+            for name, tensor in own.items()
+        ]
+        self.mirror = Mirror(Needs(tuple(slices), aliases, tuple(ignored)))
+
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # (live, mirrored)
+        for number, piece in enumerate(slices):
+            data = self.mirror.bytes_of(number)
+            copies = [(own[piece.name], piece.values(data))]
+            for name in (piece.name, *(alias for alias, to in aliases.items() if to == piece.name)):
+                if name in scales:  # tied weights may each have scales of their own
+                    copies.append((scales[name], piece.scales(data)))
+            for live, mirrored in copies:
+                mirrored.copy_(live)
+            self.mirror.trust(number)
+            self._copies += copies
+
+    def review(self) -> bool:
+        return False
+
+    @torch.inference_mode()
+    def reload(self) -> None:
+        self._synchronize()  # a forward pass returns before its kernels have run
+        for live, mirrored in self._copies:
+            live.copy_(mirrored)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        for device in {live.device for live, _ in self._copies if live.device.type != "cpu"}:
+            torch.accelerator.synchronize(device)
+
+
+class ModuleEngine:
+    def __init__(self, module: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
+        self._receiver = Receiver(LiveModule(module, block, scale))
+        self._receiver.hold_pointers()
+        self._gate = Gate(module)
+
+    def step(self, step: Step, *args: Any) -> list[Vote]:
+        return [self._receiver.step(step, *args)]
+
+    def pause(self, recompute: bool) -> None:
+        self._gate.shut()
+
+    def resume(self, version: Version | None) -> None:
+        self._gate.open()
+
+    def halt(self) -> None:
+        self._gate.open(halted=True)
+
+    def needs_this_thread(self) -> bool:
+        return self._gate.inside()
+
+    def release(self) -> None:
+        self._gate.remove()

@@ -1,0 +1,1 @@
+"""vLLM as a target. This file, `settings` and `catalog` import no vLLM."""

@@ -1,0 +1,52 @@
+"""A vLLM engine, as the agent drives it."""
+
+from typing import Any
+
+from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm.core import core_of
+from ckptsync.engines.vllm.support import check_engine, check_in_flight
+from ckptsync.receive.receiver import Step, Vote
+from ckptsync.wire.messages import Version
+
+
+class VllmEngine:
+    def __init__(self, target: Any, in_flight: str) -> None:
+        self._core, self._in_flight = core_of(target), in_flight
+        check_engine(self._core.config)
+        check_in_flight(self._core.config, in_flight, self._core.in_process)
+        self.serving = internals.starts_serving(self._core.config)
+        self._paused_here = False
+
+    def step(self, step: Step, *args: Any) -> list[Vote]:
+        # No timeout: a call that vLLM gave up on would leave its replies for the next one.
+        return self._core.call("collective_rpc", internals.STEP_RPC, None, (step, *args))
+
+    def pause(self, recompute: bool) -> None:
+        was_paused = self._core.call("is_scheduler_paused")
+        self._paused_here |= not was_paused
+        mode = self._in_flight if self._in_flight in ("wait", "abort") and not was_paused else "keep"
+        self._pause(mode, clear_cache=recompute or self._in_flight != "keep")
+
+    def _pause(self, mode: str, clear_cache: bool) -> None:
+        # Unlike pause_generation, this queues new requests in every mode, and does not sleep for 20 ms.
+        # The multimodal processor's cache does not depend on the weights, so it stays.
+        self._core.call("pause_scheduler", mode, clear_cache, True, False)
+
+    def resume(self, version: Version | None) -> None:
+        self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
+        self.serving = True
+        if self._paused_here:
+            self._core.call("resume_scheduler")
+            self._paused_here = False
+
+    def halt(self) -> None:
+        self.serving = False
+        self._core.call(internals.SERVING_CALL, False, None)
+        if not self._core.in_process:  # which would never tell its caller of the abort
+            self._pause("abort", clear_cache=True)
+
+    def needs_this_thread(self) -> bool:
+        return self._core.needs_this_thread()
+
+    def release(self) -> None:
+        """The core's lock stays: another thread may hold it."""

@@ -1,0 +1,76 @@
+"""Every place where ckptsync adds to vLLM's classes or steps around its checks. All of it is for vLLM 0.35."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from ckptsync.engines.vllm.settings import NAME
+
+SUPPORTED_RELEASE = "0.35"
+STEP_RPC = "ckptsync_step"
+SERVING_CALL = "ckptsync_set_serving"
+NOT_SERVING = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
+
+
+def add_step_rpc() -> None:
+    """vLLM's weight-update RPCs drop return values, so votes need a worker method of their own.
+
+    A worker extension class would do, but there is only one such slot, and it is the user's.
+    """
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    def step(worker: Any, *args: Any) -> Any:
+        return worker.weight_transfer_engine.step(worker, *args)
+
+    setattr(WorkerBase, STEP_RPC, step)
+
+
+def guard_admission() -> None:
+    """vLLM would answer from dummy weights. The engine core is the one door that every front end uses."""
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.engine.core import EngineCore
+
+    if hasattr(EngineCore, SERVING_CALL):
+        return
+    admit = EngineCore.preprocess_add_request
+
+    @functools.wraps(admit)
+    def admit_if_serving(core: Any, request: Any) -> Any:
+        config = core.vllm_config
+        is_target = getattr(config.weight_transfer_config, "backend", None) == NAME
+        if is_target and not getattr(core, "ckptsync_serving", starts_serving(config)):
+            raise VLLMValidationError(NOT_SERVING)
+        return admit(core, request)
+
+    def set_serving(core: Any, serving: bool, label: str | None) -> None:
+        core.ckptsync_serving = serving
+        if label is not None:
+            core.set_weight_version(label)
+
+    EngineCore.preprocess_add_request = admit_if_serving
+    setattr(EngineCore, SERVING_CALL, set_serving)
+
+
+def starts_serving(config: Any) -> bool:
+    return bool(config.load_config.load_format != "dummy")
+
+
+def waive_load_record(model: nn.Module) -> None:
+    """`finish_reload` wants each parameter reported by name. Placement has already checked their every byte."""
+    vars(model).pop("_loaded_params", None)
+
+
+def forget_cached_kv_scales(attention: nn.Module) -> None:
+    """The FlashInfer backends fold the kv scales into Python floats on their first forward pass."""
+    for name in ("bmm1_scale", "bmm2_scale"):
+        if getattr(attention.impl, name, None) is not None:
+            setattr(attention.impl, name, None)
+
+
+def graph_holds_kv_scales(config: Any, attention: Any) -> bool:
+    """Whether a captured graph may have this layer's kv scales by value. Unknown backends count as such."""
+    mode = config.compilation_config.cudagraph_mode
+    if not config.compilation_config.cudagraph_capture_sizes or not (mode and mode.has_full_cudagraphs()):
+        return False
+    return attention.get_attn_backend().get_name() not in ("FLASH_ATTN", "TRITON_ATTN")

@@ -1,0 +1,88 @@
+"""kv-cache scales, which vLLM keeps in up to four copies and which several things destroy.
+
+An attention layer has the loader's `k_scale` (-1 when unset), the live `_k_scale`, and its twins
+`_k_scale_float` and `_k_scale_cpu`; likewise for v, and some of these for q and prob. MLA has no loader's copy.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptsync.engines.vllm import internals
+from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.publish.names import canonical
+from ckptsync.receive import pointers
+
+SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+UNSET = -1.0
+
+
+def is_kv_scale(module: nn.Module, attribute: str) -> bool:
+    return attribute in SCALES and hasattr(module, "_k_scale")
+
+
+def scale_names_to_try(model: nn.Module, loaded: list[str]) -> list[str]:
+    """Names, as vLLM's loaders take them, for the scales that the `loaded` checkpoint names do not include."""
+    if not any(hasattr(module, "_k_scale") and hasattr(module, "k_scale") for module in model.modules()):
+        return []
+    layers = [
+        name.removesuffix(".o_proj.weight") for name in loaded if name.endswith(".self_attn.o_proj.weight")
+    ]
+    present = set(map(canonical, loaded))
+    return [
+        f"{layer}.attn.{scale}" for layer in layers for scale in SCALES if f"{layer}.{scale}" not in present
+    ]
+
+
+class KvScales:
+    def __init__(self, model: nn.Module, config: Any) -> None:
+        self._config = config
+        self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "_k_scale")}
+        copies = {form.format(scale) for scale in SCALES for form in ("{}", "_{}", "_{}_cpu")}
+        found = (held for layer in self._layers.values() for held in pointers.survey(layer).values())
+        self._held = [held for held in found if held.attribute in copies]
+
+    def bring_back_deleted(self) -> None:
+        """At their old addresses. vLLM would skip, without a word, a layer that lacks its scales."""
+        for held in self._held:
+            if getattr(held.module, held.attribute, None) is None:
+                held.put_back()
+
+    def reset(self) -> None:
+        """To the state before a cold start's load: post-processing only sets the copies that it has a use for."""
+        self.bring_back_deleted()
+        for held in self._held:
+            held.memory.fill_(UNSET if held.attribute in SCALES else 1.0)
+        for layer in self._layers.values():
+            for scale in SCALES:
+                setattr(layer, f"_{scale}_float", 1.0)
+
+    def settle(self) -> None:
+        """After post-processing, which gives some layers new CPU twins."""
+        for held in self._held:
+            if (
+                held.attribute.endswith("_cpu")
+                and (new := getattr(held.module, held.attribute)) is not held.tensor
+            ):
+                held.memory.copy_(new)
+                held.put_back()
+        for layer in self._layers.values():
+            internals.forget_cached_kv_scales(layer)
+
+    def review(self, staged: dict[tuple[str, str], tuple[str, torch.Tensor]], changed: set[str]) -> bool:
+        """`staged` maps (layer, scale) to (name, value). Returns whether cache in use would be misread."""
+        misread = False
+        for (layer, scale), (name, value) in staged.items():
+            _, k_scale = staged.get((layer, "k_scale"), (None, UNSET))
+            if scale == "v_scale" and value > 0 and k_scale < 0:
+                raise InputError(f"{name} is set, but its k_scale is not. Send both.")
+            attention = self._layers[layer]
+            if name in changed and attention.kv_cache_dtype.startswith(("fp8", "nvfp4")):
+                if internals.graph_holds_kv_scales(self._config, attention):
+                    raise UnsupportedError(
+                        f"{name} would change, but a captured CUDA graph holds the old value. Start the engine from a "
+                        "checkpoint with these scales, or with cudagraph_mode PIECEWISE."
+                    )
+                misread = True
+        return misread

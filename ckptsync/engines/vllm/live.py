@@ -1,0 +1,119 @@
+"""The model in one vLLM worker, with its mirror."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
+
+from ckptsync.checkpoint.files import read_headers, read_tensors
+from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder
+from ckptsync.engines.vllm.formats import live_schemes
+from ckptsync.engines.vllm.kv_scales import UNSET, KvScales
+from ckptsync.engines.vllm.placement import place
+from ckptsync.errors import SyncError, UnsupportedError
+from ckptsync.publish.encode import Encoder
+from ckptsync.publish.names import canonical
+from ckptsync.publish.sources import Stream
+from ckptsync.receive.mirror import Mirror
+
+
+class LiveVllm:
+    forward_rebinds = True  # rotary caches and workspaces are replaced as they grow
+
+    def __init__(
+        self, model: nn.Module, config: Any, device: torch.device, reload: Callable[[], None]
+    ) -> None:
+        """Loads the model anew through the mirror, so that even the first sync can be undone.
+
+        `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them.
+        """
+        self.model, self.reload, self._config, self._device = model, reload, config, device
+        try:
+            check_plannable(model)
+        except RuntimeError as error:
+            raise UnsupportedError(f"ckptsync cannot update this model in place: {error}.") from error
+        settings, dummy = config.model_config, not internals.starts_serving(config)
+        folder = model_folder(
+            settings.model, settings.revision, config.load_config.download_dir, weights=not dummy
+        )
+        files = checkpoint_files(folder, dummy)
+        headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
+        schemes = live_schemes(model, config)
+        self._kv_scales = KvScales(model, config)
+
+        self.start()
+        placement = place(model, headers, schemes, dummy)
+        self.mirror = Mirror(placement.needs, config.parallel_config.local_world_size)
+        numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
+        data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
+        self._copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
+        self._untraced = [(piece.name, piece.values(data[piece])) for piece in placement.untraced]
+        self._kv_values = {
+            (c.module, c.tensor): (c.piece.name, c.part(data[c.piece]))
+            for c in placement.copies
+            if c.piece.role == "kv_scale"
+        }
+        try:
+            self._fill_mirror(files, dummy)
+            self._kv_scales.review(self._kv_values, changed=set())
+        except SyncError as error:
+            raise type(error)(f"Cannot start from {settings.model}: {error}") from None
+        self.write()
+        self.finish()
+
+        for copy in placement.copies:
+            now = getattr(model.get_submodule(copy.module), copy.tensor)
+            if now.untyped_storage().data_ptr() != copy.live.untyped_storage().data_ptr():
+                raise UnsupportedError(
+                    f"vLLM moves {copy.module}.{copy.tensor} on every reload, so it cannot be updated in place. "
+                    "Choose another kernel backend."
+                )
+
+    def _fill_mirror(self, files: list[Path], dummy: bool) -> None:
+        """A dummy start takes only the kv scales, which a trainer seldom has."""
+        mirror, numbers = (
+            self.mirror,
+            {piece: number for number, piece in enumerate(self.mirror.needs.slices)},
+        )
+        for _, value in self._kv_values.values():
+            value.fill_(UNSET)
+        kv_names = {name for name, _ in self._kv_values.values()}
+        tensors = (
+            pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names
+        )
+        encoder = Encoder([mirror.needs], allocate=lambda piece: mirror.bytes_of(numbers[piece]))
+        entries = encoder.encode(Stream(tensors), partial=dummy)
+        for piece, number in numbers.items():
+            if piece in entries:
+                mirror.digests[number] = entries[piece].digest
+            elif piece.role == "kv_scale":
+                mirror.trust(number)
+
+    def review(self) -> bool:
+        self._kv_scales.bring_back_deleted()
+        changed = {self.mirror.needs.slices[number].name for number in self.mirror.touched}
+        return self._kv_scales.review(self._kv_values, changed)
+
+    def start(self) -> None:
+        self._kv_scales.bring_back_deleted()
+        start_reload(self.model)
+
+    @torch.no_grad()
+    def write(self) -> None:
+        self._kv_scales.reset()
+        for live, mirrored in self._copies:
+            live.copy_(mirrored)
+        if self._untraced:
+            self.model.load_weights((name, values.clone()) for name, values in self._untraced)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        internals.waive_load_record(self.model)
+        finish_reload(self.model, self._config.model_config, self._device)
+        self._kv_scales.settle()
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize()  # a kernel's failure must reach this vote, not the next request

@@ -1,0 +1,159 @@
+"""Which slices this worker needs and where each goes, traced from vLLM's own loaders."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from vllm.distributed.weight_transfer.base import ParamMeta
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import plan_loads
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors
+
+from ckptsync.engines.vllm import alignment
+from ckptsync.engines.vllm.kv_scales import is_kv_scale, scale_names_to_try
+from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.publish.names import canonical
+from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
+from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
+
+Headers = dict[str, torch.Tensor]  # on the meta device
+
+
+class Copy(NamedTuple):
+    piece: Slice
+    part: Callable[[np.ndarray], torch.Tensor]  # of the slice's bytes: its values or its scales
+    live: torch.Tensor  # writable only between vLLM's start_reload and finish_reload
+    module: str
+    tensor: str
+
+
+class Placement(NamedTuple):
+    needs: Needs
+    copies: list[Copy]
+    untraced: list[Slice]  # their loaders compute with them, so they go through `load_weights` whole
+
+
+def _trace(model: nn.Module, headers: Headers) -> Any:
+    return plan_loads(model, [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in headers.items()])
+
+
+def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dummy: bool) -> Placement:
+    """Call it between `start_reload` and `finish_reload`."""
+    # The first trace shows what the live model makes of each tensor; the second places the tensors in that form.
+    headers = {name: header for name, header in checkpoint.items() if not name.endswith(SCALE_SUFFIX)}
+    try:
+        probe = _trace(model, headers)
+    except RuntimeError as error:
+        raise InputError(
+            f"vLLM cannot load the checkpoint's tensors: {error}. Does config.json match them?"
+        ) from error
+    quantized = {}
+    for name, entry in probe.entries.items():
+        if entry.writes:
+            dtypes = {live.dtype for _, live in probe.get_dest(name)}
+            headers[name] = _meta(entry.shape, max(dtypes, key=lambda dtype: dtype.itemsize))
+            if FP8 in dtypes:
+                quantized[name] = entry, schemes[entry.writes[0].module]
+    alignment.check_blocks(model, quantized)
+    for name, (entry, scheme) in quantized.items():
+        headers[name + SCALE_SUFFIX] = _meta(scheme.grid(entry.shape), torch.float32)
+    headers |= _absent_kv_scales(model, probe)
+    plan = _trace(model, headers)
+
+    copies, untraced, ignored = [], [], []
+    for name, entry in plan.entries.items():
+        if name.endswith(SCALE_SUFFIX):
+            continue
+        if entry.writes is None:
+            untraced.append(Slice(name, entry.shape, whole(entry.shape), dtype_name(entry.dtype)))
+        elif entry.writes:
+            copies += _copies(model, plan, name, quantized[name][1] if name in quantized else None)
+        else:
+            ignored.append(name)
+    _check_covered(model, copies, untraced, dummy)
+    aliases = _aliases(model, copies)
+    slices = dict.fromkeys([*(copy.piece for copy in copies), *untraced])
+    unused = tuple(canonical(name) for name in ignored if name not in aliases)
+    return Placement(Needs(tuple(slices), aliases, unused), copies, untraced)
+
+
+def _absent_kv_scales(model: nn.Module, probe: Any) -> Headers:
+    """A trainer may send kv scales that the start-up checkpoint lacks."""
+    names = scale_names_to_try(model, [name for name, entry in probe.entries.items() if entry.writes])
+    try:
+        plan = _trace(model, dict.fromkeys(names, _meta((), torch.float32)))
+    except (
+        RuntimeError
+    ):  # the model names its attention layers otherwise, so such scales are refused as unknown
+        return {}
+    return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}
+
+
+def _copies(model: nn.Module, plan: Any, name: str, scheme: Scheme | None) -> list[Copy]:
+    entry, copies = plan.entries[name], []
+    for number, (write, (box, live)) in enumerate(zip(entry.writes, plan.get_dest(name), strict=True)):
+        if is_kv_scale(model.get_submodule(write.module), write.tensor):
+            piece = Slice(canonical(name), (), (), dtype_name(live.dtype), role="kv_scale")
+        else:
+            piece = Slice(name, entry.shape, box, dtype_name(entry.dtype), scheme)
+        copies.append(Copy(piece, piece.values, live, write.module, write.tensor))
+        if scheme:
+            writes = plan.entries[name + SCALE_SUFFIX].writes or ()
+            scales = writes[number] if len(writes) == len(entry.writes) else None
+            alignment.check_scales(model, piece, write, scales)
+            live = plan.get_dest(name + SCALE_SUFFIX)[number][1]
+            copies.append(Copy(piece, piece.scales, live, writes[number].module, writes[number].tensor))
+    return copies
+
+
+def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
+    """A tied output head, which trainers send and checkpoints mostly lack."""
+    sources = {(copy.module, copy.tensor): copy.piece.name for copy in copies}
+    tables = {name: m.weight for name, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)}
+    filled = {
+        id(weight): sources[name, "weight"] for name, weight in tables.items() if (name, "weight") in sources
+    }
+    aliases = {}
+    for name, weight in tables.items():
+        if (name, "weight") not in sources and id(weight) in filled:
+            aliases[f"{name}.weight"] = filled[id(weight)]
+            if name.endswith(".lm_head"):  # transformers keeps a multimodal model's head at the top
+                aliases["lm_head.weight"] = filled[id(weight)]
+    return aliases
+
+
+def _check_covered(model: nn.Module, copies: list[Copy], untraced: list[Slice], dummy: bool) -> None:
+    """A reload post-processes every parameter anew, so one that it does not write would be spoiled."""
+    written: Counter[int] = Counter()
+    for copy in copies:
+        written[copy.live.untyped_storage().data_ptr()] += copy.live.nbytes
+    stand_ins = [(piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced]
+    through_loaders = model.load_weights(stand_ins) or () if untraced else ()
+
+    for name, tensor in loadable_tensors(model):
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if not hasattr(tensor, "_ckpt") or is_kv_scale(module, attribute.removeprefix("_")):
+            continue
+        if name in through_loaders:
+            if tensor.dtype == FP8:
+                raise UnsupportedError(
+                    f"vLLM's loader computes {name} from the checkpoint, which ckptsync cannot do in FP8 yet. "
+                    "Add its layer to modules_to_not_convert."
+                )
+            continue
+        got = written[tensor.untyped_storage().data_ptr()]
+        padded = isinstance(module, VocabParallelEmbedding) or getattr(tensor, "fill_on_reload", False)
+        constant = not isinstance(tensor, nn.Parameter) and not (dummy and tensor.is_floating_point())
+        if got < tensor.nbytes and not (padded and got) and not constant:
+            raise InputError(
+                f"The checkpoint fills {got} of the {tensor.nbytes} bytes of {name}. A tensor or a whole file is "
+                "missing, or config.json is another model's."
+            )

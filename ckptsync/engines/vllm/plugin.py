@@ -1,0 +1,48 @@
+"""The general plugin. vLLM runs it in each of its processes; it changes nothing unless ckptsync is chosen."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission
+from ckptsync.engines.vllm.settings import NAME
+from ckptsync.quant.scheme import SCALE_SUFFIX
+
+_registered = False
+
+
+def register() -> None:
+    import vllm
+
+    global _registered
+    if _registered or not vllm.__version__.startswith(f"{SUPPORTED_RELEASE}."):
+        return  # another release must go on working for users who do not sync; attaching to it says what is wrong
+    _registered = True
+
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+
+    WeightTransferEngineFactory.register_engine(NAME, "ckptsync.engines.vllm.worker", "Backend")
+    guard_admission()
+
+    @register_model_loader(NAME)
+    class Loader(BaseModelLoader):
+        """Reads nothing, so that the checkpoint is read once: by the receiver, which keeps a mirror of it."""
+
+        def download_model(self, model_config: Any) -> None:
+            pass
+
+        def load_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
+            from ckptsync.engines.vllm.support import check_engine
+
+            check_engine(vllm_config)  # above all, that there will be a receiver
+            return super().load_model(vllm_config, *args, **kwargs)
+
+        @torch.no_grad()
+        def load_weights(self, model: nn.Module, model_config: Any) -> None:
+            for name, parameter in model.named_parameters():
+                if name.endswith(SCALE_SUFFIX):
+                    parameter.fill_(0.003)  # no power of two, which shows whether the kernel requantizes
+                elif parameter.dim():
+                    parameter.zero_()

@@ -1,0 +1,70 @@
+"""The endpoint plugin, which attaches `vllm serve` to the publisher that CKPTSYNC_FROM names."""
+
+import os
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ckptsync.engines import check_in_flight_name
+from ckptsync.engines.vllm.engine import VllmEngine
+from ckptsync.engines.vllm.internals import NOT_SERVING
+from ckptsync.engines.vllm.settings import NAME
+from ckptsync.errors import InputError
+from ckptsync.receive.replica import Replica
+from ckptsync.transport import Endpoint
+
+READINESS_ROUTES = ("/health", "/health_generate", "/ping")
+
+
+class ServerPlugin:
+    name = NAME
+    required_tasks = None
+
+    def __init__(self) -> None:
+        self._engine: VllmEngine | None = None
+        self._replica: Replica | None = None
+
+    def attach_router(self, app: Any) -> None:
+        app.add_middleware(self._middleware)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        if engine_client is None:  # a render server
+            return
+        address, config = os.environ.get("CKPTSYNC_FROM"), engine_client.vllm_config
+        if not address:
+            if getattr(config.weight_transfer_config, "backend", None) == NAME:
+                raise InputError(
+                    "Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557."
+                )
+            return  # VLLM_PLUGINS names ckptsync only for its CPU platform
+        self._endpoint = Endpoint.parse(address)
+        self._engine = VllmEngine(
+            engine_client, check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
+        )
+
+    def _middleware(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            engine = self._engine
+
+            async def follow_lifespan(message: Message) -> None:
+                # Dial only now, so that a trainer that has seen this replica can send it requests.
+                if engine and message["type"] == "lifespan.startup.complete":
+                    self._replica = Replica(engine, self._endpoint)
+                elif self._replica and message["type"].startswith("lifespan.shutdown"):
+                    self._replica.close()
+                await send(message)
+
+            if scope["type"] == "lifespan":
+                await app(scope, receive, follow_lifespan)
+            elif engine and not engine.serving and _needs_weights(scope):
+                error = {"message": NOT_SERVING, "type": "ServiceUnavailableError", "code": 503}
+                await JSONResponse({"error": error}, 503, {"Retry-After": "1"})(scope, receive, send)
+            else:
+                await app(scope, receive, send)
+
+        return guarded
+
+
+def _needs_weights(scope: Scope) -> bool:
+    return scope["type"] == "http" and (scope["method"] == "POST" or scope["path"].endswith(READINESS_ROUTES))

@@ -1,0 +1,82 @@
+"""Engine settings under which a sync could be silently wrong. They are refused at start-up."""
+
+from typing import Any
+
+import vllm
+from vllm.model_executor.model_loader.reload.direct import direct_reload_refusal
+
+from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE
+from ckptsync.engines.vllm.settings import NAME
+from ckptsync.errors import InputError, UnsupportedError
+
+LOAD_FORMATS = (NAME, "dummy", "auto", "hf", "safetensors")
+
+
+def check_engine(config: Any) -> None:
+    """`config` is a `VllmConfig`."""
+    if not vllm.__version__.startswith(f"{SUPPORTED_RELEASE}."):
+        raise UnsupportedError(
+            f"ckptsync supports vLLM {SUPPORTED_RELEASE}, not {vllm.__version__}. Install ckptsync[vllm]."
+        )
+    if getattr(config.weight_transfer_config, "backend", None) != NAME:
+        raise InputError(
+            "This engine was started without ckptsync's receiver. Make it with "
+            f"""`**ckptsync.vllm_args(model)`, or pass --weight-transfer-config '{{"backend": "{NAME}"}}'."""
+        )
+    parallel, spec = config.parallel_config, config.speculative_config
+    executor, load_format = parallel.distributed_executor_backend, config.load_config.load_format
+    no_direct_reload = direct_reload_refusal(config)
+    settings = {
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
+        "--enable-eplb": parallel.enable_eplb,
+        "--api-server-count": parallel._api_process_count > 1,
+        f"--distributed-executor-backend {executor}": executor not in ("uni", "mp"),
+        "--enable-lora": config.lora_config is not None,
+        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
+        "--speculative-config with a draft model": spec is not None
+        and spec.method not in ("ngram", "suffix"),
+        "--kv-transfer-config": config.kv_transfer_config is not None,
+        "--ec-transfer-config": config.ec_transfer_config is not None,
+        f"--load-format {load_format}": load_format not in LOAD_FORMATS,
+        "VLLM_RELOAD_MODE=layerwise": vllm.envs.VLLM_RELOAD_MODE == "layerwise",
+        str(no_direct_reload): no_direct_reload,
+    }
+    if refused := [setting for setting, is_on in settings.items() if is_on]:
+        raise UnsupportedError(
+            f"ckptsync does not support {', '.join(refused)} yet. Start the engine without."
+        )
+    _check_quantization(config)
+
+
+def _check_quantization(config: Any) -> None:
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    quant = config.quant_config
+    if quant is None:
+        return
+    is_block_fp8 = type(quant) is Fp8Config and quant.weight_block_size and quant.store_dtype in (None, "fp8")
+    if not is_block_fp8 or getattr(quant, "online_quantization_config", None):
+        raise UnsupportedError(
+            f"ckptsync does not support this {config.model_config.quantization!r} quantization yet, only "
+            "quant_method 'fp8' with a weight_block_size. Give the BF16 model to `ckptsync serve` or "
+            "`ckptsync.vllm_args`, without --quantization."
+        )
+
+
+def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
+    if in_flight == "keep" and (
+        config.cache_config.enable_prefix_caching or config.model_config.is_multimodal_model
+    ):
+        raise UnsupportedError(
+            "With in-flight setting 'keep', later requests could hit prefix or encoder cache from the old weights. "
+            "Use 'recompute', or a text-only model with --no-enable-prefix-caching."
+        )
+    if in_flight in ("wait", "abort") and in_process:
+        raise UnsupportedError(
+            f"In-flight setting {in_flight!r} needs the engine in a process of its own. "
+            "Use 'recompute', or unset VLLM_ENABLE_V1_MULTIPROCESSING."
+        )

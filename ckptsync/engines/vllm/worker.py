@@ -1,0 +1,74 @@
+"""The weight-transfer backend: ckptsync's receiver inside a vLLM worker."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_world_group
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm.live import LiveVllm
+from ckptsync.engines.vllm.support import check_engine
+from ckptsync.errors import UnsupportedError
+from ckptsync.receive.receiver import Receiver, Step, Vote
+
+
+@dataclass
+class NoInfo:
+    pass
+
+
+class Backend(WeightTransferEngine):
+    """vLLM makes it right after loading the model, before warm-up and graph capture."""
+
+    init_info_cls = update_info_cls = NoInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: nn.Module) -> None:
+        super().__init__(config, vllm_config, device, model)
+        check_engine(vllm_config)
+        self._worker: Any = None  # set only during one of ckptsync's own steps
+        with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
+            self._live = LiveVllm(model, vllm_config, device, self._reload)
+        self._receiver = Receiver(self._live, get_world_group().rank)
+        internals.add_step_rpc()
+
+    def step(self, worker: Any, step: Step, *args: Any) -> Vote:
+        self._worker = worker
+        try:
+            return self._receiver.step(step, *args)
+        finally:
+            self._worker = None
+
+    def _reload(self) -> None:
+        """Through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
+        with set_default_torch_dtype(self.model_config.dtype):  # as at a cold start
+            self._worker.start_weight_update()
+            self._worker.update_weights({})
+            self._worker.finish_weight_update()
+
+    def _refuse_strangers(self) -> None:
+        if self._worker is None:
+            raise UnsupportedError(
+                "This engine takes its weights from a ckptsync.Publisher, not from vLLM's routes."
+            )
+
+    def init_transfer_engine(self, init_info: NoInfo) -> None:
+        self._refuse_strangers()
+
+    def start_weight_update(self) -> None:
+        self._refuse_strangers()
+        self._live.start()
+
+    def receive_weights(self, update_info: NoInfo) -> None:
+        self._live.write()
+
+    def finish_weight_update(self) -> None:
+        self._live.finish()
+
+    def shutdown(self) -> None:
+        self._receiver.step("disconnect")
