@@ -131,8 +131,4 @@ def mla_decode(
     """One token for each request. All heads share one latent key, whose start is also the value."""
     starts = torch.arange(len(lengths) + 1, dtype=torch.int32)
     values = range(out.shape[-1])
-    out.copy_(
-        attend(
-            query, cache.unsqueeze(1), page_table, starts, lengths, value_columns=values, score_scale=scale
-        )
-    )
+    out.copy_(attend(query, cache.unsqueeze(1), page_table, starts, lengths, value_columns=values, score_scale=scale))

@@ -55,9 +55,7 @@ def feed_prompts(
     input_ids.numpy()[prefill] = tokens.numpy()[rows, computed.numpy()[rows] + steps[prefill]]
 
 
-def number_tokens(
-    requests: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
-) -> None:
+def number_tokens(requests: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor) -> None:
     rows, steps = _owners(requests, starts)
     positions.numpy()[: len(rows)] = computed.numpy()[rows] + steps
     lengths.zero_()
@@ -106,9 +104,7 @@ def record_step(
         token_counts.numpy()[rows, new] += 1
 
 
-def following_tokens(
-    count: int, starts: Tensor, requests: Tensor, computed: Tensor, tokens: Tensor
-) -> Tensor:
+def following_tokens(count: int, starts: Tensor, requests: Tensor, computed: Tensor, tokens: Tensor) -> Tensor:
     """The token after each one in the batch, which prompt logprobs score."""
     rows, steps = _owners(requests, starts)
     # Nothing follows the end of a full context; vLLM drops that entry.

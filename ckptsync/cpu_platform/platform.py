@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 # Left unset, vLLM takes 90% of the machine's memory.
 DEFAULT_KV_CACHE_BYTES = 512 << 20
+# The only page size that vLLM's CPU backend for MLA has.
+PAGE_TOKENS = 16
 
 
 def refuse(features: dict[str, Any]) -> None:
@@ -66,7 +68,9 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """Stay with 16 tokens a page. The parent's 128 would keep short prompts out of the prefix cache."""
+        """The parent's 128 tokens a page would keep short prompts out of the prefix cache."""
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = PAGE_TOKENS
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -88,8 +92,8 @@ class PlainCpuPlatform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
 
         if model is not None and model.use_mla:
-            # vLLM's CPU backend for MLA has one page size, and prefills a prompt only in one piece.
-            cache.block_size = 16
+            # vLLM's CPU backend for MLA prefills a prompt only in one piece.
+            cache.block_size = PAGE_TOKENS
             cache.enable_prefix_caching = False
             scheduler.enable_chunked_prefill = False
             scheduler.max_num_batched_tokens = max(scheduler.max_num_batched_tokens, model.max_model_len)
@@ -99,6 +103,8 @@ class PlainCpuPlatform(CpuPlatform):
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         # The cores are shared with a trainer, so no worker may claim some for itself.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        # With OpenMP's default of 300,000, one other busy process makes a step five times slower.
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 def _refuse_unsupported(config: "VllmConfig") -> None:
