@@ -1,0 +1,247 @@
+"""GRPO with rollouts from a live FP8 vLLM server, which ckptsync updates after every optimizer step.
+
+    python examples/grpo_fp8.py --out runs/grpo
+    python examples/grpo_fp8.py --out runs/control --no-sync
+
+The model learns to answer a question about a short text. The reward is SQuAD's word-level F1 score.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import re
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+# Torch reads this on import. By default its threads spin so long that one busy core slows a step fivefold.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
+import httpx
+import torch
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ckptsync
+
+PROMPTS, GROUP, MAX_TOKENS = 4, 8, 6  # Questions a step, answers a question, tokens an answer.
+LEARNING_RATE = 1e-5
+RATIO_CAP = 2.0
+NAMES = ["Anna", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"]
+CITIES = ["Paris", "Rome", "Tokyo", "Cairo", "Berlin", "Madrid", "Boston", "Sydney", "Dublin", "Vienna"]
+
+HEADER = "step  reward           version  wire bytes  pause s    gap  answer  sample"
+ROW = (
+    "{step:4}  {reward:.2f} {bar:10}  {rollout_version:7}  {wire_bytes:10,}  {pause_s:7.3f}  "
+    "{logprob_gap:.3f}  {answer:6}  {sample!r}"
+)
+PLOTS = {
+    "reward": "Mean reward",
+    "logprob_gap": "Trainer/rollout logprob gap",
+    "wire_bytes": "Bytes on the wire",
+    "pause_s": "Server pause (s)",
+}
+
+
+def make_question(rng):
+    homes = dict(zip(rng.sample(NAMES, 3), rng.sample(CITIES, 3), strict=True))
+    name = rng.choice(list(homes))
+    facts = " ".join(f"{person} lives in {city}." for person, city in homes.items())
+    return f"{facts} Where does {name} live?", homes[name]
+
+
+def score(completion, answer):
+    """F1 against a one-word answer: 1 for that word alone, 0 without it, and in between with other words."""
+    words = re.findall(r"\w+", completion.lower())
+    return 2 / (len(words) + 1) if answer.lower() in words else 0.0
+
+
+def encode(tokenizer, question):
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": "In one word:"},
+    ]
+    return tokenizer.apply_chat_template(chat, continue_final_message=True, return_dict=False)
+
+
+def padded(rows, device, side="right"):
+    """The rows as one tensor, and the mask of its real entries."""
+    rows = [torch.tensor(row, device=device) for row in rows]
+    masks = [torch.ones_like(row, dtype=torch.bool) for row in rows]
+    return (torch.nn.utils.rnn.pad_sequence(x, batch_first=True, padding_side=side) for x in (rows, masks))
+
+
+@torch.no_grad()
+def dither(model):
+    """Moves each FP32 weight to a random point among those that round to its BF16 value.
+
+    Fresh from a BF16 checkpoint, all sit exactly in the middle, where rounding for the server undoes a short
+    run's small updates. Once they are spread out, rounding keeps each update on average.
+    """
+    for weight in model.parameters():
+        mantissa, exponent = weight.frexp()
+        weight.copy_((mantissa + mantissa.sign() * (torch.rand_like(weight) - 0.5) / 256).ldexp(exponent))
+
+
+def trainer_logprobs(model, prompts, tokens):
+    """The logprobs of the sampled tokens. A prompt and all its answers share a row, so it runs only once."""
+    prompt, real = padded(prompts, model.device, side="left")
+    answers = torch.cat([prompt[:, -1:].repeat_interleave(GROUP, 0), tokens[:, :-1]], 1).view(PROMPTS, -1)
+    shared, length = prompt.shape[1] - 1, tokens.shape[1]
+    with model.device:
+        positions = torch.cat([torch.arange(shared), torch.arange(shared, shared + length).repeat(GROUP)])
+        owner = torch.cat([torch.full((shared,), -1), torch.arange(GROUP).repeat_interleave(length)])
+    # A token sees the prompt and the start of its own answer.
+    in_prompt = torch.nn.functional.pad(real[:, :-1], (0, GROUP * length))
+    visible = (in_prompt[:, None, None] | ((owner[:, None] == owner) & (owner >= 0))).tril()
+    row = torch.cat([prompt[:, :-1], answers], 1)
+    output = model(row, attention_mask=visible, position_ids=positions[None], logits_to_keep=GROUP * length)
+    return output.logits.view(*tokens.shape, -1).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def train_step(model, optimizer, prompts, samples, rewards):
+    """One GRPO update. Returns the mean gap between the trainer's and the rollout's logprobs."""
+    tokens, mask = padded([s["token_ids"] for s in samples], model.device)
+    rollout, _ = padded([s["logprobs"]["token_logprobs"] for s in samples], model.device)
+    groups = torch.tensor(rewards, device=model.device).view(-1, GROUP)
+    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
+
+    logprobs = trainer_logprobs(model, prompts, tokens)
+    # The FP8 server drew the samples, not this model: truncated importance sampling corrects for that.
+    # Each batch is used once, so PPO's own ratio is 1 and its clipping has nothing to do.
+    gap = logprobs.detach() - rollout
+    weights = gap.exp().clamp(max=RATIO_CAP)
+    loss = -(weights * advantages.view(-1, 1) * logprobs)[mask].mean()
+
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    return gap[mask].abs().mean().item()
+
+
+@contextlib.contextmanager
+def fp8_server(model, publisher, log_path):
+    """Starts `ckptsync serve` and yields a client for it. If the server dies, the run ends at once."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "ckptsync", "serve", model, "--from", publisher.address]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256"]
+    command += ["--generation-config", "vllm"]  # Sample from the plain softmax, which the loss assumes.
+    command += ["--gpu-memory-utilization", "0.3"]  # The trainer needs the rest.
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def check_alive(*_):
+        if server.poll() is not None:
+            sys.exit(f"The server exited with status {server.returncode}.")
+
+    with log_path.open("w") as log:
+        server = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+    try:
+        signal.signal(signal.SIGCHLD, check_alive)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
+            yield client
+    except (SystemExit, httpx.HTTPError, ckptsync.SyncError):
+        print(f"{log_path} ends with:", *log_path.read_text().splitlines()[-30:], sep="\n", file=sys.stderr)
+        raise
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(30)
+        server.kill()
+
+
+def roll_out(client, prompts, seed):
+    """GROUP answers to each prompt in turn, and the version of the weights that wrote them."""
+    request = {"prompt": prompts, "n": GROUP, "max_tokens": MAX_TOKENS, "seed": seed, "logprobs": 0}
+    request |= {"return_token_ids": True, "return_weight_versions": True}
+    samples = client.post("/v1/completions", json=request).raise_for_status().json()["choices"]
+    (version,) = {span["version"] for sample in samples for span in sample["weight_versions"]}
+    return samples, int(version)
+
+
+def plot(rows, path):
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    for axes, key in zip(figure.subplots(2, 2).flat, PLOTS, strict=True):
+        axes.plot([row["step"] for row in rows], [row[key] for row in rows], marker=".")
+        axes.set(title=PLOTS[key], xlabel="step", ylim=(0, None))
+    figure.savefig(path, dpi=120)
+
+
+def train(args, publisher, client):
+    """Yields a row of metrics for each step."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
+    rng = random.Random(args.seed)
+    torch.manual_seed(args.seed)
+    dither(model)
+
+    publisher.wait_for(replicas=1, timeout=900)
+    publisher.publish(model, version=0)
+    for step in range(args.steps):
+        questions, answers = zip(*(make_question(rng) for _ in range(PROMPTS)), strict=True)
+        prompts = [encode(tokenizer, question) for question in questions]
+        samples, version = roll_out(client, prompts, seed=rng.getrandbits(31))
+        rewards = [score(sample["text"], answers[i // GROUP]) for i, sample in enumerate(samples)]
+        gap = train_step(model, optimizer, prompts, samples, rewards)
+        report = None if args.no_sync else publisher.publish(model, version=step + 1)
+        yield {
+            "step": step,
+            "reward": statistics.mean(rewards),
+            "rollout_version": version,
+            "wire_bytes": report.wire_bytes if report else 0,
+            "pause_s": report.pause_s if report else 0.0,
+            "sync_s": report.total_s if report else 0.0,
+            "logprob_gap": gap,
+            "question": questions[0],
+            "answer": answers[0],
+            "sample": statistics.mode(sample["text"] for sample in samples[:GROUP]),
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a BF16 chat model")
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("runs/grpo"), help="folder for metrics, plot and log")
+    parser.add_argument("--no-sync", action="store_true", help="train, but leave the server on version 0")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    args.out.mkdir(parents=True, exist_ok=True)
+    if not torch.cuda.is_available():
+        print("There is no GPU, so vLLM runs on ckptsync's CPU platform (CKPTSYNC_CPU=1).")
+    print(f"Starting the server, which takes about a minute. Its log is {args.out / 'server.log'}.", flush=True)
+
+    rows = []
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        fp8_server(args.model, publisher, args.out / "server.log") as client,
+        (args.out / "metrics.jsonl").open("w") as metrics,
+    ):
+        for row in train(args, publisher, client):
+            if not rows:
+                print(f"\nA question: {row['question']}\n\n{HEADER}")
+            rows.append(row)
+            print(json.dumps(row), file=metrics, flush=True)
+            print(ROW.format(**row, bar="#" * round(10 * row["reward"])), flush=True)
+
+    plot(rows, args.out / "plot.png")
+    quarter = max(1, len(rows) // 4)
+    first, last = (statistics.mean(row["reward"] for row in part) for part in (rows[:quarter], rows[-quarter:]))
+    print(f"\nMean reward: {first:.2f} in the first quarter, {last:.2f} in the last. See {args.out}.")
+
+
+if __name__ == "__main__":
+    main()
