@@ -30,9 +30,7 @@ def main():
     seconds = {name: [] for name in contenders}
     for _ in range(ROUNDS + 1):
         for name, run in contenders.items():
-            time.sleep(
-                0.05
-            )  # torch's threads spin for a while after a call, and would slow the next contender
+            time.sleep(0.05)  # torch's threads spin for a while after a call, and would slow the next contender
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

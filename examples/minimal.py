@@ -32,6 +32,4 @@ with ckptsync.Publisher("tcp://127.0.0.1:0") as pub, ckptsync.attach(served, pub
 
         assert torch.equal(served.weight.float(), ckptsync.quantize(trainer.weight)[0].float())
         error = (served(x) - trainer(x)).norm() / trainer(x).norm()
-        print(
-            f"serving {replica.version}: {report.wire_bytes:>9,} bytes as {report.encoding}, FP8 error {error:.1%}"
-        )
+        print(f"serving {replica.version}: {report.wire_bytes:>9,} bytes as {report.encoding}, FP8 error {error:.1%}")

@@ -4,7 +4,11 @@ import importlib.util
 import os
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
+
+pytest.register_assert_rewrite("tests.support")
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # triples an engine's start-up
 os.environ.update(
@@ -14,6 +18,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     VLLM_LOGGING_LEVEL="WARNING",
     VLLM_WORKER_MULTIPROC_METHOD="spawn",
+    GOMP_SPINCOUNT="5000",  # several processes share few cores, so none may spin for long
     HF_HUB_DISABLE_TELEMETRY="1",
     PYTHONPATH=str(ROOT),  # workers import tests.support
 )
@@ -23,3 +28,10 @@ if importlib.util.find_spec("hypothesis"):
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
     settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from tests.support.engines import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))

@@ -50,9 +50,7 @@ def quantize_checkpoint(
     files = weight_files(src)
     shapes = shapes_of(read_headers(files))
     weights = linear_weights(shapes, keep)
-    rounding: Rounding = (
-        "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
-    )
+    rounding: Rounding = "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
     scheme = Scheme(choose_block(weights, block), scale, rounding)
     config["quantization_config"] = quantization_config(shapes, weights, scheme)
 
@@ -61,11 +59,7 @@ def quantize_checkpoint(
     try:
         draft.mkdir(parents=True)
         for file in src.iterdir():  # the tokenizer, the chat template and the like
-            if (
-                file.is_file()
-                and file.suffix not in _WEIGHT_SUFFIXES
-                and not file.name.endswith(".index.json")
-            ):
+            if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, draft / file.name)
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         tensors = _converted(files, weights, scheme, lambda done: progress(done, len(shapes)))

@@ -40,22 +40,16 @@ def linear_weights(shapes: Shapes, keep: Sequence[str] = ()) -> Shapes:
                 f"{name} stacks its experts in one tensor, which ckptsync cannot quantize yet. "
                 "Use a checkpoint with a tensor for each expert."
             )
-    chosen = {
-        n: s for n, s in shapes.items() if len(s) == 2 and _IN_LAYER.search(n) and not _NEVER_FP8.search(n)
-    }
+    chosen = {n: s for n, s in shapes.items() if len(s) == 2 and _IN_LAYER.search(n) and not _NEVER_FP8.search(n)}
     for pattern in keep:
         if not any(fnmatchcase(name, pattern) for name in shapes):
-            raise InputError(
-                f"The pattern {pattern!r} matches no tensor. One that would: '*.down_proj.weight'."
-            )
+            raise InputError(f"The pattern {pattern!r} matches no tensor. One that would: '*.down_proj.weight'.")
     kept = {name for name in chosen if any(fnmatchcase(name, pattern) for pattern in keep)}
     for name in chosen:
         if (below := _fused_below(name)) in chosen and (name in kept) != (below in kept):
             raise InputError(f"vLLM fuses {name} with {below}, so keep both or neither.")
     if len(kept) == len(chosen):
-        raise InputError(
-            "Found nothing to quantize: expected matrices named like layers.0.mlp.up_proj.weight."
-        )
+        raise InputError("Found nothing to quantize: expected matrices named like layers.0.mlp.up_proj.weight.")
     return {name: shape for name, shape in chosen.items() if name not in kept}
 
 

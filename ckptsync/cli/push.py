@@ -23,12 +23,8 @@ def push(
     replicas: Annotated[int, typer.Option(min=1, help="How many replicas to wait for.")] = 1,
     version: Annotated[str | None, typer.Option(help="The label. Default: the replicas' plus one.")] = None,
     encoding: Annotated[Encoding, typer.Option(help="What goes on the wire.")] = "auto",
-    partial: Annotated[
-        bool, typer.Option("--partial", help="Leave tensors that PATH lacks as they are.")
-    ] = False,
-    timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds to wait for replicas, and again for the sync.")
-    ] = 600,
+    partial: Annotated[bool, typer.Option("--partial", help="Leave tensors that PATH lacks as they are.")] = False,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for replicas, and again for the sync.")] = 600,
 ) -> None:
     """Send a checkpoint on disk to running replicas."""
     files = weight_files(path)

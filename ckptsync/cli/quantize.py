@@ -16,9 +16,7 @@ def quantize(
     dst: Annotated[Path, typer.Argument(help="New folder for the FP8 checkpoint.")],
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
     scale: Annotated[ScaleFormat, typer.Option(help="ue8m0 makes scales powers of two.")] = "float",
-    keep: Annotated[
-        list[str] | None, typer.Option(help="Glob of tensors to leave unquantized. Repeatable.")
-    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="Glob of tensors to leave unquantized. Repeatable.")] = None,
 ) -> None:
     """Write a block-FP8 checkpoint that stock vLLM loads."""
     with Progress(console=console, transient=True) as bar:

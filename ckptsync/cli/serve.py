@@ -24,9 +24,7 @@ def serve(
     model: Annotated[str, typer.Argument(help="A folder or Hub id, in BF16 or block FP8.")],
     address: Annotated[str, typer.Option("--from", help="The publisher: tcp://HOST:PORT or ipc://PATH.")],
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
-    in_flight: Annotated[
-        InFlight, typer.Option(help="What a commit does to running requests.")
-    ] = "recompute",
+    in_flight: Annotated[InFlight, typer.Option(help="What a commit does to running requests.")] = "recompute",
 ) -> None:
     """Serve a model in block FP8 and follow a publisher. Any other flag goes to `vllm serve`."""
     if model.startswith("-"):
@@ -58,9 +56,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags of vLLM's that bear on the settings, as engine arguments, and all others untouched."""
-    parser = argparse.ArgumentParser(
-        prog="ckptsync serve", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS
-    )
+    parser = argparse.ArgumentParser(prog="ckptsync serve", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     parser.add_argument("--tensor-parallel-size", "-tp", type=int)
     parser.add_argument("--hf-overrides", type=_json_object)
     parser.add_argument("--trust-remote-code", action="store_const", const=True)
@@ -70,9 +66,7 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
     known, others = parser.parse_known_args(flags)
     if any(flag.startswith("--hf-overrides.") for flag in others):
-        raise InputError(
-            "Give --hf-overrides as one JSON object, so that a quantization_config can be added to it."
-        )
+        raise InputError("Give --hf-overrides as one JSON object, so that a quantization_config can be added to it.")
     return {name: value for name, value in vars(known).items() if value is not None}, others
 
 
@@ -91,8 +85,6 @@ def _plugins() -> str:
         names = os.environ["VLLM_PLUGINS"].split(",")
     else:
         installed = entry_points()
-        groups = {group for group in installed.groups if group.startswith("vllm.")} - {
-            "vllm.endpoint_plugins"
-        }
+        groups = {group for group in installed.groups if group.startswith("vllm.")} - {"vllm.endpoint_plugins"}
         names = sorted(name for group in groups for name in installed.select(group=group).names)
     return ",".join(dict.fromkeys(name for name in (*names, NAME) if name))

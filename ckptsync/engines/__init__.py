@@ -18,9 +18,7 @@ _replicas: weakref.WeakKeyDictionary[Any, weakref.ref[Replica]] = weakref.WeakKe
 
 def check_in_flight_name(name: str) -> str:
     if name not in get_args(InFlight):
-        raise InputError(
-            f"The in-flight setting must be one of {', '.join(get_args(InFlight))}, not {name!r}."
-        )
+        raise InputError(f"The in-flight setting must be one of {', '.join(get_args(InFlight))}, not {name!r}.")
     return name
 
 
@@ -43,9 +41,7 @@ def attach(
     check_in_flight_name(in_flight)
     is_vllm = any(kind.__module__.startswith("vllm.") for kind in type(target).__mro__)
     if not (is_vllm or isinstance(target, nn.Module)):
-        raise InputError(
-            f"A target must be a vllm.LLM, an AsyncLLM or an nn.Module, not {type(target).__name__}."
-        )
+        raise InputError(f"A target must be a vllm.LLM, an AsyncLLM or an nn.Module, not {type(target).__name__}.")
     if target in _replicas and is_attached(_replicas[target]()):
         raise InputError("This target is attached already. Close that replica first.")
 

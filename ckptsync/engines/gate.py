@@ -46,9 +46,7 @@ class Gate:
             if thread not in self._depths:
                 self._turn.wait_for(lambda: not self._shut)
             if self._halted:
-                raise ReplicaError(
-                    "A sync failed and could not be undone, so the weights are mixed. Publish again."
-                )
+                raise ReplicaError("A sync failed and could not be undone, so the weights are mixed. Publish again.")
             self._depths[thread] = self._depths.get(thread, 0) + 1
 
     def _leave(self) -> None:

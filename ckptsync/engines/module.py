@@ -65,21 +65,12 @@ class LiveModule:
 
     def __init__(self, model: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
         self.model = model
-        state = {
-            name: value for name, value in model.state_dict().items() if not name.endswith("_extra_state")
-        }
+        state = {name: value for name, value in model.state_dict().items() if not name.endswith("_extra_state")}
         for name, tensor in state.items():
             if tensor.is_meta:
-                raise InputError(
-                    f"{name} is on the meta device. Give the module memory first, with to_empty()."
-                )
-            if (
-                name.endswith(SCALE_SUFFIX)
-                and getattr(state.get(name.removesuffix(SCALE_SUFFIX)), "dtype", FP8) != FP8
-            ):
-                raise InputError(
-                    f"{name} stands beside a weight that is not float8_e4m3fn. Did .to() convert it?"
-                )
+                raise InputError(f"{name} is on the meta device. Give the module memory first, with to_empty().")
+            if name.endswith(SCALE_SUFFIX) and getattr(state.get(name.removesuffix(SCALE_SUFFIX)), "dtype", FP8) != FP8:
+                raise InputError(f"{name} stands beside a weight that is not float8_e4m3fn. Did .to() convert it?")
         dtypes = {tensor.dtype for tensor in state.values()}
         half = torch.float16 in dtypes and torch.bfloat16 not in dtypes
         scheme = Scheme(block, scale, rounding_for(torch.float16 if half else torch.bfloat16))

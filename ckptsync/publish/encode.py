@@ -65,9 +65,7 @@ class Encoder:
             self._check_known(given, name)
             for piece in self._wanted.get(name, ()):
                 view = (piece, tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-                if not (
-                    source.stable and view in views and tensor.dtype != FP8
-                ):  # else tied, and done already
+                if not (source.stable and view in views and tensor.dtype != FP8):  # else tied, and done already
                     self._take_values(name, piece, tensor)
                 views.add(view)
             if name.endswith(SCALE_SUFFIX):
@@ -83,9 +81,7 @@ class Encoder:
             if (weight := name.removesuffix(SCALE_SUFFIX)) in needs.names:
                 raise _held_unquantized(weight)
             hint = f" The nearest name is {near}." if (near := nearest(given, needs.names)) else ""
-            raise InputError(
-                f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out."
-            )
+            raise InputError(f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out.")
 
     def _take_values(self, name: str, piece: Slice, tensor: torch.Tensor) -> None:
         if piece.role == "kv_scale" and tensor.numel() == 1:
@@ -102,9 +98,7 @@ class Encoder:
             self._join(name, piece)
         elif piece.scheme and self._quantize and tensor.dtype in FLOATS:
             data = self._allocate(piece)
-            if not quantize_into(
-                tensor[index(piece.box)], piece.scheme, piece.values(data), piece.scales(data)
-            ):
+            if not quantize_into(tensor[index(piece.box)], piece.scheme, piece.values(data), piece.scales(data)):
                 refuse_non_finite(name, tensor, piece.unquantized().torch_dtype)
             self._finish(name, piece, Entry(data, digest(data)))
         else:
@@ -116,9 +110,7 @@ class Encoder:
         if tensor.dtype != dtype and not (tensor.dtype in FLOATS and dtype in FLOATS):
             if tensor.dtype == FP8:
                 raise _held_unquantized(name)
-            raise InputError(
-                f"{name} is {tensor.dtype}, which the served model cannot take. Publish it as {dtype}."
-            )
+            raise InputError(f"{name} is {tensor.dtype}, which the served model cannot take. Publish it as {dtype}.")
         data = self._allocate(piece)
         values = piece.values(data).copy_(tensor[index(piece.box)])
         if piece.role == "kv_scale":
@@ -169,9 +161,7 @@ class Encoder:
                     f"{name} is FP8 but comes without its scales. Add {name}{SCALE_SUFFIX}, "
                     "or publish the weight unquantized."
                 )
-            raise InputError(
-                f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out."
-            )
+            raise InputError(f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out.")
         slices = (piece for needs in self._layouts for piece in needs.slices if piece.role != "kv_scale")
         missing = list(dict.fromkeys(piece.name for piece in slices if piece not in self._entries))
         if missing and not partial:
@@ -183,6 +173,4 @@ class Encoder:
 
 
 def _held_unquantized(name: str) -> InputError:
-    return InputError(
-        f"{name} comes in FP8, but the served model holds it unquantized. Publish it unquantized."
-    )
+    return InputError(f"{name} comes in FP8, but the served model holds it unquantized. Publish it unquantized.")

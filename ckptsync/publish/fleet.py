@@ -90,9 +90,7 @@ class Member:
 
     @property
     def still(self) -> str:
-        return (
-            "It keeps its start-up weights." if self.version is None else f"It still serves {self.version!r}."
-        )
+        return "It keeps its start-up weights." if self.version is None else f"It still serves {self.version!r}."
 
 
 class Fleet:
@@ -201,9 +199,7 @@ class Fleet:
         if worker.needs.key not in offer.snapshot.layouts:
             raise SyncError("Its layout or format is new, so it has to wait for the next full publish.")
         for other in self.members.values():
-            for feed in (
-                other.attempt.feeds.values() if other.attempt and other.attempt.offer is offer else ()
-            ):
+            for feed in other.attempt.feeds.values() if other.attempt and other.attempt.offer is offer else ():
                 if (feed.worker.needs.key, feed.worker.held) == (worker.needs.key, worker.held):
                     return feed.transfer
         encoding = offer.update.encoding

@@ -107,9 +107,7 @@ class Hub:
         verdicts = fleet.settle(time.monotonic())
         with self.changed:
             members = (member for member in fleet.members.values() if member.complete)
-            self.roster = {
-                m.name: Connected([w.needs for w in m.workers.values()], m.version) for m in members
-            }
+            self.roster = {m.name: Connected([w.needs for w in m.workers.values()], m.version) for m in members}
             self.progress = fleet.progress()
             if self._inbox.empty():
                 self.head = fleet.head

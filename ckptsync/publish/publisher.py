@@ -86,9 +86,7 @@ class Publisher:
         if wait:
             self._refuse_deadlock()
         with self._one_at_a_time:
-            roster = self._roster(
-                needed, timeout
-            )  # the replicas decide the format, so one must be there first
+            roster = self._roster(needed, timeout)  # the replicas decide the format, so one must be there first
             previous = self._hub.head
             version = _label(version, previous, roster)
             workers = (needs for replica in roster.values() for needs in replica.workers)
@@ -125,15 +123,10 @@ class Publisher:
         if len(hub.roster) < replicas:
             self._refuse_deadlock()
         with hub.changed:
-            hub.changed.wait_for(
-                lambda: hub.ended or len(hub.roster) >= replicas, min(timeout, threading.TIMEOUT_MAX)
-            )
+            hub.changed.wait_for(lambda: hub.ended or len(hub.roster) >= replicas, min(timeout, threading.TIMEOUT_MAX))
             hub.check_running()
             if len(hub.roster) < replicas:
-                cure = (
-                    hub.complaint
-                    or "Check that they run, and that they dial this address with the same token."
-                )
+                cure = hub.complaint or "Check that they run, and that they dial this address with the same token."
                 raise DeadlineError(
                     f"{len(hub.roster)} of {replicas} replica(s) connected to {self.address} in {timeout:g} s. {cure}"
                 )
@@ -177,11 +170,7 @@ def _check_limits(replicas: int, timeout: float) -> None:
 
 def _label(version: Version | None, previous: Offer | None, roster: dict[str, Connected]) -> Version:
     if version is None:
-        last = (
-            [previous.update.version]
-            if previous
-            else [r.version for r in roster.values() if r.version is not None]
-        )
+        last = [previous.update.version] if previous else [r.version for r in roster.values() if r.version is not None]
         if any(isinstance(label, str) for label in last):
             raise InputError(f"Cannot count on from version {last[0]!r}. Pass version=.")
         return max(map(int, last), default=0) + 1
@@ -189,6 +178,4 @@ def _label(version: Version | None, previous: Offer | None, roster: dict[str, Co
         return int(version)
     if isinstance(version, str) and 0 < len(version) <= MAX_LABEL and version.isprintable():
         return version
-    raise InputError(
-        f"version must be an integer, or up to {MAX_LABEL} printable characters, not {version!r:.80}."
-    )
+    raise InputError(f"version must be an integer, or up to {MAX_LABEL} printable characters, not {version!r:.80}.")

@@ -42,9 +42,7 @@ def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor.")
         if hasattr(tensor, "full_tensor"):
-            raise UnsupportedError(
-                f"{name} is a DTensor, which is not supported yet. Publish its full_tensor()."
-            )
+            raise UnsupportedError(f"{name} is a DTensor, which is not supported yet. Publish its full_tensor().")
         if tensor.is_meta or tensor.layout != torch.strided:
             raise InputError(f"{name} is a meta or sparse tensor. Publish it dense, with its values loaded.")
         yield name, tensor.detach()

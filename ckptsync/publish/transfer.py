@@ -44,9 +44,7 @@ class Transfer:
         self.target = [entry.digest if entry else old for entry, old in zip(entries, held, strict=True)]
         if BLANK in self.target:
             name = needs.slices[self.target.index(BLANK)].name
-            raise ReplicaError(
-                f"It holds no real {name}, and this partial update has none. Publish the whole model."
-            )
+            raise ReplicaError(f"It holds no real {name}, and this partial update has none. Publish the whole model.")
         differing = zip(entries, self.target, held, strict=True)
         self.size = sum(len(entry.data) for entry, new, old in differing if entry and new != old)
         self.covered: Counter[str] = Counter()  # bytes of weights that each encoding has carried so far
@@ -67,17 +65,13 @@ class Transfer:
             if self.target[number] == self._held[number]:
                 continue
             new = self._snapshot.entries[piece]
-            old = (
-                self._base.entries.get(piece) if self._base and self._encoding in ("auto", "delta") else None
-            )
+            old = self._base.entries.get(piece) if self._base and self._encoding in ("auto", "delta") else None
             for offset in range(0, len(new.data), self._chunk_bytes):
                 span, changes = slice(offset, offset + self._chunk_bytes), None
                 part = new.data[span]
-                if old and old.digest == self._held[number]:
+                if old and old.digest == self._held[number] and not old.unquantized:
                     limit = len(part) if self._encoding == "delta" else int(len(part) * DENSE)
-                    changes = delta.find_changes(
-                        old.data[span], part, self._needs.offsets[number] + offset, limit
-                    )
+                    changes = delta.find_changes(old.data[span], part, self._needs.offsets[number] + offset, limit)
                 self.covered["delta" if changes else "whole"] += len(part)
                 yield Piece(number, offset, new.unquantized), part, changes
 
@@ -114,6 +108,4 @@ def _pieces_chunk(pieces: dict[Piece, np.ndarray]) -> Chunk:
 
 def _patch_chunk(patches: list[delta.Changes]) -> Chunk:
     positions, differences = (np.concatenate(column) for column in zip(*patches, strict=True))
-    return Chunk(
-        partial(Patch, first=int(positions[0]), count=len(positions)), delta.encode((positions, differences))
-    )
+    return Chunk(partial(Patch, first=int(positions[0]), count=len(positions)), delta.encode((positions, differences)))

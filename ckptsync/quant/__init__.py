@@ -24,9 +24,7 @@ def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[tor
     if not isinstance(weight, torch.Tensor):
         raise InputError(f"{name} must be a torch.Tensor, not {type(weight).__name__}.")
     if weight.dtype not in FLOATS:
-        raise InputError(
-            f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it."
-        )
+        raise InputError(f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it.")
     if weight.dim() < 2:
         raise InputError(f"{name} has shape {list(weight.shape)}, but only matrices are quantized in blocks.")
     if weight.device.type == "cpu" and weight.numel():

@@ -25,6 +25,4 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         scale = torch.where(scale.isfinite(), power_of_two, scale)
     values = (blocks * (torch.ones_like(scale) / scale)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
-    return values.reshape(x.shape)[..., :rows, :cols].contiguous(), scale.reshape(
-        *stack, grid_rows, grid_cols
-    )
+    return values.reshape(x.shape)[..., :rows, :cols].contiguous(), scale.reshape(*stack, grid_rows, grid_cols)

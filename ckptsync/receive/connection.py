@@ -13,9 +13,7 @@ POLL_S = 0.05
 log = logging.getLogger("ckptsync")
 
 
-def converse(
-    endpoint: Endpoint, handle: Callable[[Message, Frames], Message | None], stop: threading.Event
-) -> None:
+def converse(endpoint: Endpoint, handle: Callable[[Message, Frames], Message | None], stop: threading.Event) -> None:
     """Until `stop` is set, passes each message to `handle` and sends back what that returns."""
     link = dial(endpoint)
     try:

@@ -49,9 +49,7 @@ def allocate(nbytes: int, sharers: int = 1) -> np.ndarray:
     if nbytes * sharers <= available * HEADROOM:
         return np.zeros(nbytes, np.uint8)
     folder = os.environ.get("CKPTSYNC_SPILL_DIR") or "/var/tmp"  # /tmp is often RAM itself
-    shortage = (
-        f"{nbytes * sharers / 2**30:.2f} GiB of weights do not fit in {available / 2**30:.2f} GiB of free RAM"
-    )
+    shortage = f"{nbytes * sharers / 2**30:.2f} GiB of weights do not fit in {available / 2**30:.2f} GiB of free RAM"
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             os.posix_fallocate(file.fileno(), 0, nbytes)  # a full disk fails here, not as SIGBUS later

@@ -61,7 +61,7 @@ class Mirror:
             self.bytes_of(index)[piece.offset : end] = payload
             return
 
-        data, missing = self._unquantized.pop(index, None) or (form.allocate(), form.nbytes)
+        data, missing = self._unquantized.pop(index) if index in self._unquantized else (form.allocate(), form.nbytes)
         data[piece.offset : end] = payload
         if missing > len(payload):
             self._unquantized[index] = data, missing - len(payload)

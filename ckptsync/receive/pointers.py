@@ -32,10 +32,7 @@ class Held(NamedTuple):
 
     @property
     def in_state_dict(self) -> bool:
-        return (
-            self.store is not vars(self.module)
-            and self.attribute not in self.module._non_persistent_buffers_set
-        )
+        return self.store is not vars(self.module) and self.attribute not in self.module._non_persistent_buffers_set
 
     def put_back(self) -> None:
         for store in _stores(self.module):
@@ -75,9 +72,7 @@ def survey(model: nn.Module) -> Survey:
                         address = f"{tensor.device}:{tensor.data_ptr():#x}"
                         layout = Layout(address, tuple(tensor.shape), tensor.stride(), tensor.dtype)
                         name = f"{prefix}.{attribute}{suffix}".removeprefix(".")
-                        found[name] = Held(
-                            module, store, attribute, value, key, tensor, tensor.detach(), layout
-                        )
+                        found[name] = Held(module, store, attribute, value, key, tensor, tensor.detach(), layout)
     return found
 
 

@@ -87,14 +87,10 @@ class Receiver:
                     self._attempt, self._phase = attempt, "staging"
                 case Welcome() | Begin():  # the publisher does not know what is held here
                     self._reset()
-                    return WorkerHello(
-                        self._replica, self._rank, self._mirror.needs, list(self._mirror.digests)
-                    )
+                    return WorkerHello(self._replica, self._rank, self._mirror.needs, list(self._mirror.digests))
                 case Abort(attempt) if attempt == self._attempt:
                     self._reset()
-                case Pieces() | Patch() | End() if (
-                    message.attempt == self._attempt and self._phase == "staging"
-                ):
+                case Pieces() | Patch() | End() if message.attempt == self._attempt and self._phase == "staging":
                     try:
                         return self._stage(message, payload)
                     except Exception as error:
@@ -110,9 +106,7 @@ class Receiver:
         if message.chunk not in self._chunks:
             self._chunks.add(message.chunk)
             if isinstance(message, Patch):
-                self._mirror.patch(
-                    delta.decode(payload, message.first, message.count, len(self._mirror.data))
-                )
+                self._mirror.patch(delta.decode(payload, message.first, message.count, len(self._mirror.data)))
             else:
                 for piece, frame in zip(message.pieces, payload, strict=True):
                     self._mirror.write(piece, np.frombuffer(frame, np.uint8))
@@ -169,13 +163,12 @@ class Receiver:
             self._phase = "committing"
         self._recompute = self._live.review()
         assert self._baseline is not None
-        cure = (
-            "Something replaced them since the replica attached. Update tensors with copy_(), or start anew."
-        )
+        cure = "Something replaced them since the replica attached. Update tensors with copy_(), or start anew."
         pointers.check(self._baseline, pointers.survey(self._live.model), cure)
 
     def _write(self) -> None:
-        assert self._phase == "committing" and self._baseline is not None
+        assert self._phase == "committing"
+        assert self._baseline is not None
         self._before_write = pointers.survey(self._live.model) | self._baseline
         self._usable = False
         self._live.reload()

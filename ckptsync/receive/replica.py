@@ -112,9 +112,7 @@ class Replica:
 
     def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
         self._agent, self._stop = Agent(engine), threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True)
         _attached[self] = endpoint
         self._thread.start()
 

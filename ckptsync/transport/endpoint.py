@@ -28,9 +28,7 @@ class Endpoint:
             if path.startswith("@") or "*" in path or not path.isprintable():
                 raise InputError(f"{address!r} must name a plain file, such as ipc:///tmp/weights.sock.")
             if len(os.fsencode(path := os.path.abspath(path))) > zmq.IPC_PATH_MAX_LEN:
-                raise InputError(
-                    f"{path} is over the {zmq.IPC_PATH_MAX_LEN} bytes that a socket's path may take."
-                )
+                raise InputError(f"{path} is over the {zmq.IPC_PATH_MAX_LEN} bytes that a socket's path may take.")
             return cls(f"ipc://{path}", token)
 
         match = _TCP.fullmatch(address) if isinstance(address, str) else None
@@ -38,9 +36,7 @@ class Endpoint:
             raise InputError(f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH.")
         host, port = "127.0.0.1" if match[1] == "localhost" else match[1], int(match[2])
         if not listening and (host == "*" or port == 0):
-            raise InputError(
-                f"Cannot dial {address}. Give the publisher's host and port (Publisher.address)."
-            )
+            raise InputError(f"Cannot dial {address}. Give the publisher's host and port (Publisher.address).")
         if not (token or _is_loopback(host) or os.environ.get("CKPTSYNC_INSECURE") == "1"):
             raise InputError(
                 f"{address} reaches beyond this machine, where anyone could read or replace the weights. Set the "

@@ -46,9 +46,7 @@ def _refuse_taken(path: str) -> None:
         raise InputError(f"{path} exists and is not a socket. Choose another path.")
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:
-            raise InputError(
-                f"Another process already listens on ipc://{path}. Stop it, or choose another path."
-            )
+            raise InputError(f"Another process already listens on ipc://{path}. Stop it, or choose another path.")
 
 
 class ZmqListener:
@@ -89,9 +87,7 @@ class ZmqListener:
             self._bell.recv(4096)
         if self._zap is not None and self._zap in ready:
             version, request, *_, key = self._zap.recv_multipart()
-            self._zap.send_multipart(
-                [version, request, b"200" if key == self._replica_key else b"400", b"", b"", b""]
-            )
+            self._zap.send_multipart([version, request, b"200" if key == self._replica_key else b"400", b"", b"", b""])
         if self._socket not in ready:
             return None
         peer, *frames = _receive(self._socket)

@@ -47,9 +47,7 @@ def encode(changes: Changes) -> list[bytes]:
     positions, differences = changes
     gaps = np.diff(positions, prepend=positions[0]).astype("<u4")
     compressor = zstandard.ZstdCompressor(level=1)
-    return [
-        compressor.compress(plane.tobytes()) for plane in (*gaps.view(np.uint8).reshape(-1, 4).T, differences)
-    ]
+    return [compressor.compress(plane.tobytes()) for plane in (*gaps.view(np.uint8).reshape(-1, 4).T, differences)]
 
 
 def decode(frames: Sequence[Any], first: int, count: int, size: int) -> Changes:

@@ -55,9 +55,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     def __post_init__(self) -> None:
         if not isinstance(getattr(torch, self.dtype, None), torch.dtype):
             raise ValueError(f"{self.name} has the unknown dtype {self.dtype}")
-        if not all(
-            0 <= start < stop <= size for (start, stop), size in zip(self.box, self.shape, strict=True)
-        ):
+        if not all(0 <= start < stop <= size for (start, stop), size in zip(self.box, self.shape, strict=True)):
             raise ValueError(f"{self.box} is not a box of {self.name}")
         if self.scheme:
             edges = zip(self.box[-2:], self.shape[-2:], self.scheme.block, strict=True)

@@ -53,9 +53,7 @@ def test_every_bf16_value_matches_the_reference_under_every_mantissa_of_the_maxi
 def test_any_shape_block_dtype_and_layout_matches_the_reference(
     shape, stack, block, scale, dtype, rounding, layout, exponent, seed
 ):
-    weight = (torch.randn(*stack, *shape, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent).to(
-        dtype
-    )
+    weight = (torch.randn(*stack, *shape, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent).to(dtype)
     weight = {
         "contiguous": weight,
         "transposed": weight.mT,
@@ -72,9 +70,7 @@ def test_float32_ties_round_to_the_even_bf16():
 
 
 def test_threads_may_quantize_large_weights_at_once():
-    weights = [
-        torch.randn(1100, 900, generator=torch.Generator().manual_seed(i)).bfloat16() for i in range(4)
-    ]
+    weights = [torch.randn(1100, 900, generator=torch.Generator().manual_seed(i)).bfloat16() for i in range(4)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda weight: assert_equals_reference(weight, Scheme()), weights))
 
@@ -111,9 +107,7 @@ def test_an_empty_weight_gives_empty_results():
 
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(
-    ("value", "word"), [(torch.nan, "NaN"), (-torch.nan, "NaN"), (-torch.inf, "infinite")]
-)
+@pytest.mark.parametrize(("value", "word"), [(torch.nan, "NaN"), (-torch.nan, "NaN"), (-torch.inf, "infinite")])
 def test_a_value_that_is_not_finite_is_refused_with_its_place(value, word, dtype, scale):
     weight = torch.ones(200, 200, dtype=dtype)
     weight[140, 7] = value

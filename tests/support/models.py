@@ -42,11 +42,11 @@ KINDS = {
 }
 
 
-def make_model(kind, seed=0, **overrides):
-    """A BF16 transformers model in which every tensor, norms and router biases included, depends on the seed."""
+def make_model(kind, seed=0, dtype=torch.bfloat16, **overrides):
+    """A transformers model in which every tensor, norms and router biases included, depends on the seed."""
     model_type, settings = KINDS[kind]
     config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         tensor.copy_(0.05 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))

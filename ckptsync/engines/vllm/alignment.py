@@ -29,9 +29,7 @@ def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> No
     for name, (entry, scheme) in weights.items():
         for write in entry.writes:
             places = _corner(model, name, write)[1:]
-            for dim, (start, stop), size, at in zip(
-                (0, 1), write.src[-2:], entry.shape[-2:], places, strict=True
-            ):
+            for dim, (start, stop), size, at in zip((0, 1), write.src[-2:], entry.shape[-2:], places, strict=True):
                 own = [start, at, *([stop] if stop != size else [])]
                 edges += own
                 if first_cut is None and any(edge % scheme.block[dim] for edge in own):
@@ -41,9 +39,7 @@ def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> No
                         f"{unit} {at} of {write.module}.{write.tensor}, so vLLM would apply the wrong scales."
                     )
     if first_cut:
-        raise UnsupportedError(
-            f"{first_cut} {working_sides(edges)} Serve the BF16 model with one of them (--block)."
-        )
+        raise UnsupportedError(f"{first_cut} {working_sides(edges)} Serve the BF16 model with one of them (--block).")
 
 
 def check_scales(model: nn.Module, piece: Slice, values: Any, scales: Any) -> None:

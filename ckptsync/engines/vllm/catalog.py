@@ -18,13 +18,9 @@ def model_folder(model: str, revision: str | None, download_dir: str | None, wei
 
     patterns = ["config.json", *([INDEX, "model*.safetensors"] if weights else [])]
     try:
-        return Path(
-            snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns)
-        )
+        return Path(snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns))
     except Exception as error:
-        raise InputError(
-            f"{model} is not a folder, and the Hub does not give it: {describe(error)}"
-        ) from error
+        raise InputError(f"{model} is not a folder, and the Hub does not give it: {describe(error)}") from error
 
 
 def checkpoint_files(folder: Path, dummy: bool) -> list[Path]:
@@ -48,9 +44,7 @@ def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch
     try:
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-        untied = {
-            name: t for name, t in model.state_dict().items() if name not in model.all_tied_weights_keys
-        }
+        untied = {name: t for name, t in model.state_dict().items() if name not in model.all_tied_weights_keys}
         return revert_weight_conversion(model, untied)
     except Exception as error:
         raise InputError(

@@ -27,7 +27,7 @@ class AsyncCore:
     in_process = False
 
     def __init__(self, engine: Any) -> None:
-        self.config, self._client = engine.vllm_config, engine.engine_core
+        self.config, self.client = engine.vllm_config, engine.engine_core
         loop = engine.output_handler.get_loop() if engine.output_handler else _running_loop()
         if loop is None:
             raise InputError("Attach an AsyncLLM from a coroutine, on the event loop that will run it.")
@@ -35,9 +35,7 @@ class AsyncCore:
 
     def call(self, method: str, *args: Any) -> Any:
         if not self._loop.is_closed():
-            reply = asyncio.run_coroutine_threadsafe(
-                self._client.call_utility_async(method, *args), self._loop
-            )
+            reply = asyncio.run_coroutine_threadsafe(self.client.call_utility_async(method, *args), self._loop)
             while not self._loop.is_closed():
                 if futures.wait([reply], timeout=0.2).done:
                     return reply.result()
@@ -51,20 +49,20 @@ class SyncCore:
     """An `LLM` has no lock, so this gives it one: on its socket, or on the whole of an in-process core."""
 
     def __init__(self, llm: Any) -> None:
-        self.config, self._client = llm.llm_engine.vllm_config, llm.llm_engine.engine_core
-        self.in_process = isinstance(self._client, InprocClient)
-        if hasattr(self._client, "ckptsync_lock"):  # attached before
+        self.config, self.client = llm.llm_engine.vllm_config, llm.llm_engine.engine_core
+        self.in_process = isinstance(self.client, InprocClient)
+        if hasattr(self.client, "ckptsync_lock"):  # attached before
             return
-        self._client.ckptsync_lock = threading.RLock()
+        self.client.ckptsync_lock = threading.RLock()
         public = [name for name, value in vars(InprocClient).items() if callable(value) and name[0] != "_"]
         for name in public if self.in_process else ["_send_input"]:
-            setattr(self._client, name, _locked(getattr(self._client, name), self._client.ckptsync_lock))
+            setattr(self.client, name, _locked(getattr(self.client, name), self.client.ckptsync_lock))
 
     def call(self, method: str, *args: Any) -> Any:
         if not self.in_process:
-            return self._client.call_utility(method, *args)
-        with self._client.ckptsync_lock:
-            return getattr(self._client.engine_core, method)(*args)
+            return self.client.call_utility(method, *args)
+        with self.client.ckptsync_lock:
+            return getattr(self.client.engine_core, method)(*args)
 
     def needs_this_thread(self) -> bool:
         return False

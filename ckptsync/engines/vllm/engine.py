@@ -14,8 +14,11 @@ class VllmEngine:
         self._core, self._in_flight = core_of(target), in_flight
         check_engine(self._core.config)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
-        self.serving = internals.starts_serving(self._core.config)
         self._paused_here = False
+
+    @property
+    def serving(self) -> bool:
+        return internals.is_serving(self._core.client, self._core.config)
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
         # No timeout: a call that vLLM gave up on would leave its replies for the next one.
@@ -23,7 +26,7 @@ class VllmEngine:
 
     def pause(self, recompute: bool) -> None:
         was_paused = self._core.call("is_scheduler_paused")
-        self._paused_here |= not was_paused
+        self._paused_here = not (was_paused and self.serving)  # one that serves nothing was paused by `halt`
         mode = self._in_flight if self._in_flight in ("wait", "abort") and not was_paused else "keep"
         self._pause(mode, clear_cache=recompute or self._in_flight != "keep")
 
@@ -34,13 +37,12 @@ class VllmEngine:
 
     def resume(self, version: Version | None) -> None:
         self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
-        self.serving = True
+        internals.mark_serving(self._core.client, True)
         if self._paused_here:
             self._core.call("resume_scheduler")
-            self._paused_here = False
 
     def halt(self) -> None:
-        self.serving = False
+        internals.mark_serving(self._core.client, False)
         self._core.call(internals.SERVING_CALL, False, None)
         if not self._core.in_process:  # which would never tell its caller of the abort
             self._pause("abort", clear_cache=True)

@@ -31,9 +31,7 @@ def live_schemes(model: nn.Module, config: Any) -> dict[str, Scheme]:
 
     stated = getattr(config.model_config.hf_config, "quantization_config", None) or {}
     schemes = {}
-    for (
-        layers
-    ) in by_kernel.values():  # a kernel's layers decide together: one small layer could match by chance
+    for layers in by_kernel.values():  # a kernel's layers decide together: one small layer could match by chance
         ue8m0 = stated.get("scale_fmt") == "ue8m0" or all(layers.values())
         block = tuple(config.quant_config.weight_block_size)
         scheme = Scheme(block, "ue8m0" if ue8m0 else "float", rounding_for(config.model_config.dtype))

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ckptsync.engines.vllm.settings import NAME
+from ckptsync.errors import ReplicaError
 
 SUPPORTED_RELEASE = "0.35"
 STEP_RPC = "ckptsync_step"
@@ -30,30 +31,46 @@ def guard_admission() -> None:
     """vLLM would answer from dummy weights. The engine core is the one door that every front end uses."""
     from vllm.exceptions import VLLMValidationError
     from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.llm_engine import LLMEngine
 
-    if hasattr(EngineCore, SERVING_CALL):
-        return
-    admit = EngineCore.preprocess_add_request
+    admit, add_request = EngineCore.preprocess_add_request, LLMEngine.add_request
 
     @functools.wraps(admit)
     def admit_if_serving(core: Any, request: Any) -> Any:
-        config = core.vllm_config
-        is_target = getattr(config.weight_transfer_config, "backend", None) == NAME
-        if is_target and not getattr(core, "ckptsync_serving", starts_serving(config)):
+        if not is_serving(core, core.vllm_config):
             raise VLLMValidationError(NOT_SERVING)
         return admit(core, request)
 
+    # `LLM.generate` would turn the core's refusal into an empty completion.
+    @functools.wraps(add_request)
+    def add_if_serving(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_serving(engine.engine_core, engine.vllm_config):
+            raise ReplicaError(NOT_SERVING)
+        return add_request(engine, *args, **kwargs)
+
     def set_serving(core: Any, serving: bool, label: str | None) -> None:
-        core.ckptsync_serving = serving
+        mark_serving(core, serving)
         if label is not None:
             core.set_weight_version(label)
 
-    EngineCore.preprocess_add_request = admit_if_serving
+    EngineCore.preprocess_add_request, LLMEngine.add_request = admit_if_serving, add_if_serving
     setattr(EngineCore, SERVING_CALL, set_serving)
 
 
-def starts_serving(config: Any) -> bool:
-    return bool(config.load_config.load_format != "dummy")
+def is_target(config: Any) -> bool:
+    return getattr(config.weight_transfer_config, "backend", None) == NAME
+
+
+def is_dummy(config: Any) -> bool:
+    return bool(config.load_config.load_format == "dummy")
+
+
+def is_serving(core_or_client: Any, config: Any) -> bool:
+    return getattr(core_or_client, "ckptsync_serving", not (is_target(config) and is_dummy(config)))
+
+
+def mark_serving(core_or_client: Any, serving: bool) -> None:
+    core_or_client.ckptsync_serving = serving
 
 
 def waive_load_record(model: nn.Module) -> None:

@@ -26,13 +26,9 @@ def scale_names_to_try(model: nn.Module, loaded: list[str]) -> list[str]:
     """Names, as vLLM's loaders take them, for the scales that the `loaded` checkpoint names do not include."""
     if not any(hasattr(module, "_k_scale") and hasattr(module, "k_scale") for module in model.modules()):
         return []
-    layers = [
-        name.removesuffix(".o_proj.weight") for name in loaded if name.endswith(".self_attn.o_proj.weight")
-    ]
+    layers = [name.removesuffix(".o_proj.weight") for name in loaded if name.endswith(".self_attn.o_proj.weight")]
     present = set(map(canonical, loaded))
-    return [
-        f"{layer}.attn.{scale}" for layer in layers for scale in SCALES if f"{layer}.{scale}" not in present
-    ]
+    return [f"{layer}.attn.{scale}" for layer in layers for scale in SCALES if f"{layer}.{scale}" not in present]
 
 
 class KvScales:
@@ -61,10 +57,7 @@ class KvScales:
     def settle(self) -> None:
         """After post-processing, which gives some layers new CPU twins."""
         for held in self._held:
-            if (
-                held.attribute.endswith("_cpu")
-                and (new := getattr(held.module, held.attribute)) is not held.tensor
-            ):
+            if held.attribute.endswith("_cpu") and (new := getattr(held.module, held.attribute)) is not held.tensor:
                 held.memory.copy_(new)
                 held.put_back()
         for layer in self._layers.values():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -24,9 +24,7 @@ from ckptsync.receive.mirror import Mirror
 class LiveVllm:
     forward_rebinds = True  # rotary caches and workspaces are replaced as they grow
 
-    def __init__(
-        self, model: nn.Module, config: Any, device: torch.device, reload: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: nn.Module, config: Any, device: torch.device, reload: Callable[[], None]) -> None:
         """Loads the model anew through the mirror, so that even the first sync can be undone.
 
         `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them.
@@ -36,10 +34,8 @@ class LiveVllm:
             check_plannable(model)
         except RuntimeError as error:
             raise UnsupportedError(f"ckptsync cannot update this model in place: {error}.") from error
-        settings, dummy = config.model_config, not internals.starts_serving(config)
-        folder = model_folder(
-            settings.model, settings.revision, config.load_config.download_dir, weights=not dummy
-        )
+        settings, dummy = config.model_config, internals.is_dummy(config)
+        folder = model_folder(settings.model, settings.revision, config.load_config.download_dir, weights=not dummy)
         files = checkpoint_files(folder, dummy)
         headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
         schemes = live_schemes(model, config)
@@ -82,9 +78,7 @@ class LiveVllm:
         for _, value in self._kv_values.values():
             value.fill_(UNSET)
         kv_names = {name for name, _ in self._kv_values.values()}
-        tensors = (
-            pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names
-        )
+        tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names)
         encoder = Encoder([mirror.needs], allocate=lambda piece: mirror.bytes_of(numbers[piece]))
         entries = encoder.encode(Stream(tensors), partial=dummy)
         for piece, number in numbers.items():
@@ -108,7 +102,7 @@ class LiveVllm:
         for live, mirrored in self._copies:
             live.copy_(mirrored)
         if self._untraced:
-            self.model.load_weights((name, values.clone()) for name, values in self._untraced)
+            cast(Any, self.model).load_weights((name, values.clone()) for name, values in self._untraced)
 
     @torch.no_grad()
     def finish(self) -> None:

@@ -51,9 +51,7 @@ def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dum
     try:
         probe = _trace(model, headers)
     except RuntimeError as error:
-        raise InputError(
-            f"vLLM cannot load the checkpoint's tensors: {error}. Does config.json match them?"
-        ) from error
+        raise InputError(f"vLLM cannot load the checkpoint's tensors: {error}. Does config.json match them?") from error
     quantized = {}
     for name, entry in probe.entries.items():
         if entry.writes:
@@ -89,9 +87,7 @@ def _absent_kv_scales(model: nn.Module, probe: Any) -> Headers:
     names = scale_names_to_try(model, [name for name, entry in probe.entries.items() if entry.writes])
     try:
         plan = _trace(model, dict.fromkeys(names, _meta((), torch.float32)))
-    except (
-        RuntimeError
-    ):  # the model names its attention layers otherwise, so such scales are refused as unknown
+    except RuntimeError:  # the model names its attention layers otherwise, so such scales are refused as unknown
         return {}
     return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}
 
@@ -117,9 +113,7 @@ def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
     """A tied output head, which trainers send and checkpoints mostly lack."""
     sources = {(copy.module, copy.tensor): copy.piece.name for copy in copies}
     tables = {name: m.weight for name, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)}
-    filled = {
-        id(weight): sources[name, "weight"] for name, weight in tables.items() if (name, "weight") in sources
-    }
+    filled = {id(weight): sources[name, "weight"] for name, weight in tables.items() if (name, "weight") in sources}
     aliases = {}
     for name, weight in tables.items():
         if (name, "weight") not in sources and id(weight) in filled:
@@ -129,7 +123,7 @@ def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
     return aliases
 
 
-def _check_covered(model: nn.Module, copies: list[Copy], untraced: list[Slice], dummy: bool) -> None:
+def _check_covered(model: Any, copies: list[Copy], untraced: list[Slice], dummy: bool) -> None:
     """A reload post-processes every parameter anew, so one that it does not write would be spoiled."""
     written: Counter[int] = Counter()
     for copy in copies:

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ckptsync.engines import check_in_flight_name
 from ckptsync.engines.vllm.engine import VllmEngine
-from ckptsync.engines.vllm.internals import NOT_SERVING
+from ckptsync.engines.vllm.internals import NOT_SERVING, is_target
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
 from ckptsync.receive.replica import Replica
@@ -33,10 +33,8 @@ class ServerPlugin:
             return
         address, config = os.environ.get("CKPTSYNC_FROM"), engine_client.vllm_config
         if not address:
-            if getattr(config.weight_transfer_config, "backend", None) == NAME:
-                raise InputError(
-                    "Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557."
-                )
+            if is_target(config):
+                raise InputError("Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557.")
             return  # VLLM_PLUGINS names ckptsync only for its CPU platform
         self._endpoint = Endpoint.parse(address)
         self._engine = VllmEngine(

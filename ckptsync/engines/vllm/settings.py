@@ -12,9 +12,7 @@ from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
 NAME = "ckptsync"  # of the plugins, the weight-transfer backend and the load format
 
 
-def vllm_args(
-    model: str | os.PathLike[str], *, block: tuple[int, int] | None = None, **args: Any
-) -> dict[str, Any]:
+def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = None, **args: Any) -> dict[str, Any]:
     """Arguments for `vllm.LLM` or `AsyncEngineArgs` that serve `model` in block FP8, ready for `attach`.
 
     `model` is a folder or a Hub id, in BF16 or block FP8. `block` defaults to the largest, up to 128x128, that
@@ -26,9 +24,7 @@ def vllm_args(
     args = {"model": model, "weight_transfer_config": {"backend": NAME}} | args
     overrides = args.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
-        raise InputError(
-            "hf_overrides must be a dict here, so that a quantization_config can be added to it."
-        )
+        raise InputError("hf_overrides must be a dict here, so that a quantization_config can be added to it.")
 
     dummy = args["load_format"] == "dummy"
     folder = model_folder(model, args.get("revision"), args.get("download_dir"), weights=not dummy)
@@ -50,17 +46,11 @@ def vllm_args(
     if not (stated := config.get("quantization_config")):
         weights = linear_weights(shapes)
         scheme = Scheme(choose_block(weights, None if block is None else as_block(block), *sharding))
-        args["hf_overrides"] = overrides | {
-            "quantization_config": quantization_config(shapes, weights, scheme)
-        }
+        args["hf_overrides"] = overrides | {"quantization_config": quantization_config(shapes, weights, scheme)}
     elif stated.get("weight_block_size"):  # the engine refuses any other scheme, by name
         own = as_block(stated["weight_block_size"])
         if block is not None and as_block(block) != own:
-            raise InputError(
-                f"{model} is already quantized in {own[0]}x{own[1]} blocks. Leave the block size out."
-            )
-        weights = {
-            name: shape for name, shape in shapes.items() if name + SCALE_SUFFIX in shapes and len(shape) == 2
-        }
+            raise InputError(f"{model} is already quantized in {own[0]}x{own[1]} blocks. Leave the block size out.")
+        weights = {name: shape for name, shape in shapes.items() if name + SCALE_SUFFIX in shapes and len(shape) == 2}
         choose_block(weights or linear_weights(shapes), own, *sharding)
     return args

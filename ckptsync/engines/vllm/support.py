@@ -5,7 +5,7 @@ from typing import Any
 import vllm
 from vllm.model_executor.model_loader.reload.direct import direct_reload_refusal
 
-from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE
+from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, is_target
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError, UnsupportedError
 
@@ -18,7 +18,7 @@ def check_engine(config: Any) -> None:
         raise UnsupportedError(
             f"ckptsync supports vLLM {SUPPORTED_RELEASE}, not {vllm.__version__}. Install ckptsync[vllm]."
         )
-    if getattr(config.weight_transfer_config, "backend", None) != NAME:
+    if not is_target(config):
         raise InputError(
             "This engine was started without ckptsync's receiver. Make it with "
             f"""`**ckptsync.vllm_args(model)`, or pass --weight-transfer-config '{{"backend": "{NAME}"}}'."""
@@ -37,8 +37,7 @@ def check_engine(config: Any) -> None:
         f"--distributed-executor-backend {executor}": executor not in ("uni", "mp"),
         "--enable-lora": config.lora_config is not None,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
-        "--speculative-config with a draft model": spec is not None
-        and spec.method not in ("ngram", "suffix"),
+        "--speculative-config with a draft model": spec is not None and spec.method not in ("ngram", "suffix"),
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
         f"--load-format {load_format}": load_format not in LOAD_FORMATS,
@@ -46,9 +45,7 @@ def check_engine(config: Any) -> None:
         str(no_direct_reload): no_direct_reload,
     }
     if refused := [setting for setting, is_on in settings.items() if is_on]:
-        raise UnsupportedError(
-            f"ckptsync does not support {', '.join(refused)} yet. Start the engine without."
-        )
+        raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
     _check_quantization(config)
 
 
@@ -68,9 +65,7 @@ def _check_quantization(config: Any) -> None:
 
 
 def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
-    if in_flight == "keep" and (
-        config.cache_config.enable_prefix_caching or config.model_config.is_multimodal_model
-    ):
+    if in_flight == "keep" and (config.cache_config.enable_prefix_caching or config.model_config.is_multimodal_model):
         raise UnsupportedError(
             "With in-flight setting 'keep', later requests could hit prefix or encoder cache from the old weights. "
             "Use 'recompute', or a text-only model with --no-enable-prefix-caching."

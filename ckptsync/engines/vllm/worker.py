@@ -53,9 +53,7 @@ class Backend(WeightTransferEngine):
 
     def _refuse_strangers(self) -> None:
         if self._worker is None:
-            raise UnsupportedError(
-                "This engine takes its weights from a ckptsync.Publisher, not from vLLM's routes."
-            )
+            raise UnsupportedError("This engine takes its weights from a ckptsync.Publisher, not from vLLM's routes.")
 
     def init_transfer_engine(self, init_info: NoInfo) -> None:
         self._refuse_strangers()

@@ -1,0 +1,41 @@
+"""The standard workload. It is synthetic: a step changes 1% of BF16 values, as published RL runs report."""
+
+import zlib
+
+import torch
+from torch import nn
+
+STEP = 2.5e-7
+
+
+class Trainer:
+    """FP32 master weights for the matrices of a dense decoder, a seed for each tensor."""
+
+    def __init__(self, layers, hidden, device="cpu"):
+        kv, wide = hidden // 4, 3 * hidden
+        sizes = dict(q=(hidden, hidden), k=(kv, hidden), v=(kv, hidden), o=(hidden, hidden))
+        sizes |= dict(gate=(wide, hidden), up=(wide, hidden), down=(hidden, wide))
+        shapes = {f"{layer}_{name}.weight": shape for layer in range(layers) for name, shape in sizes.items()}
+        self.generators = {name: torch.Generator(device).manual_seed(zlib.crc32(name.encode())) for name in shapes}
+        self.master = {name: 0.02 * self._noise(name, shape) for name, shape in shapes.items()}
+
+    def _noise(self, name, shape):
+        generator = self.generators[name]
+        return torch.randn(shape, generator=generator, device=generator.device)
+
+    def step(self, size=STEP):
+        for name, weight in self.master.items():
+            weight += size * self._noise(name, weight.shape)
+
+    def version(self):
+        return {name: weight.bfloat16() for name, weight in self.master.items()}
+
+
+def served_module(weights):
+    """A module in checkpoint form, in 128x128 blocks, that takes `weights`."""
+    module = nn.ModuleDict()
+    for name, weight in weights.items():
+        layer = module[name.removesuffix(".weight")] = nn.Module()
+        layer.register_buffer("weight", torch.zeros_like(weight, dtype=torch.float8_e4m3fn))
+        layer.register_buffer("weight_scale_inv", weight.new_ones([-(-n // 128) for n in weight.shape]).float())
+    return module

@@ -1,0 +1,158 @@
+"""What an engine accepts and refuses when it starts."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm import EngineArgs
+
+import ckptsync
+from ckptsync.checkpoint.convert import quantize_checkpoint
+from ckptsync.engines.vllm.support import check_engine
+from tests.support.engines import ENGINE, Setup, assert_same, observe, running, start_in_process, use_fork_server
+from tests.support.models import make_model, save_model, tensors_of
+
+DENSE = Setup("dense")
+SMOLLM_WIDTHS = dict(hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=1)
+
+
+def fp8_config(side):
+    return dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[side, side])
+
+
+def run_python(code, *args, **env):
+
+    command = [sys.executable, "-c", code, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | env, timeout=400)
+
+
+def start_up_error(**args):
+    """Why an engine does not start."""
+    use_fork_server()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        error = pool.submit(start_in_process, ENGINE | args).exception()
+    assert isinstance(error, ckptsync.SyncError)
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (dict(pipeline_parallel_size=2), "--pipeline-parallel-size"),
+        (dict(enable_lora=True), "--enable-lora"),
+        (dict(cpu_offload_gb=1), "weight offloading"),
+        (dict(load_format="npcache"), "--load-format npcache"),
+        (dict(distributed_executor_backend="external_launcher"), "external_launcher"),
+        (dict(hf_overrides={"quantization_config": fp8_config(128) | {"weight_block_size": None}}), "block_size"),
+        (dict(weight_transfer_config=None), "without ckptsync's receiver"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_setting_that_is_not_supported_is_named(zoo, args, message):
+    config = EngineArgs(**ckptsync.vllm_args(zoo.bf16(DENSE, "A"), **ENGINE) | args).create_engine_config()
+    with pytest.raises(ckptsync.SyncError, match=message):
+        check_engine(config)
+
+
+def test_an_engine_with_such_a_setting_does_not_start(zoo):
+    args = ckptsync.vllm_args(zoo.bf16(Setup("moe"), "A"), enable_expert_parallel=True)
+    assert "does not support --enable-expert-parallel yet" in start_up_error(**args)
+
+
+def test_fused_parts_that_cut_a_block_are_refused_with_sizes_that_work(tmp_path):
+    error = start_up_error(
+        model=str(save_model(tmp_path, "transformers", **SMOLLM_WIDTHS)),
+        weight_transfer_config={"backend": "ckptsync"},
+        hf_overrides={"quantization_config": fp8_config(128)},
+    )
+    assert "self_attn.k_proj.weight cuts a 128x128 block" in error
+    assert "Block sizes that work: 64, 32" in error
+
+
+def test_shards_that_cut_a_block_are_refused_with_sizes_that_work(zoo):
+    setup = Setup("transformers")  # 384 rows
+    message = r"mlp.\w+.weight takes 192 \w+ at tensor-parallel size 2, which cuts a 128x128 .* that work: 64, 32"
+    with pytest.raises(ckptsync.SyncError, match=message):
+        ckptsync.vllm_args(zoo.fp8(setup, "A"), tensor_parallel_size=2)
+    args = ckptsync.vllm_args(zoo.bf16(setup, "A"), tensor_parallel_size=2)
+    assert args["hf_overrides"]["quantization_config"]["weight_block_size"] == [64, 64]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.layers.1.self_attn.v_proj.weight": None}, "bytes of model.layers.1.self_attn.qkv_proj.weight"),
+        ({"model.layers.1.self_attn.k_scale": torch.tensor(0.0)}, "model.layers.1.self_attn.k_scale is 0.0"),
+    ],
+    ids=["missing tensor", "zero kv scale"],
+)
+def test_a_broken_checkpoint_is_refused_by_name(zoo, tmp_path, change, message):
+    folder = shutil.copytree(zoo.bf16(DENSE, "A"), tmp_path / "model")
+    tensors = {name: tensor for name, tensor in (tensors_of(folder) | change).items() if tensor is not None}
+    save_file(tensors, folder / "model.safetensors")
+    assert message in start_up_error(**ckptsync.vllm_args(folder))
+
+
+@pytest.mark.parametrize("kind", ["moe", pytest.param("transformers", marks=pytest.mark.long)])
+def test_a_dummy_start_needs_only_the_config(zoo, tmp_path, kind):
+    setup = Setup(kind, relayout=kind == "moe")
+    shutil.copy(zoo.bf16(setup, "A") / "config.json", tmp_path)
+    with (
+        running(**ckptsync.vllm_args(tmp_path, load_format="dummy", **setup.args)) as llm,
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        ckptsync.attach(llm, publisher.address),
+    ):
+        publisher.publish(zoo.bf16(setup, "B"))
+        assert_same(observe(llm), zoo.cold(setup, "B"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("keep", [["*.down_proj.weight"], None], ids=["some layers", "all layers"])
+def test_layers_that_the_engine_leaves_unquantized_get_unquantized_weights(tmp_path, keep):
+    folders = [save_model(tmp_path / f"{seed}", "transformers", seed, **SMOLLM_WIDTHS) for seed in (0, 1)]
+    for number, folder in enumerate(folders) if keep else ():
+        folders[number] = folder.with_suffix(".fp8")
+        quantize_checkpoint(folder, folders[number], keep=keep)
+    with running(model=str(folders[1]), **ENGINE) as llm:
+        cold = observe(llm)
+    with (
+        running(model=str(folders[0]), weight_transfer_config={"backend": "ckptsync"}, **ENGINE) as llm,
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        ckptsync.attach(llm, publisher.address),
+    ):
+        publisher.publish(make_model("transformers", 1, **SMOLLM_WIDTHS).float())
+        assert_same(observe(llm), cold)
+
+
+IN_PROCESS = """
+import json, sys, threading, ckptsync
+from vllm import SamplingParams
+from tests.support.engines import ENGINE, PROMPT, observe, running
+from tests.support.models import make_model
+
+trainer = make_model("transformers", seed=1)  # its state dict has the tied head too
+with running(**ckptsync.vllm_args(sys.argv[1], **ENGINE)) as llm:
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address):
+        publisher.wait_for()
+        threading.Timer(0.3, publisher.publish, [trainer]).start()
+        sampling = SamplingParams(max_tokens=800, ignore_eos=True, detokenize=False)
+        output = llm.generate([{"prompt_token_ids": PROMPT}], sampling)[0].outputs[0]
+        assert [span.version for span in output.weight_versions][-1] == "1" and len(output.token_ids) == 800
+        publisher.publish(trainer)
+        print(json.dumps(observe(llm)))
+"""
+
+
+def test_an_engine_in_the_trainers_own_process_syncs_between_steps(zoo):
+    setup = Setup("transformers")
+    result = run_python(IN_PROCESS, zoo.bf16(setup, "A"), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    assert result.returncode == 0, result.stderr
+    [line] = [line for line in result.stdout.splitlines() if line.startswith("[[{")]
+    assert json.loads(line) == list(zoo.cold(setup, "B"))

@@ -1,0 +1,200 @@
+"""Real vLLM engines on tiny models, and the oracle that they are held to."""
+
+import contextlib
+import functools
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import httpx
+import torch
+
+import ckptsync
+from ckptsync.checkpoint.convert import quantize_checkpoint
+from tests.support.models import save_model, tensors_of
+
+PROMPT = [(7 * i + 3) % 500 for i in range(150)]  # long enough to fill a block of the prefix cache
+ENGINE = dict(
+    skip_tokenizer_init=True,
+    max_model_len=1024,
+    max_num_seqs=8,
+    kv_cache_memory_bytes=64 << 20,
+    worker_extension_cls="tests.support.witness.Witness",
+)
+KV_SCALES = {"A": (0.02, 0.03), "B": (0.05, 0.011)}
+
+
+@dataclass(frozen=True)
+class Setup:
+    kind: str
+    tp: int = 1
+    relayout: bool = False
+    fp8_kv: bool = False
+    dtype: str = "bfloat16"
+
+    def __str__(self):
+        marks = {f"tp{self.tp}": self.tp > 1, "relayout": self.relayout, "fp8kv": self.fp8_kv}
+        return "-".join([self.kind, *(mark for mark, on in marks.items() if on), *{self.dtype} - {"bfloat16"}])
+
+    @property
+    def args(self):
+        args = ENGINE | dict(tensor_parallel_size=self.tp, kv_cache_dtype="fp8" if self.fp8_kv else "auto")
+        return args | ({"worker_cls": "tests.support.relayout.RelayoutWorker"} if self.relayout else {})
+
+
+class Observation(NamedTuple):
+    contents: list
+    logprobs: list
+
+
+def observe(llm):
+    """Everything that the model holds, on each rank, and what it computes."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True, detokenize=False)
+    [output] = llm.generate([{"prompt_token_ids": PROMPT}], sampling, use_tqdm=False)
+    llm.reset_prefix_cache()  # so that observing twice computes the same thing twice
+    steps = output.outputs[0].logprobs
+    assert len(steps) == 4
+    logprobs = [sorted([token, entry.logprob] for token, entry in step.items()) for step in steps]
+    return Observation(llm.collective_rpc("contents"), logprobs)
+
+
+def assert_same(live, cold):
+    for live_rank, cold_rank in zip(live.contents, cold.contents, strict=True):
+        assert live_rank == cold_rank
+    assert live.logprobs == cold.logprobs
+
+
+def use_fork_server():
+    """Engines made in this process fork from one that has imported vLLM. Servers still spawn theirs."""
+    multiprocessing.set_forkserver_preload(["tests.support.preloaded"])
+    multiprocessing.context._concrete_contexts["spawn"] = multiprocessing.get_context("forkserver")
+
+
+@contextlib.contextmanager
+def running(**args):
+    from vllm import LLM
+
+    use_fork_server()
+    llm = LLM(**args)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def start_in_process(args):
+    """Makes an engine that raises its own errors. It leaves torch patched, so call it in a child process."""
+    from vllm import LLM
+
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    LLM(**args)
+
+
+class Zoo:
+    """Versions "A" and "B" of each tiny model, and what stock vLLM holds after a cold start from each."""
+
+    def __init__(self, root):
+        self.root = root
+        self.bf16, self.fp8, self.cold = map(functools.cache, (self._bf16, self._fp8, self._cold))
+
+    def _bf16(self, setup, version):
+        extra = {}
+        if setup.fp8_kv and setup.kind != "mla":
+            scales = zip("kv", KV_SCALES[version], strict=True)
+            extra = {f"model.layers.{i}.self_attn.{x}_scale": torch.tensor(s) for x, s in scales for i in (0, 1)}
+        folder = self.root / f"{setup}-{version}"
+        return save_model(folder, setup.kind, "AB".index(version), extra, dtype=getattr(torch, setup.dtype))
+
+    def _fp8(self, setup, version):
+        folder = self.root / f"{setup}-{version}-fp8"
+        quantize_checkpoint(self.bf16(setup, version), folder, scale="ue8m0" if setup.relayout else "float")
+        return folder
+
+    def _cold(self, setup, version):
+        with running(model=str(self.fp8(setup, version)), **setup.args) as llm:  # no setting of ckptsync's
+            return observe(llm)
+
+    def tensors(self, setup, version):
+        return tensors_of(self.bf16(setup, version))
+
+    def start(self, setup, how, **args):
+        """An engine that can be attached, started from version A or from dummy weights."""
+        if how == "fp8":  # through vLLM's own loader
+            args |= dict(model=str(self.fp8(setup, "A")), weight_transfer_config={"backend": "ckptsync"})
+            return running(**setup.args | args)
+        args |= {"load_format": "dummy"} if how == "dummy" else {}
+        return running(**ckptsync.vllm_args(self.bf16(setup, "A"), **setup.args | args))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server:
+    """A `serve` command in a process group of its own."""
+
+    def __init__(self, command, log, env=None):
+        port, self.log = free_port(), log
+        flags = f"--host 127.0.0.1 --port {port} --skip-tokenizer-init --max-model-len 1024 --max-num-seqs 8"
+        with open(log, "w") as output:
+            self.process = subprocess.Popen(
+                [*map(str, command), *flags.split()],
+                env=os.environ | (env or {}),
+                cwd=log.parent,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+    @classmethod
+    def ckptsync(cls, model, address, log, *flags, env=None):
+        return cls([sys.executable, "-m", "ckptsync", "serve", model, "--from", address, *flags], log, env)
+
+    def wait_for(self, publisher):
+        while self.process.poll() is None:
+            with contextlib.suppress(TimeoutError):
+                return publisher.wait_for(1, timeout=1)
+        raise AssertionError(f"The server died:\n{self.log.read_text()}")
+
+    def request(self, **fields):
+        body = dict(prompt=PROMPT, max_tokens=4, temperature=0, ignore_eos=True, logprobs=5)
+        return body | dict(return_tokens_as_token_ids=True, return_weight_versions=True) | fields
+
+    def complete(self, **fields):
+        return self.http.post("/v1/completions", json=self.request(**fields))
+
+    def stream(self, **fields):
+        with self.http.stream("POST", "/v1/completions", json=self.request(stream=True, **fields)) as response:
+            response.raise_for_status()
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line.removeprefix("data: "))["choices"][0]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+def served_logprobs(response):
+    """In the form that `observe` gives."""
+    steps = response.raise_for_status().json()["choices"][0]["logprobs"]["top_logprobs"]
+    return [sorted([int(token.removeprefix("token_id:")), value] for token, value in step.items()) for step in steps]

@@ -1,0 +1,88 @@
+"""A vLLM worker extension that reports what the model holds, and damages it on request.
+
+It shares no code with ckptsync, so that it can judge it.
+"""
+
+import hashlib
+
+import torch
+
+
+def _items(model):
+    for prefix, module in model.named_modules():
+        for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
+            if name != "kv_cache" and (isinstance(value, torch.Tensor) or name.endswith("_scale_float")):
+                yield f"{prefix}.{name}", value
+
+
+def _describe(value):
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    if value.numel() == 1:
+        return f"{value.item()!r} {value.dtype}"
+    content = hashlib.sha256(value.detach().cpu().contiguous().view(torch.uint8).numpy()).hexdigest()[:16]
+    return f"{content} {value.dtype} {list(value.shape)} {value.stride()}"
+
+
+class Witness:
+    def contents(self):
+        return {name: _describe(value) for name, value in _items(self.get_model())}
+
+    def addresses(self):
+        return {name: value.data_ptr() for name, value in _items(self.get_model()) if torch.is_tensor(value)}
+
+    def damage_kv_scales(self, how):
+        for layer in (module for module in self.get_model().modules() if hasattr(module, "_k_scale")):
+            for name in [name for name, _ in _items(layer) if name.count(".") == 1 and "_scale" in name]:
+                name = name[1:]
+                value = getattr(layer, name)
+                if how == "deleted":
+                    if name != "_o_scale_float":
+                        delattr(layer, name)
+                    continue
+                new = {"zeroed": 0.0, "reset": 1.0, "randomized": torch.rand(()).item()}[how]
+                if torch.is_tensor(value):
+                    value.data.fill_(new)
+                elif value is not None:
+                    setattr(layer, name, new)
+
+    def plant(self, fault, rank=0, times=1):
+        """Makes the next `times` reloads on one rank go wrong, after the first layer's post-processing."""
+        if self.rank != rank:
+            return
+        layer = self.get_model().model.layers[0].self_attn.o_proj
+        method = layer.quant_method
+        if fault.startswith("attribute"):
+            layer.derived = torch.zeros(4, 6)
+        remaining = [times]
+
+        def faulty(module):
+            type(method).process_weights_after_loading(method, module)
+            if module is not layer:
+                return
+            remaining[0] -= 1
+            if not remaining[0]:
+                del method.process_weights_after_loading
+            if fault == "raise":
+                raise MemoryError("planted fault")
+            elif fault == "parameter data":
+                layer.weight.data = layer.weight.data.clone()
+            elif fault == "parameter object":
+                layer.weight = torch.nn.Parameter(layer.weight.data.clone(), requires_grad=False)
+            elif fault == "buffer":
+                attention = self.get_model().model.layers[0].self_attn.attn
+                attention._k_scale = attention._k_scale.clone()
+            elif fault == "attribute":
+                layer.derived = layer.derived.clone()
+            else:
+                raise AssertionError(fault)
+
+        method.process_weights_after_loading = faulty
+
+    def swap_final_norm(self):
+        """Moves a parameter between syncs. A second call moves it back."""
+        weight = self.get_model().model.norm.weight
+        weight.data, self.spare = getattr(self, "spare", weight.data.clone()), weight.data
+
+    def remove_planted_attribute(self):
+        vars(self.get_model().model.layers[0].self_attn.o_proj).pop("derived", None)
