@@ -117,10 +117,11 @@ def test_an_fp8_kv_cache_uses_each_layers_scales(tmp_path):
     [
         (dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)), "speculative decoding"),
         (dict(enable_lora=True), "LoRA"),
+        (dict(hf_overrides=dict(hidden_act="gelu")), "gelu experts"),
         (dict(quantization="fp8"), "only FP8 with a weight_block_size"),
     ],
 )
 def test_what_cannot_run_is_refused_before_the_engine_starts(tmp_path, options, reason):
-    arguments = EngineArgs(model=str(save_model(tmp_path, "dense")), skip_tokenizer_init=True, **options)
+    arguments = EngineArgs(model=str(save_model(tmp_path, "moe")), skip_tokenizer_init=True, **options)
     with pytest.raises(NotImplementedError, match=reason):
         arguments.create_engine_config()
