@@ -178,15 +178,15 @@ def plot(rows, path):
 
 def train(args, publisher, client):
     """Yields a row of metrics for each step."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
     rng = random.Random(args.seed)
     torch.manual_seed(args.seed)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     dither(model)
 
     publisher.wait_for(replicas=1, timeout=900)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")  # Only now: the server has measured the GPU.
+    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
     publisher.publish(model, version=0)
     for step in range(args.steps):
         questions, answers = zip(*(make_question(rng) for _ in range(PROMPTS)), strict=True)
