@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from vllm import EngineArgs
+from vllm.config import KVTransferConfig
 
 import ckptsync
 from ckptsync.checkpoint.convert import quantize_checkpoint
@@ -46,11 +47,11 @@ def start_up_error(**args):
     ("args", "message"),
     [
         (dict(pipeline_parallel_size=2), "--pipeline-parallel-size"),
-        (dict(enable_lora=True), "--enable-lora"),
+        (dict(kv_transfer_config=KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")), "--kv-transfer"),
         (dict(cpu_offload_gb=1), "weight offloading"),
         (dict(load_format="npcache"), "--load-format npcache"),
         (dict(distributed_executor_backend="external_launcher"), "external_launcher"),
-        (dict(hf_overrides={"quantization_config": fp8_config(128) | {"weight_block_size": None}}), "block_size"),
+        (dict(hf_overrides={}, quantization="fp8_per_block"), "without --quantization"),
         (dict(weight_transfer_config=None), "without ckptsync's receiver"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
