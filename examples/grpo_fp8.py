@@ -1,7 +1,7 @@
 """GRPO with rollouts from a live FP8 vLLM server, which ckptsync updates after every optimizer step.
 
-    python examples/grpo_fp8.py --out runs/grpo
-    python examples/grpo_fp8.py --out runs/control --no-sync
+    python examples/grpo_fp8.py --out out/grpo
+    python examples/grpo_fp8.py --out out/control --no-sync
 
 The model learns to answer a question about a short text. The reward is SQuAD's word-level F1 score.
 """
@@ -214,7 +214,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a BF16 chat model")
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("runs/grpo"), help="folder for metrics, plot and log")
+    parser.add_argument("--out", type=Path, default=Path("out/grpo"), help="folder for metrics, plot and log")
     parser.add_argument("--no-sync", action="store_true", help="train, but leave the server on version 0")
     args = parser.parse_args()
     if args.steps < 1:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -77,7 +78,7 @@ def replace_tensors(folder, **tensors):
         (lambda src: replace_tensors(src, **{UP: torch.full((256, 256), torch.nan)}), f"{UP} has 65536 NaN"),
         (lambda src: replace_tensors(src, **{"layers.0.self_attn.k_scale": torch.zeros(())}), "k_scale is 0.0"),
         (lambda src: replace_tensors(src, **{"layers.0.mlp.experts.w": torch.ones(2, 2, 2)}), "stacks its experts"),
-        (lambda src: (src / "model.safetensors").write_bytes((src / "model.safetensors").read_bytes()[:-9]), "cut short"),
+        (lambda src: os.truncate(src / "model.safetensors", 100_000), "cut short"),
         (lambda src: (src / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
         (lambda src: (src / "model.safetensors").unlink(), "no .safetensors file"),
         (lambda src: shutil.copy(src / "model.safetensors", src / "old.safetensors"), "Remove the stale one"),

@@ -37,9 +37,10 @@ def engine(loop, zoo):
 async def generate(engine, name, prompt, max_tokens, started=None):
     sampling = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, detokenize=False)
     async for output in engine.generate({"prompt_token_ids": prompt}, sampling, name):
+        completion = output.outputs[0]
         if started:
             started.set()
-    return output.outputs[0]
+    return completion
 
 
 @contextlib.asynccontextmanager

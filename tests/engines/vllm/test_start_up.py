@@ -47,7 +47,10 @@ def start_up_error(**args):
     ("args", "message"),
     [
         (dict(pipeline_parallel_size=2), "--pipeline-parallel-size"),
-        (dict(kv_transfer_config=KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")), "--kv-transfer"),
+        (
+            dict(kv_transfer_config=KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")),
+            "--kv-transfer",
+        ),
         (dict(cpu_offload_gb=1), "weight offloading"),
         (dict(load_format="npcache"), "--load-format npcache"),
         (dict(distributed_executor_backend="external_launcher"), "external_launcher"),
