@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from ckptsync.device import has_kernels
 from ckptsync.errors import InputError
 from ckptsync.quant import cpu, reference
 from ckptsync.quant.checks import is_finite, refuse_non_finite
@@ -27,14 +28,19 @@ def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[tor
         raise InputError(f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it.")
     if weight.dim() < 2:
         raise InputError(f"{name} has shape {list(weight.shape)}, but only matrices are quantized in blocks.")
+    values, scales = _outputs(weight, scheme)
+    if not quantize_into(weight, scheme, values, scales):
+        refuse_non_finite(name, weight, getattr(torch, scheme.rounding))
+    return values, scales
+
+
+def _outputs(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     if weight.device.type == "cpu" and weight.numel():
         # numpy asks for huge pages and torch does not: faulting in small ones takes longer than quantizing.
         values = torch.from_numpy(np.empty(weight.shape, np.uint8)).view(FP8)
     else:
         values = torch.empty(weight.shape, dtype=FP8, device=weight.device)
     scales = torch.empty(scheme.grid(weight.shape), dtype=torch.float32, device=weight.device)
-    if not quantize_into(weight, scheme, values, scales):
-        refuse_non_finite(name, weight, getattr(torch, scheme.rounding))
     return values, scales
 
 
@@ -43,9 +49,26 @@ def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, sc
     if weight.numel() == 0:
         return True
     weight = weight.detach()
-    if weight.device.type == "cpu":
-        cpu.quantize_into(weight, scheme, values, scales)
+    if uses_triton(weight.device, scheme):
+        from ckptsync.quant import gpu
+
+        outputs = (values, scales) if values.device == weight.device else _outputs(weight, scheme)
+        gpu.launch(weight, scheme, *outputs)
+    elif weight.device.type == "cpu":
+        outputs = values, scales
+        cpu.quantize_into(weight, scheme, *outputs)
     else:
-        for output, result in zip((values, scales), reference.quantize(weight, scheme), strict=True):
-            output.copy_(result)
+        outputs = reference.quantize(weight, scheme)
+    if outputs[0] is not values:
+        values.copy_(outputs[0])
+        scales.copy_(outputs[1])
     return is_finite(scales)
+
+
+def uses_triton(device: torch.device, scheme: Scheme) -> bool:
+    if not has_kernels(device):
+        return False
+    from ckptsync.quant import gpu
+
+    gpu.check_device(device)
+    return gpu.fits(scheme)
