@@ -1,10 +1,13 @@
 """A plain `nn.Module` in checkpoint form as a target."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptsync.device import has_kernels
+from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.gate import Gate
 from ckptsync.errors import InputError
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
@@ -96,7 +99,7 @@ class LiveModule:
         ]
         self.mirror = Mirror(Needs(tuple(slices), aliases, tuple(ignored)))
 
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # (live, mirrored)
+        self._copies: list[Copy] = []
         for number, piece in enumerate(slices):
             data = self.mirror.bytes_of(number)
             copies = [(own[piece.name], piece.values(data))]
@@ -108,19 +111,35 @@ class LiveModule:
             self.mirror.trust(number)
             self._copies += copies
 
+        self._uploader = Uploader(self._copies, self.mirror.pinnable)
+        self._devices = {live.device for live, _ in self._copies}
+        self._patcher = None
+        if len(self._devices) == 1 and has_kernels(device := self._copies[0][0].device):
+            from ckptsync.engines.patcher import Patcher
+
+            self._patcher = Patcher(self.mirror, self._copies, self._uploader, device)
+
     def review(self) -> bool:
+        if self._patcher:
+            self._patcher.stage()
         return False
 
-    @torch.inference_mode()
     def reload(self) -> None:
-        self._synchronize()  # a forward pass returns before its kernels have run
-        for live, mirrored in self._copies:
-            live.copy_(mirrored)
-        self._synchronize()
+        self._write(self._uploader.upload)
 
-    def _synchronize(self) -> None:
-        for device in {live.device for live, _ in self._copies if live.device.type != "cpu"}:
-            torch.accelerator.synchronize(device)
+    def commit(self) -> None:
+        self._write(self._patcher.write if self._patcher else self._uploader.upload)
+
+    def settle(self) -> None:
+        if self._patcher:
+            self._patcher.settle()
+
+    @torch.inference_mode()
+    def _write(self, write: Callable[[], None]) -> None:
+        for device in self._devices:  # a forward pass returns before its kernels have run, on whichever stream
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
+        write()
 
 
 class ModuleEngine:

@@ -2,28 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ckptsync.errors import InputError
+from ckptsync.publish.entry import Entries, Entry
 from ckptsync.publish.names import canonical, nearest
+from ckptsync.publish.resident import Residents
 from ckptsync.publish.sources import Stream
 from ckptsync.quant import quantize_into
 from ckptsync.quant.checks import check_kv_scale, check_quantized, is_finite, refuse_non_finite
 from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX
 from ckptsync.wire.digests import digest
 from ckptsync.wire.slices import Needs, Slice, index
-
-
-class Entry(NamedTuple):
-    """One slice of one version. Never changed once made."""
-
-    data: np.ndarray
-    digest: bytes
-    unquantized: bool = False
 
 
 @dataclass
@@ -41,7 +35,9 @@ class Encoder:
         layouts: Collection[Needs],
         quantize: bool = True,
         allocate: Callable[[Slice], np.ndarray] = Slice.allocate,
+        residents: Residents | None = None,
     ) -> None:
+        self._residents = residents or Residents()
         self._layouts, self._quantize, self._allocate = layouts, quantize, allocate
         self._wanted: dict[str, dict[Slice, None]] = defaultdict(dict)  # dicts as ordered sets
         for needs in layouts:
@@ -49,12 +45,30 @@ class Encoder:
                 self._wanted[piece.name][piece] = None
             for alias, name in needs.aliases.items():
                 self._wanted[alias].update(self._wanted[name])
-        self._entries: dict[Slice, Entry] = {}
+        self._entries: Entries = {}
         self._origins: dict[Slice, str] = {}
         self._halves: dict[tuple[str, Slice], _Halves] = {}
 
-    def encode(self, source: Stream, partial: bool) -> dict[Slice, Entry]:
-        """Copies each tensor before it takes the next, so a source may reuse its buffers."""
+    def encode(self, source: Stream, partial: bool) -> tuple[Entries, Future[Entries] | None]:
+        """Returns the entries that are ready, and those still on their way from a GPU.
+
+        Each tensor is read before the next is taken, so a source may reuse its buffers.
+        """
+        residents = self._residents
+        residents.begin({piece for pieces in self._wanted.values() for piece in pieces})
+        try:
+            self._read(source)
+        finally:
+            residents.drain()
+        on_device = residents.names
+        pending = residents.read_back()
+        self._check_complete(self._entries.keys() | on_device.keys(), partial)
+        for piece in on_device.keys() & self._entries.keys():  # given under two names, which must agree
+            assert pending
+            self._finish(on_device[piece], piece, pending.result()[piece])
+        return self._entries, pending
+
+    def _read(self, source: Stream) -> None:
         seen: set[str] = set()
         views: set[tuple[object, ...]] = set()
         for given, tensor in source.tensors:
@@ -66,13 +80,11 @@ class Encoder:
             for piece in self._wanted.get(name, ()):
                 view = (piece, tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
                 if not (source.stable and view in views and tensor.dtype != FP8):  # else tied, and done already
-                    self._take_values(name, piece, tensor)
+                    self._take_values(name, piece, tensor, source.stable)
                 views.add(view)
             if name.endswith(SCALE_SUFFIX):
                 for piece in self._wanted.get(weight := name.removesuffix(SCALE_SUFFIX), ()):
                     self._take_scales(weight, piece, tensor)
-        self._check_complete(partial)
-        return self._entries
 
     def _check_known(self, given: str, name: str) -> None:
         for needs in self._layouts:
@@ -83,7 +95,7 @@ class Encoder:
             hint = f" The nearest name is {near}." if (near := nearest(given, needs.names)) else ""
             raise InputError(f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out.")
 
-    def _take_values(self, name: str, piece: Slice, tensor: torch.Tensor) -> None:
+    def _take_values(self, name: str, piece: Slice, tensor: torch.Tensor, stable: bool) -> None:
         if piece.role == "kv_scale" and tensor.numel() == 1:
             tensor = tensor.reshape(piece.shape)
         if tensor.shape != piece.shape:
@@ -91,14 +103,16 @@ class Encoder:
                 f"{name} has shape {list(tensor.shape)}, but the served model's is {list(piece.shape)}. "
                 "Publish the whole tensor, from a model with the same config."
             )
-        if tensor.dtype == FP8 and piece.scheme:
+        if self._quantize and self._residents.accepts(piece, tensor):
+            self._residents.take(name, piece, tensor, stable)
+        elif tensor.dtype == FP8 and piece.scheme:
             halves = self._halves_of(name, piece)
-            piece.values(halves.data).copy_(tensor[index(piece.box)])
+            piece.values(halves.data).copy_(piece.part_of(tensor))
             halves.values = True
             self._join(name, piece)
         elif piece.scheme and self._quantize and tensor.dtype in FLOATS:
             data = self._allocate(piece)
-            if not quantize_into(tensor[index(piece.box)], piece.scheme, piece.values(data), piece.scales(data)):
+            if not quantize_into(piece.part_of(tensor), piece.scheme, piece.values(data), piece.scales(data)):
                 refuse_non_finite(name, tensor, piece.unquantized().torch_dtype)
             self._finish(name, piece, Entry(data, digest(data)))
         else:
@@ -112,7 +126,7 @@ class Encoder:
                 raise _held_unquantized(name)
             raise InputError(f"{name} is {tensor.dtype}, which the served model cannot take. Publish it as {dtype}.")
         data = self._allocate(piece)
-        values = piece.values(data).copy_(tensor[index(piece.box)])
+        values = piece.values(data).copy_(piece.part_of(tensor))
         if piece.role == "kv_scale":
             check_kv_scale(name, values)
         elif dtype in (*FLOATS, torch.float64) and not is_finite(values):
@@ -154,7 +168,7 @@ class Encoder:
             )
         self._origins[piece] = name
 
-    def _check_complete(self, partial: bool) -> None:
+    def _check_complete(self, present: Collection[Slice], partial: bool) -> None:
         for (name, _), halves in self._halves.items():
             if halves.values:
                 raise InputError(
@@ -163,7 +177,7 @@ class Encoder:
                 )
             raise InputError(f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out.")
         slices = (piece for needs in self._layouts for piece in needs.slices if piece.role != "kv_scale")
-        missing = list(dict.fromkeys(piece.name for piece in slices if piece not in self._entries))
+        missing = list(dict.fromkeys(piece.name for piece in slices if piece not in present))
         if missing and not partial:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise InputError(

@@ -1,9 +1,9 @@
 """The thread that connects a `Fleet` to a transport and a clock."""
 
 import logging
-import queue
 import threading
 import time
+from collections import deque
 from typing import NamedTuple
 
 from ckptsync.errors import ReplicaError, SyncError, describe, printable
@@ -30,7 +30,7 @@ class Hub:
 
     def __init__(self, listener: Listener) -> None:
         self._listener, self._fleet = listener, Fleet(listener.send)
-        self._inbox: queue.SimpleQueue[Offer] = queue.SimpleQueue()
+        self._inbox: deque[Offer] = deque()
         self._stopping = False
         self.changed = threading.Condition()
         self.roster: dict[str, Connected] = {}
@@ -45,7 +45,9 @@ class Hub:
         with self.changed:
             self.check_running()
             self.head = offer
-            self._inbox.put(offer)
+            self._inbox.append(offer)
+        if pending := offer.snapshot.pending:
+            pending.add_done_callback(lambda _: self._listener.wake())
         self._listener.wake()
 
     def check_running(self) -> None:
@@ -68,8 +70,9 @@ class Hub:
                 if time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
                     checked = time.monotonic()
                     self._find_lost_peers()
-                while not self._inbox.empty():
-                    self._fleet.offer(*self._inbox.get())
+                while self._inbox and self._inbox[0].snapshot.is_on_host():
+                    self._fleet.offer(*self._inbox[0])
+                    self._inbox.popleft()
                 self._announce()
         except Exception as error:
             log.exception("The publisher failed")
@@ -79,9 +82,7 @@ class Hub:
                 self.ended, self.roster, self.head = ended, {}, None
                 self.changed.notify_all()
             self._listener.close()
-            while not self._inbox.empty():
-                self._fleet.open.append(self._inbox.get().update)
-            for update in self._fleet.open:
+            for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
                 _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
 
     def _dispatch(self, peer: Peer, frames: Frames) -> None:
@@ -109,7 +110,7 @@ class Hub:
             members = (member for member in fleet.members.values() if member.complete)
             self.roster = {m.name: Connected([w.needs for w in m.workers.values()], m.version) for m in members}
             self.progress = fleet.progress()
-            if self._inbox.empty():
+            if not self._inbox:
                 self.head = fleet.head
             self.changed.notify_all()
         for update, verdict in verdicts:  # last, so that whoever wakes sees the state that goes with it

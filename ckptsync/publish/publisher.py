@@ -12,6 +12,7 @@ from typing import Literal, Self, get_args, overload
 from ckptsync.errors import DeadlineError, InputError, SyncError
 from ckptsync.publish.fleet import Offer
 from ckptsync.publish.hub import Connected, Hub
+from ckptsync.publish.resident import Residents
 from ckptsync.publish.snapshot import take_snapshot
 from ckptsync.publish.sources import Source, stream
 from ckptsync.publish.transfer import Encoding
@@ -37,6 +38,7 @@ class Publisher:
         self._encoding = encoding
         listener = listen(Endpoint.parse(address, token, listening=True))
         self._address, self._hub = listener.address, Hub(listener)
+        self._residents = Residents()
         self._serials = itertools.count()
         self._one_at_a_time = threading.Lock()
         self._open: set[Future[Report]] = set()
@@ -91,13 +93,8 @@ class Publisher:
             version = _label(version, previous, roster)
             workers = (needs for replica in roster.values() for needs in replica.workers)
             try:
-                snapshot = take_snapshot(
-                    tensors,
-                    workers,
-                    previous.snapshot if previous else None,
-                    partial,
-                    self._encoding != "bf16",
-                )
+                base = previous.snapshot if previous else None
+                snapshot = take_snapshot(tensors, workers, base, partial, self._encoding != "bf16", self._residents)
             except SyncError as error:
                 serving = sorted({repr(r.version) for r in roster.values() if r.version is not None})
                 state = f"still serve {', '.join(serving)}" if serving else "are unchanged"
@@ -115,7 +112,7 @@ class Publisher:
             self._hub.submit(Offer(update, snapshot))
             self._open.add(update.future)
             update.future.add_done_callback(self._open.discard)
-        del previous, snapshot  # versions that the fleet has finished with must not outlive this wait
+        del previous, base, snapshot  # versions that the fleet has finished with must not outlive this wait
         return update.future.result() if wait else update.future
 
     def _roster(self, replicas: int, timeout: float) -> dict[str, Connected]:
@@ -149,6 +146,7 @@ class Publisher:
 
     def _stop(self) -> None:
         self._hub.stop()
+        self._residents.close()
         atexit.unregister(self._hub.stop)
 
     def __enter__(self) -> Self:

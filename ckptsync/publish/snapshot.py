@@ -1,22 +1,40 @@
 """One published version, kept as the base of the next delta and for replicas that come late."""
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckptsync.errors import InputError
-from ckptsync.publish.encode import Encoder, Entry
+from ckptsync.publish.encode import Encoder
+from ckptsync.publish.entry import Entries
+from ckptsync.publish.resident import Residents
 from ckptsync.publish.sources import Stream
-from ckptsync.wire.slices import Needs, Slice
+from ckptsync.wire.slices import Needs
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Snapshot:
-    entries: dict[Slice, Entry]
     layouts: dict[bytes, Needs]  # the workers that it was checked against and encoded for, by `Needs.key`
+    ready: Entries
+    pending: Future[Entries] | None  # still on their way from a GPU
+
+    def is_on_host(self) -> bool:
+        return self.pending is None or self.pending.done()
+
+    @cached_property
+    def entries(self) -> Entries:
+        """Waits for those that are pending."""
+        return self.ready | self.pending.result() if self.pending else self.ready
 
 
 def take_snapshot(
-    source: Stream, workers: Iterable[Needs], previous: Snapshot | None, partial: bool, quantize: bool
+    source: Stream,
+    workers: Iterable[Needs],
+    previous: Snapshot | None,
+    partial: bool,
+    quantize: bool,
+    residents: Residents,
 ) -> Snapshot:
     """With no worker connected, it is made for those of the previous version, which may be restarting."""
     layouts = {needs.key: needs for needs in workers} or (previous.layouts if previous else {})
@@ -25,10 +43,7 @@ def take_snapshot(
             "A replica with a new layout or format has joined, and lacks the version that this partial "
             "update builds on. Publish the whole model once."
         )
-    entries = Encoder(layouts.values(), quantize).encode(source, partial)
-    for needs in layouts.values() if previous else ():
-        assert previous
-        for piece in needs.slices:  # what the source left out: kv scales, or the rest of a partial update
-            if piece not in entries and piece in previous.entries:
-                entries[piece] = previous.entries[piece]
-    return Snapshot(entries, layouts)
+    ready, pending = Encoder(layouts.values(), quantize, residents=residents).encode(source, partial)
+    before = previous.entries if previous else {}
+    slices = (piece for needs in layouts.values() for piece in needs.slices if partial or piece.role == "kv_scale")
+    return Snapshot(layouts, {piece: before[piece] for piece in slices if piece in before} | ready, pending)

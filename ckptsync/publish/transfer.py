@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckptsync.errors import ReplicaError
+from ckptsync.publish.entry import Entry
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.wire import delta
 from ckptsync.wire.digests import BLANK
@@ -65,15 +66,24 @@ class Transfer:
             if self.target[number] == self._held[number]:
                 continue
             new = self._snapshot.entries[piece]
-            old = self._base.entries.get(piece) if self._base and self._encoding in ("auto", "delta") else None
             for offset in range(0, len(new.data), self._chunk_bytes):
-                span, changes = slice(offset, offset + self._chunk_bytes), None
-                part = new.data[span]
-                if old and old.digest == self._held[number] and not old.unquantized:
-                    limit = len(part) if self._encoding == "delta" else int(len(part) * DENSE)
-                    changes = delta.find_changes(old.data[span], part, self._needs.offsets[number] + offset, limit)
+                part = new.data[offset : offset + self._chunk_bytes]
+                changes = self._changes(number, new, offset, part) if self._encoding in ("auto", "delta") else None
                 self.covered["delta" if changes else "whole"] += len(part)
                 yield Piece(number, offset, new.unquantized), part, changes
+
+    def _changes(self, number: int, new: Entry, offset: int, part: np.ndarray) -> delta.Changes | None:
+        """None if the publisher lacks what the worker holds, or if too much has changed."""
+        held, origin = self._held[number], self._needs.offsets[number]
+        limit = len(part) if self._encoding == "delta" else int(len(part) * DENSE)
+        if new.changes and new.parent == held:
+            positions, differences = new.changes
+            start, stop = np.searchsorted(positions, [offset, offset + len(part)])
+            return (origin + positions[start:stop], differences[start:stop]) if stop - start <= limit else None
+        old = self._base.entries.get(self._needs.slices[number]) if self._base else None
+        if old is None or old.digest != held or old.unquantized:
+            return None
+        return delta.find_changes(old.data[offset : offset + len(part)], part, origin + offset, limit)
 
     def _chunks(self) -> Iterator[Chunk]:
         """Batches small tensors: compressed one by one, their patches would take twice the bytes."""

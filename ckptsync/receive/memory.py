@@ -1,6 +1,8 @@
 """Large host buffers that do not get the process killed."""
 
+import contextlib
 import logging
+import mmap
 import os
 import re
 import tempfile
@@ -47,7 +49,10 @@ def allocate(nbytes: int, sharers: int = 1) -> np.ndarray:
     """Zeroed bytes: in RAM if `sharers` such buffers fit there, and otherwise in a mapped file."""
     available = available_bytes()
     if nbytes * sharers <= available * HEADROOM:
-        return np.zeros(nbytes, np.uint8)
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)  # shared with no other buffer, so they can be pinned
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(pages, np.uint8)
     folder = os.environ.get("CKPTSYNC_SPILL_DIR") or "/var/tmp"  # /tmp is often RAM itself
     shortage = f"{nbytes * sharers / 2**30:.2f} GiB of weights do not fit in {available / 2**30:.2f} GiB of free RAM"
     try:
@@ -61,3 +66,8 @@ def allocate(nbytes: int, sharers: int = 1) -> np.ndarray:
         ) from error
     log.warning("%s, so they are kept in a file under %s. Syncs will be slower.", shortage, folder)
     return data
+
+
+def in_ram(data: np.ndarray) -> bool:
+    """For a buffer from `allocate`."""
+    return not isinstance(data.base, np.memmap)

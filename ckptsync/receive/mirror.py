@@ -7,7 +7,7 @@ import numpy as np
 
 from ckptsync.errors import ReplicaError
 from ckptsync.quant import quantize_into
-from ckptsync.receive.memory import allocate
+from ckptsync.receive.memory import allocate, in_ram
 from ckptsync.wire.delta import Changes
 from ckptsync.wire.digests import BLANK, combine, digest
 from ckptsync.wire.messages import Piece
@@ -48,6 +48,16 @@ class Mirror:
     @property
     def touched(self) -> list[int]:
         return list(self._incoming)
+
+    @property
+    def staged(self) -> tuple[list[int], list[np.ndarray]]:
+        """The slices that were overwritten, and the positions of each patch."""
+        patches = [step[0] for step in self._undo_log if not isinstance(step, int)]
+        return [index for index in self._incoming if index in self._saved or self.digests[index] == BLANK], patches
+
+    @property
+    def pinnable(self) -> np.ndarray | None:
+        return self.data if in_ram(self.data) else None
 
     def write(self, piece: Piece, payload: np.ndarray) -> None:
         """Pieces may come in any order."""

@@ -58,6 +58,12 @@ class LiveModel(Protocol):
     def reload(self) -> None:
         """Makes the model, in place, what a cold start from the mirror would be."""
 
+    def commit(self) -> None:
+        """As `reload`, but it may build on the version before and on what `review` prepared."""
+
+    def settle(self) -> None:
+        """After a commit or its undo, once the model holds the mirror's version for good."""
+
 
 class Receiver:
     def __init__(self, live: LiveModel, rank: int = 0) -> None:
@@ -171,7 +177,7 @@ class Receiver:
         assert self._baseline is not None
         self._before_write = pointers.survey(self._live.model) | self._baseline
         self._usable = False
-        self._live.reload()
+        self._live.commit()
         cure = "The model's post-load processing must write into the tensors that it has, not make new ones."
         pointers.check(self._before_write, pointers.survey(self._live.model), cure)
         self._usable = True
@@ -190,6 +196,7 @@ class Receiver:
                         pointers.put_back(before, pointers.survey(self._live.model), keep_values=True)
                         pointers.check(before, pointers.survey(self._live.model), "Restart the replica.")
                         self._usable = True
+                        self._live.settle()
             finally:
                 self._reset()
 
@@ -198,3 +205,4 @@ class Receiver:
             self._mirror.accept()
             self._version = version
             self._reset()
+        self._live.settle()

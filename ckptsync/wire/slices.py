@@ -14,6 +14,7 @@ from ckptsync.wire.digests import digest
 
 ALIGNMENT = 16  # every part starts on it, so kernels can move whole words
 
+Bytes = np.ndarray | torch.Tensor  # flat uint8
 Box = tuple[tuple[int, int], ...]  # (start, stop) for each dimension
 Role = Literal[
     "weight",
@@ -38,7 +39,11 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
+def _as_tensor(data: Bytes) -> torch.Tensor:
+    return torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+
+
+class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=True):
     """A box of one checkpoint tensor, in the format that the live model holds.
 
     Its bytes are the values in row-major order and then, for block FP8, their float32 scales, each
@@ -62,47 +67,52 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
             if any(start % side or (stop % side and stop != size) for (start, stop), size, side in edges):
                 raise ValueError(f"{self.box} cuts a block of {self.name}")
 
-    @property
+    @functools.cached_property
     def extent(self) -> tuple[int, ...]:
         return tuple(stop - start for start, stop in self.box)
 
-    @property
+    @functools.cached_property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
-    @property
+    @functools.cached_property
     def scale_box(self) -> Box:
         """Where this slice's scales lie in the whole tensor's grid."""
         assert self.scheme
         return tuple(zip(*(self.scheme.grid(edge) for edge in zip(*self.box, strict=True)), strict=True))
+
+    def part_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self.extent == self.shape else tensor[index(self.box)]
 
     def unquantized(self) -> "Slice":
         """What the `bf16` encoding sends in place of this FP8 slice."""
         assert self.scheme
         return Slice(self.name, self.shape, self.box, self.scheme.rounding)
 
-    def _part_bytes(self) -> tuple[int, int]:
-        scales = math.prod(self.scheme.grid(self.extent)) if self.scheme else 0
-        return math.prod(self.extent) * self.torch_dtype.itemsize, 4 * scales
+    @functools.cached_property
+    def value_bytes(self) -> int:
+        return math.prod(self.extent) * self.torch_dtype.itemsize
 
-    @property
+    @functools.cached_property
+    def _scale_span(self) -> slice:
+        start = _aligned(self.value_bytes)
+        return slice(start, start + (4 * math.prod(self.scheme.grid(self.extent)) if self.scheme else 0))
+
+    @functools.cached_property
     def nbytes(self) -> int:
-        return sum(map(_aligned, self._part_bytes()))
+        return _aligned(self._scale_span.stop)
 
     def allocate(self) -> np.ndarray:
-        data = np.empty(self.nbytes, np.uint8)
-        values, scales = self._part_bytes()
-        data[values : _aligned(values)] = data[_aligned(values) + scales :] = 0
+        data, scales = np.empty(self.nbytes, np.uint8), self._scale_span
+        data[self.value_bytes : scales.start] = data[scales.stop :] = 0
         return data
 
-    def values(self, data: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(data[: self._part_bytes()[0]]).view(self.torch_dtype).view(self.extent)
+    def values(self, data: Bytes) -> torch.Tensor:
+        return _as_tensor(data[: self.value_bytes]).view(self.torch_dtype).view(self.extent)
 
-    def scales(self, data: np.ndarray) -> torch.Tensor:
+    def scales(self, data: Bytes) -> torch.Tensor:
         assert self.scheme
-        values, scales = self._part_bytes()
-        part = data[_aligned(values) : _aligned(values) + scales]
-        return torch.from_numpy(part).view(torch.float32).view(self.scheme.grid(self.extent))
+        return _as_tensor(data[self._scale_span]).view(torch.float32).view(self.scheme.grid(self.extent))
 
 
 class Needs(msgspec.Struct, frozen=True, dict=True):

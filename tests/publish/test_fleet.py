@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ckptsync.engines.module import ModuleEngine
 from ckptsync.publish.fleet import WINDOW, Fleet
+from ckptsync.publish.resident import Residents
 from ckptsync.publish.snapshot import take_snapshot
 from ckptsync.publish.sources import stream
 from ckptsync.publish.update import Report, Update
@@ -40,7 +41,7 @@ class Wire:
     def offer(self, state, encoding="auto"):
         self.serial += 1
         [member] = self.fleet.members.values()
-        snapshot = take_snapshot(stream(state), [member.workers[0].needs], None, False, encoding != "bf16")
+        snapshot = take_snapshot(stream(state), [member.workers[0].needs], None, False, encoding != "bf16", Residents())
         settings = dict(started=0, timeout=10, stall_s=None, waiting={member.name}, min_replicas=None)
         self.fleet.offer(Update(serial=self.serial, version=self.serial, encoding=encoding, **settings), snapshot)
 

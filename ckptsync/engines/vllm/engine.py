@@ -14,7 +14,6 @@ class VllmEngine:
         self._core, self._in_flight = core_of(target), in_flight
         check_engine(self._core.config)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
-        self._paused_here = False
 
     @property
     def serving(self) -> bool:
@@ -26,7 +25,8 @@ class VllmEngine:
 
     def pause(self, recompute: bool) -> None:
         was_paused = self._core.call("is_scheduler_paused")
-        self._paused_here = not (was_paused and self.serving)  # one that serves nothing was paused by `halt`
+        if not was_paused:  # noted on the client, because a halted engine may be repaired after attaching again
+            self._core.client.ckptsync_paused = True
         mode = self._in_flight if self._in_flight in ("wait", "abort") and not was_paused else "keep"
         self._pause(mode, clear_cache=recompute or self._in_flight != "keep")
 
@@ -38,7 +38,7 @@ class VllmEngine:
     def resume(self, version: Version | None) -> None:
         self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
         internals.mark_serving(self._core.client, True)
-        if self._paused_here:
+        if vars(self._core.client).pop("ckptsync_paused", False):
             self._core.call("resume_scheduler")
 
     def halt(self) -> None:

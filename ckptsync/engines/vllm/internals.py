@@ -1,6 +1,9 @@
 """Every place where ckptsync adds to vLLM's classes or steps around its checks. All of it is for vLLM 0.35."""
 
+import contextlib
 import functools
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -71,6 +74,17 @@ def is_serving(core_or_client: Any, config: Any) -> bool:
 
 def mark_serving(core_or_client: Any, serving: bool) -> None:
     core_or_client.ckptsync_serving = serving
+
+
+@contextlib.contextmanager
+def quiet_loaders() -> Iterator[None]:
+    """Tracing BF16 names into FP8 parameters loads nothing, yet vLLM warns of each one's dtype."""
+    logger = logging.getLogger("vllm.model_executor.models.utils")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def waive_load_record(model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
 
 from ckptsync.checkpoint.files import read_headers, read_tensors
+from ckptsync.device.upload import Uploader
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder
 from ckptsync.engines.vllm.formats import live_schemes
@@ -46,7 +47,8 @@ class LiveVllm:
         self.mirror = Mirror(placement.needs, config.parallel_config.local_world_size)
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
         data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
-        self._copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
+        copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
+        self._uploader = Uploader(copies, self.mirror.pinnable)
         self._untraced = [(piece.name, piece.values(data[piece])) for piece in placement.untraced]
         self._kv_values = {
             (c.module, c.tensor): (c.piece.name, c.part(data[c.piece]))
@@ -80,7 +82,7 @@ class LiveVllm:
         kv_names = {name for name, _ in self._kv_values.values()}
         tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names)
         encoder = Encoder([mirror.needs], allocate=lambda piece: mirror.bytes_of(numbers[piece]))
-        entries = encoder.encode(Stream(tensors), partial=dummy)
+        entries, _ = encoder.encode(Stream(tensors), partial=dummy)
         for piece, number in numbers.items():
             if piece in entries:
                 mirror.digests[number] = entries[piece].digest
@@ -92,6 +94,12 @@ class LiveVllm:
         changed = {self.mirror.needs.slices[number].name for number in self.mirror.touched}
         return self._kv_scales.review(self._kv_values, changed)
 
+    def commit(self) -> None:
+        self.reload()
+
+    def settle(self) -> None:
+        pass
+
     def start(self) -> None:
         self._kv_scales.bring_back_deleted()
         start_reload(self.model)
@@ -99,8 +107,7 @@ class LiveVllm:
     @torch.no_grad()
     def write(self) -> None:
         self._kv_scales.reset()
-        for live, mirrored in self._copies:
-            live.copy_(mirrored)
+        self._uploader.upload()
         if self._untraced:
             cast(Any, self.model).load_weights((name, values.clone()) for name, values in self._untraced)
 

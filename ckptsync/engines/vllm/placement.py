@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import plan_loads
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
-from ckptsync.engines.vllm import alignment
+from ckptsync.engines.vllm import alignment, internals
 from ckptsync.engines.vllm.kv_scales import is_kv_scale, scale_names_to_try
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
@@ -36,6 +36,7 @@ class Placement(NamedTuple):
     untraced: list[Slice]  # their loaders compute with them, so they go through `load_weights` whole
 
 
+@internals.quiet_loaders()
 def _trace(model: nn.Module, headers: Headers) -> Any:
     return plan_loads(model, [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in headers.items()])
 

@@ -6,7 +6,7 @@ from typing import Any
 from ckptsync.checkpoint.files import read_headers, read_json, shapes_of
 from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
 from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
 
 NAME = "ckptsync"  # of the plugins, the weight-transfer backend and the load format
@@ -22,6 +22,10 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
     if args.get("load_format", "auto") in ("auto", "hf", "safetensors"):
         args["load_format"] = NAME
     args = {"model": model, "weight_transfer_config": {"backend": NAME}} | args
+    if args.get("quantization") not in (None, "fp8"):
+        raise UnsupportedError(
+            f"ckptsync does not support quantization {args['quantization']!r} yet. Leave it out to get block FP8."
+        )
     overrides = args.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
         raise InputError("hf_overrides must be a dict here, so that a quantization_config can be added to it.")
