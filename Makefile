@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Without cached bytecode, vLLM takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long lint bench constraints
+.PHONY: install demo test test-long test-gpu lint bench constraints
 
 install: $(INSTALLED)
 
@@ -25,6 +25,11 @@ test: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m long $(ARGS)
+
+test-gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs an NVIDIA GPU that torch can see.")'
+	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

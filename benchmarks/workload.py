@@ -15,20 +15,22 @@ class Trainer:
         kv, wide = hidden // 4, 3 * hidden
         sizes = dict(q=(hidden, hidden), k=(kv, hidden), v=(kv, hidden), o=(hidden, hidden))
         sizes |= dict(gate=(wide, hidden), up=(wide, hidden), down=(hidden, wide))
-        shapes = {f"{layer}_{name}.weight": shape for layer in range(layers) for name, shape in sizes.items()}
-        self.generators = {name: torch.Generator(device).manual_seed(zlib.crc32(name.encode())) for name in shapes}
-        self.master = {name: 0.02 * self._noise(name, shape) for name, shape in shapes.items()}
-
-    def _noise(self, name, shape):
-        generator = self.generators[name]
-        return torch.randn(shape, generator=generator, device=generator.device)
+        self.shapes = {f"{layer}_{name}.weight": shape for layer in range(layers) for name, shape in sizes.items()}
+        self.device, self.steps = device, []
 
     def step(self, size=STEP):
-        for name, weight in self.master.items():
-            weight += size * self._noise(name, weight.shape)
+        self.steps.append(size)
 
     def version(self):
-        return {name: weight.bfloat16() for name, weight in self.master.items()}
+        """The masters rounded to BF16. Each is replayed from its seed, so that no memory is spent on them."""
+        weights = {}
+        for name, shape in self.shapes.items():
+            generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+            master = torch.zeros(shape, device=self.device)
+            for size in (0.02, *self.steps):
+                master += size * torch.randn(shape, generator=generator, device=self.device)
+            weights[name] = master.bfloat16()
+        return weights
 
 
 def served_module(weights):

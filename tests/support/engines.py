@@ -37,14 +37,17 @@ class Setup:
     relayout: bool = False
     fp8_kv: bool = False
     dtype: str = "bfloat16"
+    graphs: bool = False
 
     def __str__(self):
-        marks = {f"tp{self.tp}": self.tp > 1, "relayout": self.relayout, "fp8kv": self.fp8_kv}
+        marks = {f"tp{self.tp}": self.tp > 1, "relayout": self.relayout, "fp8kv": self.fp8_kv, "graphs": self.graphs}
         return "-".join([self.kind, *(mark for mark, on in marks.items() if on), *{self.dtype} - {"bfloat16"}])
 
     @property
     def args(self):
         args = ENGINE | dict(tensor_parallel_size=self.tp, kv_cache_dtype="fp8" if self.fp8_kv else "auto")
+        if self.graphs:  # without torch.compile, whose tuning may differ from one start to the next
+            args |= dict(compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"), gpu_memory_utilization=0.3)
         return args | ({"worker_cls": "tests.support.relayout.RelayoutWorker"} if self.relayout else {})
 
 
@@ -68,7 +71,7 @@ def observe(llm):
 
 def assert_same(live, cold):
     for live_rank, cold_rank in zip(live.contents, cold.contents, strict=True):
-        assert live_rank == cold_rank
+        assert live_rank == cold_rank, sorted(live_rank.items() ^ cold_rank.items())[:10]
     assert live.logprobs == cold.logprobs
 
 
@@ -82,7 +85,8 @@ def use_fork_server():
 def running(**args):
     from vllm import LLM
 
-    use_fork_server()
+    if os.environ["CKPTSYNC_CPU"] == "1":
+        use_fork_server()
     llm = LLM(**args)
     try:
         yield llm
@@ -115,7 +119,9 @@ class Zoo:
 
     def _fp8(self, setup, version):
         folder = self.root / f"{setup}-{version}-fp8"
-        quantize_checkpoint(self.bf16(setup, version), folder, scale="ue8m0" if setup.relayout else "float")
+        # A GPU's kernels differ in the scales that they want, but all take UE8M0 from a checkpoint that has it.
+        scale = "ue8m0" if setup.relayout or setup.graphs else "float"
+        quantize_checkpoint(self.bf16(setup, version), folder, scale=scale)
         return folder
 
     def _cold(self, setup, version):

@@ -31,6 +31,11 @@ class Witness:
     def addresses(self):
         return {name: value.data_ptr() for name, value in _items(self.get_model()) if torch.is_tensor(value)}
 
+    def graphs_captured(self):
+        from vllm.compilation.counter import compilation_counter
+
+        return compilation_counter.num_cudagraph_captured
+
     def damage_kv_scales(self, how):
         for layer in (module for module in self.get_model().modules() if hasattr(module, "_k_scale")):
             for name in [name for name, _ in _items(layer) if name.count(".") == 1 and "_scale" in name]:

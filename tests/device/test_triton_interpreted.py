@@ -1,0 +1,29 @@
+"""Every kernel, and the whole GPU publisher and receiver around them, under TRITON_INTERPRET=1.
+
+This leaves unproven:
+
+- The hardware's float32 to e4m3 cast. The interpreter's rounds differently, so here the plain quantizer uses the
+  integer method, as the diffing one does everywhere. test_triton_compiled.py shows which instruction a GPU gets,
+  and `check_device` compares that with the reference on each GPU before its first use.
+- That the compiler keeps the meaning of the kernels.
+- Streams, events, pinned memory and CUDA graphs: on the CPU, work is done as soon as it is queued.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.support import interpreter
+from tests.support.device_checks import CHECKS
+
+
+@pytest.fixture(scope="module")
+def child():
+    with ProcessPoolExecutor(1, multiprocessing.context.SpawnContext(), interpreter.start) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("label", CHECKS)
+def test_triton_interpreted(child, label):
+    child.submit(interpreter.run, label).result()

@@ -1,0 +1,313 @@
+"""Checks of the GPU path, for any device that runs Triton: tests/gpu gives them "cuda", tests/device "cpu".
+
+Each is a function of the device, listed in CHECKS with the arguments to try.
+"""
+
+import contextlib
+import itertools
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ckptsync
+from ckptsync.device import changes, scatter
+from ckptsync.device.upload import Uploader
+from ckptsync.publish import resident
+from ckptsync.quant import gpu, quantize_named, reference
+from ckptsync.quant.scheme import FP8, Scheme
+from tests.support.modules import Served, assert_holds, nudged, weights
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SCALES = ["float", "ue8m0"]
+CHECKS = {}
+
+
+def check(*axes):
+    def register(function):
+        for args in itertools.product(*axes):
+            label = "-".join([function.__name__, *(str(arg).removeprefix("torch.") for arg in args)])
+            CHECKS[label.replace(" ", "")] = lambda device, args=args: function(device, *args)
+        return function
+
+    return register
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def raw(tensor):
+    return tensor.cpu().contiguous().view(torch.uint8)
+
+
+@contextlib.contextmanager
+def counting(module, name):
+    """Counts calls and lets them through, to show which path ran."""
+    with mock.patch.object(module, name, wraps=getattr(module, name)) as spy:
+        yield spy
+
+
+def assert_matches_reference(weight, scheme):
+    """Both kernels: the plain one through the dispatcher, and the one that diffs."""
+    expected_values, expected_scales = reference.quantize(weight.cpu(), scheme)
+    gpu.check_device(weight.device)
+    with counting(gpu, "launch") as launches:
+        values, scales = quantize_named("weight", weight, scheme)
+    assert launches.call_count == 1
+    assert torch.equal(scales.cpu(), expected_scales)
+    assert torch.equal(raw(values), raw(expected_values))
+
+    before = raw(expected_values).flatten().clone()
+    spoiled = torch.randperm(len(before), generator=torch.Generator().manual_seed(0))[: 1 + len(before) // 50]
+    before[spoiled] ^= torch.tensor([1, 128, 77], dtype=torch.uint8)[spoiled % 3]
+    values.view(torch.uint8).view(-1).copy_(before)
+    bitmap = torch.full((gpu.bitmap_words(weight.shape, scheme),), -1, dtype=torch.int16, device=weight.device)
+    gpu.launch(weight, scheme, values, scales.zero_(), bitmap)
+    assert torch.equal(scales.cpu(), expected_scales)
+    assert torch.equal(raw(values), raw(expected_values))
+    half = len(bitmap) // 2
+    found = [gpu.changed_positions(bitmap[a:b], a, weight.shape, scheme) for a, b in ((0, half), (half, None))]
+    assert torch.equal(torch.cat(found).cpu().sort().values, spoiled.sort().values)
+
+
+@check(DTYPES, SCALES, ["bfloat16", "float16"])
+def quantizes_each_dtype_with_ragged_edges(device, dtype, scale, rounding):
+    assert_matches_reference(randn(200, 301).to(device, dtype), Scheme((128, 128), scale, rounding))
+
+
+@check([(128, 128), (64, 64), (1, 128), (128, 1), (48, 100), (3, 5), (128, 256)])
+def quantizes_any_block(device, block):
+    assert_matches_reference(randn(2 * block[0] + 1, 2 * block[1]).to(device, torch.bfloat16), Scheme(block))
+
+
+@check(["transposed", "columns", "steps", "broadcast", "experts", "transposed experts", "nested"])
+def quantizes_strided_and_stacked_input(device, layout):
+    stack = randn(4, 144, 272).to(device, torch.bfloat16)
+    views = {
+        "transposed": stack[0].T,
+        "columns": stack[1, 3:, 5:-2],
+        "steps": stack[2, ::2, ::3],
+        "broadcast": stack[3, :1].expand(130, -1),
+        "experts": stack[::2, :, :128],
+        "transposed experts": stack.mT,
+        "nested": stack.view(2, 2, 144, 272).transpose(0, 1),
+    }
+    assert_matches_reference(views[layout], Scheme())
+
+
+@check(SCALES, [2.0**-20, 2.0**-14, 1.0, 2.0**127])
+def quantizes_every_bf16_value(device, scale, binade):
+    values = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16).view(-1, 64, 128)
+    blocks = []
+    for mantissa in (1.0, 1.3, 1.75, 1.9921875):  # 1.75 makes the scale a power of two, and so makes ties
+        peak = torch.tensor(mantissa * binade).bfloat16()
+        blocks += [torch.cat([torch.where(part.abs() <= peak, part, 0), peak.expand(64, 128)]) for part in values]
+    assert_matches_reference(torch.cat(blocks).to(device), Scheme(scale=scale))
+
+
+@check()
+def rounds_float32_ties_to_the_even_bf16(device):
+    ties = ((torch.arange(0x3C00, 0x3E00, dtype=torch.int32) << 16) | 0x8000).view(torch.float32)
+    assert_matches_reference(torch.cat([ties, -ties]).view(64, 16).to(device), Scheme((1, 16)))
+
+
+@check(DTYPES, [torch.nan, -torch.nan, -torch.inf])
+def refuses_values_that_are_not_finite(device, dtype, value):
+    weight = torch.ones(130, 130, dtype=dtype, device=device)
+    weight[129, 7] = value
+    with pytest.raises(ckptsync.SyncError, match=r"1 (NaN|infinite) value \(first at \[129, 7\]\)"):
+        ckptsync.quantize(weight, scale="ue8m0")
+
+
+@check()
+def serves_blocks_too_large_for_a_program(device):
+    weight, scheme = randn(300, 600), Scheme((256, 256))
+    for result, expected in zip(
+        quantize_named("w", weight.to(device), scheme), reference.quantize(weight, scheme), strict=True
+    ):
+        assert torch.equal(raw(result), raw(expected))
+
+
+@check()
+def notices_a_device_that_quantizes_differently(device):
+    def wrong(weight, scheme, real=reference.quantize):
+        return real(weight * 1.01, scheme)
+
+    with mock.patch.object(reference, "quantize", wrong), pytest.raises(ckptsync.SyncError, match="exactly"):
+        gpu.check_device.__wrapped__(torch.device(device))
+
+
+@check([False, True])
+def reaches_past_two_to_the_31_elements(device, diff):
+    """Only the last two blocks run, so that an interpreter can do it and few pages are ever touched."""
+    shape, scheme = ((1 << 18) + 128, 1 << 13), Scheme()
+    weight, values = (torch.empty(shape, dtype=dtype, device=device) for dtype in (torch.bfloat16, FP8))
+    scales = torch.zeros(scheme.grid(shape), device=device)
+    corner = randn(128, 256).bfloat16()
+    weight[-128:, -256:] = corner
+    values.view(torch.uint8)[-128:, -256:] = 0x7F  # a code that quantizing never gives
+    bitmap = torch.empty(gpu.bitmap_words(shape, scheme), dtype=torch.int16, device=device) if diff else None
+    gpu.launch(weight, scheme, values, scales, bitmap, blocks=range(scales.numel() - 2, scales.numel()))
+
+    expected_values, expected_scales = reference.quantize(corner, scheme)
+    assert torch.equal(raw(values[-128:, -256:]), raw(expected_values))
+    assert torch.equal(scales[-1:, -2:].cpu(), expected_scales)
+    if diff:
+        positions = gpu.changed_positions(bitmap[-2048:], len(bitmap) - 2048, shape, scheme)
+        assert (len(positions), positions.max().item()) == (128 * 256, weight.numel() - 1)
+        assert positions.min() > 1 << 31
+
+
+@check([1, 16, 4096, 10_001])
+def finds_changed_bytes(device, size):
+    new = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    old = torch.where((torch.arange(size) % 97 == 0) | (torch.arange(size) % 160 == 15), ~new, new)
+    previous = torch.cat([old, torch.full((32,), 9, dtype=torch.uint8)]).to(device)
+    bitmap = torch.full((changes.bitmap_words(size) + 2,), -1, dtype=torch.int16, device=device)
+    changes.diff(new.to(device), previous[:size], bitmap[:-2])
+    assert torch.equal(changes.set_bits(bitmap[:-2], 0).cpu(), (old != new).nonzero()[:, 0])
+    assert previous.tolist() == [*new.tolist(), *[9] * 32]
+    assert bitmap[-2:].tolist() == [-1, -1]
+
+
+@check([0, 1, 1024, 2500])
+def scatters_into_many_tensors_in_one_launch(device, count):
+    rng, size = np.random.default_rng(count), 100
+    tensors = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(40)]
+    everywhere = np.concatenate([tensor.data_ptr() + np.arange(size) for tensor in tensors])
+    chosen = rng.permutation(len(everywhere))[: scatter.padded(count)]  # the padding points at real bytes too
+    values = rng.integers(1, 256, len(chosen), dtype=np.uint8)
+    scatter.scatter(torch.from_numpy(everywhere[chosen]).to(device), torch.from_numpy(values).to(device), count)
+    expected = np.zeros(len(everywhere), np.uint8)
+    expected[chosen[:count]] = values[:count]
+    assert np.array_equal(torch.cat(tensors).cpu().numpy(), expected)
+
+
+@check()
+def uploads_through_two_small_buffers_into_strided_tensors(device):
+    sources = [randn(50, 300), randn(3, 40, 9).bfloat16(), randn(5000), randn(), randn(70, 33).to(FP8)]
+    lives = [torch.zeros(s.shape[::-1], dtype=s.dtype, device=device).permute([*range(s.dim())][::-1]) for s in sources]
+    with mock.patch.dict(os.environ, CKPTSYNC_DEVICE_BYTES="4096"):
+        Uploader(list(zip(lives, sources, strict=True)), pinnable=None).upload()
+    for live, source in zip(lives, sources, strict=True):
+        assert torch.equal(live.cpu().float(), source.float())
+
+
+def on(device, state):
+    return {name: tensor.to(device) for name, tensor in state.items()}
+
+
+@contextlib.contextmanager
+def synced(module, encoding="auto", **environment):
+    with mock.patch.dict(os.environ, environment), ckptsync.Publisher("tcp://127.0.0.1:0", encoding=encoding) as pub:
+        with ckptsync.attach(module, pub.address):
+            yield pub
+
+
+@check(["auto", "bf16", "fp8", "delta"], ["room on the device", "no room"])
+def syncs_like_a_cold_start(device, encoding, room):
+    module, a, b = Served().to(device), weights(1), weights(2)
+    limit = str(1 << 30 if room == "room on the device" else 0)
+    with synced(module, encoding, CKPTSYNC_PUBLISHER_DEVICE_BYTES=limit) as publisher:
+        for state in (a, nudged(a), nudged(a), b, nudged(b), a):
+            publisher.publish(on(device, state))
+            assert_holds(module, state)
+        if encoding != "bf16" and device == "cuda":
+            places = {(r.data.is_cuda, r.data.is_pinned()) for r in publisher._residents._residents.values()}
+            assert places == {(True, False) if int(limit) else (False, True)}
+
+
+@check()
+def a_small_step_is_diffed_on_the_device_and_written_in_one_launch(device):
+    from ckptsync.engines import patcher
+    from ckptsync.wire import delta
+
+    module, before = Served().to(device), weights(1)
+    after = nudged(before) | {"gain": before["gain"].index_fill(0, torch.tensor(3), 5.0)}
+    after["up.weight"][5, 5] = 0.5  # moves a scale too
+    with synced(module, "delta") as publisher, mock.patch.object(resident, "WINDOW_WORDS", 5000):
+        publisher.publish(on(device, before))
+        with mock.patch.object(resident, "DENSE", 1), counting(patcher, "scatter") as launches:
+            with counting(delta, "find_changes") as host_diffs:
+                publisher.publish(on(device, after))
+    assert_holds(module, after)
+    assert [len(call.args[0]) for call in host_diffs.call_args_list] == [32]  # the router's bias, which is a buffer
+    assert [call.args[2] > 1000 for call in launches.call_args_list] == [True]
+
+
+@check()
+def a_patch_past_the_memory_bound_is_written_by_copies(device):
+    from ckptsync.engines import patcher
+
+    module, state = Served().to(device), weights(1)
+    with synced(module, CKPTSYNC_DEVICE_BYTES="8192") as publisher:
+        publisher.publish(on(device, state))
+        with counting(patcher, "scatter") as launches:
+            assert publisher.publish(on(device, nudged(state))).encoding == "delta"
+    assert_holds(module, nudged(state))
+    assert [call.args[2] for call in launches.call_args_list] == [0]
+
+
+@check()
+def a_tensor_changed_behind_the_replicas_back_is_written_whole(device):
+    module, state = Served().to(device), weights(1)
+    with synced(module) as publisher:
+        publisher.publish(on(device, state))
+        module.up.weight.data.view(torch.uint8)[7, 7] ^= 1
+        module.router_bias += 1
+        publisher.publish(on(device, nudged(state) | {"router_bias": state["router_bias"]}))
+    assert_holds(module, nudged(state) | {"router_bias": state["router_bias"]})
+
+
+@check(["up.weight", "gain"], ["mapping", "iterator"])
+def a_refused_version_does_not_spoil_the_next_delta(device, name, kind):
+    module, state = Served().to(device), weights(1)
+    bad = on(device, weights(2) | {name: torch.full_like(state[name], torch.nan)})
+    with synced(module) as publisher:
+        publisher.publish(on(device, state))
+        with pytest.raises(ckptsync.SyncError, match=f"{name} has .*NaN.* still serve 1"):
+            publisher.publish(bad if kind == "mapping" else iter(bad.items()))
+        with pytest.raises(ckptsync.SyncError, match=r"missing .*down.weight"):
+            publisher.publish(on(device, {"up.weight": weights(3)["up.weight"]}))
+        assert publisher.publish(on(device, nudged(state))).encoding == "delta"
+    assert_holds(module, nudged(state))
+
+
+@check()
+def without_waiting_the_weights_may_change_at_once(device):
+    module, state = Served().to(device), on(device, weights(1))
+    with synced(module) as publisher:
+        for step in range(4):
+            state["up.weight"][step] += 1e-3
+            expected = {name: tensor.clone() for name, tensor in state.items()}
+            pending = publisher.publish(state if step % 2 else iter(state.items()), wait=False)
+        state["up.weight"].fill_(torch.nan)
+        pending.result()
+    assert_holds(module, expected)
+
+
+@check()
+def tied_weights_must_agree(device):
+    module = nn.ModuleDict({"embed": nn.Embedding(10, 4), "head": nn.Linear(4, 10, bias=False)}).to(device)
+    module.head.weight, table = module.embed.weight, randn(10, 4).to(device)
+    with synced(module) as publisher:
+        publisher.publish({"embed.weight": table, "head.weight": table.clone()})
+        with pytest.raises(ckptsync.SyncError, match="ties the two"):
+            publisher.publish({"embed.weight": table + 1, "head.weight": table})
+    assert torch.equal(module.head.weight, table)
+
+
+@check()
+def the_benchmark_runs(device):
+    from benchmarks.gpu import measure_quantization, measure_sync
+
+    with torch.compiler.set_stance("force_eager"):
+        result = measure_quantization(torch.device(device), (256, 256), rounds=1)
+    result |= measure_sync(torch.device(device), layers=1, hidden=128, rounds=1)
+    assert result["share of a device copy"] > 0
+    assert result["times smaller than BF16"] > 100
+    assert 0 < result["patch written ms"] < result["pause ms"]
