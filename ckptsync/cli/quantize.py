@@ -30,3 +30,5 @@ def quantize(
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     say(f"wrote {dst}: {scheme.block[0]}x{scheme.block[1]} blocks, {scheme.scale} scales")
+    if scheme.block != (128, 128):
+        say("on a GPU, vLLM takes other blocks than 128x128 only if they are square, with --linear-backend triton")

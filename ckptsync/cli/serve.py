@@ -61,7 +61,7 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--hf-overrides", type=_json_object)
     parser.add_argument("--trust-remote-code", action="store_const", const=True)
-    for flag in ("--load-format", "--revision", "--download-dir"):
+    for flag in ("--load-format", "--revision", "--download-dir", "--linear-backend"):
         parser.add_argument(flag)
     # vLLM takes underscores for dashes.
     flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]

@@ -9,7 +9,7 @@ from ckptsync.quant.scheme import as_block
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-BLOCK_HELP = "Block size, such as 128 or 64x128. Default: the largest, up to 128, that fits the model."
+BLOCK_HELP = "Block size, such as 128 or 64. Default: the largest, up to 128, that fits the model."
 
 
 def say(text: str) -> None:

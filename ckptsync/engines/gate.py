@@ -1,5 +1,6 @@
 """Keeps a plain module's forward passes and its commits apart."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -20,38 +21,52 @@ def _entries(module: nn.Module) -> Iterator[nn.Module]:
             yield from _entries(child)
 
 
+class _GatedForward:
+    """Stands in for `forward`. A pair of hooks would miss the end of a pass that Ctrl-C cuts short."""
+
+    def __init__(self, gate: "Gate", module: nn.Module) -> None:
+        self.own = vars(module).get("forward")  # another library's stand-in, if any
+        self.inner = self.own or functools.partial(type(module).forward, module)
+        self.gate, self.__wrapped__ = gate, module.forward  # for those who inspect its signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.gate.enter()
+        try:
+            return self.inner(*args, **kwargs)
+        finally:
+            self.gate.leave()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or pickle of the module is not attached, and runs its own forward."""
+        return functools.partial, (self.inner,)
+
+
 class Gate:
     """Any number of forward passes, or one commit. A waiting commit goes before new passes."""
 
     def __init__(self, module: nn.Module) -> None:
         self._turn = threading.Condition()
         self._depths: dict[int, int] = {}  # of the threads that are inside a forward pass
-        self._shut = self._halted = False
+        self._shut = self.halted = False
+        self._entries = list(dict.fromkeys(_entries(module)))
+        for entry in self._entries:
+            if isinstance(left := vars(entry).get("forward"), _GatedForward) and left.gate.halted:
+                self.halted = True
+                left.gate._unwrap(entry)
+            vars(entry)["forward"] = _GatedForward(self, entry)
 
-        # Functions rather than methods, which copy.deepcopy(module) would try to copy with their locks.
-        def enter(*_: Any) -> None:
-            self._enter()
-
-        def leave(*_: Any) -> None:
-            self._leave()
-
-        self._hooks = []
-        for entry in _entries(module):
-            self._hooks.append(entry.register_forward_pre_hook(enter, prepend=True))
-            self._hooks.append(entry.register_forward_hook(leave, always_call=True))
-
-    def _enter(self) -> None:
+    def enter(self) -> None:
         thread = threading.get_ident()
         with self._turn:
             if thread not in self._depths:
                 self._turn.wait_for(lambda: not self._shut)
-            if self._halted:
+            if self.halted:
                 raise ReplicaError("A sync failed and could not be undone, so the weights are mixed. Publish again.")
             self._depths[thread] = self._depths.get(thread, 0) + 1
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         with self._turn:
-            if (depth := self._depths.pop(threading.get_ident(), 0)) > 1:
+            if (depth := self._depths.pop(threading.get_ident())) > 1:
                 self._depths[threading.get_ident()] = depth - 1
             self._turn.notify_all()
 
@@ -66,9 +81,16 @@ class Gate:
 
     def open(self, halted: bool = False) -> None:
         with self._turn:
-            self._shut, self._halted = False, halted
+            self._shut, self.halted = False, halted
             self._turn.notify_all()
 
     def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        """A halted gate stays, and passes that state on to the module's next one."""
+        for entry in self._entries if not self.halted else ():
+            self._unwrap(entry)
+
+    def _unwrap(self, entry: nn.Module) -> None:
+        if isinstance(forward := vars(entry).get("forward"), _GatedForward) and forward.gate is self:
+            del vars(entry)["forward"]
+            if forward.own:
+                vars(entry)["forward"] = forward.own

@@ -13,6 +13,7 @@ from ckptsync.errors import InputError
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.receiver import Receiver, Step, Vote
+from ckptsync.wire.digests import BLANK
 from ckptsync.wire.messages import Version
 from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
 
@@ -144,9 +145,12 @@ class LiveModule:
 
 class ModuleEngine:
     def __init__(self, module: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
-        self._receiver = Receiver(LiveModule(module, block, scale))
-        self._receiver.hold_pointers()
+        live = LiveModule(module, block, scale)
         self._gate = Gate(module)
+        if self._gate.halted:  # what the module holds is no version at all
+            live.mirror.digests = [BLANK] * len(live.mirror.digests)
+        self._receiver = Receiver(live)
+        self._receiver.hold_pointers()
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
         return [self._receiver.step(step, *args)]

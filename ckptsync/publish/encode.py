@@ -92,6 +92,8 @@ class Encoder:
                 continue
             if (weight := name.removesuffix(SCALE_SUFFIX)) in needs.names:
                 raise _held_unquantized(weight)
+            if any(name in other.names for other in self._layouts):
+                raise InputError(f"Only some replicas have {given}. Stop those that serve a different model.")
             hint = f" The nearest name is {near}." if (near := nearest(given, needs.names)) else ""
             raise InputError(f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out.")
 

@@ -83,6 +83,7 @@ class Member:
     attempt: Attempt | None = None
     serves: int | None = None  # serials of updates
     refused: int | None = None
+    may_retry: bool = False  # it serves nothing, so it gets one more try at a version that others serve
 
     @property
     def complete(self) -> bool:
@@ -139,6 +140,7 @@ class Fleet:
             case Failed(reason=reason, stopped=stopped):
                 if stopped:
                     member.version = member.serves = None
+                    member.may_retry = member.refused != attempt.offer.update.serial
                 state = "It serves nothing until a sync succeeds." if stopped else member.still
                 self._refuse(member, attempt.offer.update, f"{printable(reason).rstrip('.')}. {state}")
                 self._advance(member)
@@ -183,8 +185,10 @@ class Fleet:
         offer = self.head
         if offer is None or member.attempt or not member.complete:
             return
-        if offer.update.serial in (member.serves, member.refused):
+        retry = member.may_retry and offer is self._served
+        if offer.update.serial == member.serves or (offer.update.serial == member.refused and not retry):
             return
+        member.may_retry = False
         try:
             feeds = {w.peer: Feed(w, self._transfer(offer, member, w)) for w in member.workers.values()}
         except SyncError as error:
@@ -238,14 +242,12 @@ class Fleet:
             if earlier.serial <= update.serial:
                 earlier.record(member.name)
         self._stand(attempt.offer)
-        self._advance(member)
 
     def _stand(self, offer: Offer) -> None:
         """Once any replica serves a version, all others are brought to it."""
         if self._served is None or self._served.update.serial < offer.update.serial:
             self._served = offer
-        if self.head is None or self.head.update.serial < offer.update.serial:
-            self._put_on_offer(offer)
+        self._put_on_offer(self.head if self.head and self.head.update.serial > offer.update.serial else offer)
 
     def _put_on_offer(self, offer: Offer | None) -> None:
         self.head = offer

@@ -70,9 +70,8 @@ class Hub:
                 if time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
                     checked = time.monotonic()
                     self._find_lost_peers()
-                while self._inbox and self._inbox[0].snapshot.is_on_host():
-                    self._fleet.offer(*self._inbox[0])
-                    self._inbox.popleft()
+                while self._inbox and self._inbox[0].snapshot.is_settled():
+                    self._offer_next()
                 self._announce()
         except Exception as error:
             log.exception("The publisher failed")
@@ -84,6 +83,16 @@ class Hub:
             self._listener.close()
             for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
                 _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
+
+    def _offer_next(self) -> None:
+        update, snapshot = self._inbox[0]
+        if (failure := snapshot.failure()) is None:
+            self._fleet.offer(update, snapshot)
+        self._inbox.popleft()
+        if failure:
+            self._announce()
+            message = f"Version {update.version!r} was not sent, because reading it from the GPU failed: "
+            _resolve(update, ReplicaError(f"{message}{describe(failure)}"))
 
     def _dispatch(self, peer: Peer, frames: Frames) -> None:
         if not frames:

@@ -85,9 +85,11 @@ class Publisher:
         started, needed = time.monotonic(), 1 if min_replicas is None else min_replicas
         _check_limits(needed, timeout)
         tensors = stream(source)
-        if wait:
+        if wait or (partial and self._open):
             self._refuse_deadlock()
         with self._one_at_a_time:
+            if partial:  # it must not build on a version that may yet be refused
+                futures.wait(list(self._open))
             roster = self._roster(needed, timeout)  # the replicas decide the format, so one must be there first
             previous = self._hub.head
             version = _label(version, previous, roster)

@@ -10,7 +10,7 @@ from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entries
 from ckptsync.publish.resident import Residents
 from ckptsync.publish.sources import Stream
-from ckptsync.wire.slices import Needs
+from ckptsync.wire.slices import Needs, Slice
 
 
 @dataclass(eq=False)
@@ -18,9 +18,15 @@ class Snapshot:
     layouts: dict[bytes, Needs]  # the workers that it was checked against and encoded for, by `Needs.key`
     ready: Entries
     pending: Future[Entries] | None  # still on their way from a GPU
+    # The digests of weights that this publisher has never been given, as the first replica had them. Replicas that
+    # hold others would serve different weights under the same label.
+    assumed: dict[Slice, bytes]
 
-    def is_on_host(self) -> bool:
+    def is_settled(self) -> bool:
         return self.pending is None or self.pending.done()
+
+    def failure(self) -> BaseException | None:
+        return self.pending.exception() if self.pending else None
 
     @cached_property
     def entries(self) -> Entries:
@@ -44,6 +50,9 @@ def take_snapshot(
             "update builds on. Publish the whole model once."
         )
     ready, pending = Encoder(layouts.values(), quantize, residents=residents).encode(source, partial)
-    before = previous.entries if previous else {}
+    if previous is None:
+        return Snapshot(layouts, ready, pending, {})
+    before = previous.entries if partial else previous.ready  # kv scales never wait on a GPU
     slices = (piece for needs in layouts.values() for piece in needs.slices if partial or piece.role == "kv_scale")
-    return Snapshot(layouts, {piece: before[piece] for piece in slices if piece in before} | ready, pending)
+    kept = {piece: before[piece] for piece in slices if piece in before}
+    return Snapshot(layouts, kept | ready, pending, dict(previous.assumed) if partial else {})

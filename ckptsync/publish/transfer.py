@@ -1,5 +1,6 @@
 """The chunks that bring one worker from what it holds to a snapshot."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,9 +14,10 @@ from ckptsync.publish.snapshot import Snapshot
 from ckptsync.wire import delta
 from ckptsync.wire.digests import BLANK
 from ckptsync.wire.messages import Frames, Message, Patch, Piece, Pieces
-from ckptsync.wire.slices import Needs
+from ckptsync.wire.slices import Needs, Slice
 
 Encoding = Literal["auto", "delta", "fp8", "bf16"]
+Part = tuple[Piece, np.ndarray, delta.Changes | None]
 
 CHUNK_BYTES = 8 << 20
 PATCH_REACH = 32  # a patch spans at most this many chunks of weights, so that sending overlaps diffing
@@ -43,14 +45,15 @@ class Transfer:
         self._encoding, self._chunk_bytes = encoding, chunk_bytes
         entries = [snapshot.entries.get(piece) for piece in needs.slices]
         self.target = [entry.digest if entry else old for entry, old in zip(entries, held, strict=True)]
-        if BLANK in self.target:
-            name = needs.slices[self.target.index(BLANK)].name
-            raise ReplicaError(f"It holds no real {name}, and this partial update has none. Publish the whole model.")
+        for piece, entry, old in zip(needs.slices, entries, held, strict=True):
+            if entry is None and piece.role != "kv_scale":
+                _check_left_out(piece, old, snapshot)
         differing = zip(entries, self.target, held, strict=True)
         self.size = sum(len(entry.data) for entry, new, old in differing if entry and new != old)
         self.covered: Counter[str] = Counter()  # bytes of weights that each encoding has carried so far
         self._made: list[Chunk] = []
-        self._rest = self._chunks()
+        # Through a proxy, because a reference cycle would keep an abandoned snapshot alive.
+        self._rest = _chunks(Transfer._parts(weakref.proxy(self)), chunk_bytes)
 
     def chunk(self, number: int) -> Chunk | None:
         """None past the last."""
@@ -60,7 +63,7 @@ class Transfer:
             self._made.append(chunk)
         return self._made[number]
 
-    def _parts(self) -> Iterator[tuple[Piece, np.ndarray, delta.Changes | None]]:
+    def _parts(self) -> Iterator[Part]:
         """The slices that differ, cut to at most a chunk each, with their changes where a patch is cheaper."""
         for number, piece in enumerate(self._needs.slices):
             if self.target[number] == self._held[number]:
@@ -85,31 +88,40 @@ class Transfer:
             return None
         return delta.find_changes(old.data[offset : offset + len(part)], part, origin + offset, limit)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        """Batches small tensors: compressed one by one, their patches would take twice the bytes."""
-        pieces: dict[Piece, np.ndarray] = {}
-        patches: list[delta.Changes] = []
-        piece_bytes = changed = 0
-        reach = min(PATCH_REACH * self._chunk_bytes, delta.MAX_GAP)
-        for piece, part, changes in self._parts():
-            if changes is None:
-                if piece_bytes + len(part) > self._chunk_bytes:
-                    yield _pieces_chunk(pieces)
-                    pieces, piece_bytes = {}, 0
-                pieces[piece] = part
-                piece_bytes += len(part)
-            elif len(positions := changes[0]):
-                if patches and (
-                    changed + len(positions) > self._chunk_bytes or positions[-1] - patches[0][0][0] > reach
-                ):
-                    yield _patch_chunk(patches)
-                    patches, changed = [], 0
-                patches.append(changes)
-                changed += len(positions)
-        if pieces:
-            yield _pieces_chunk(pieces)
-        if patches:
-            yield _patch_chunk(patches)
+
+def _chunks(parts: Iterator[Part], chunk_bytes: int) -> Iterator[Chunk]:
+    """Batches small tensors: compressed one by one, their patches would take twice the bytes."""
+    pieces: dict[Piece, np.ndarray] = {}
+    patches: list[delta.Changes] = []
+    piece_bytes = changed = 0
+    reach = min(PATCH_REACH * chunk_bytes, delta.MAX_GAP)
+    for piece, part, changes in parts:
+        if changes is None:
+            if piece_bytes + len(part) > chunk_bytes:
+                yield _pieces_chunk(pieces)
+                pieces, piece_bytes = {}, 0
+            pieces[piece] = part
+            piece_bytes += len(part)
+        elif len(positions := changes[0]):
+            if patches and (changed + len(positions) > chunk_bytes or positions[-1] - patches[0][0][0] > reach):
+                yield _patch_chunk(patches)
+                patches, changed = [], 0
+            patches.append(changes)
+            changed += len(positions)
+    if pieces:
+        yield _pieces_chunk(pieces)
+    if patches:
+        yield _patch_chunk(patches)
+
+
+def _check_left_out(piece: Slice, held: bytes, snapshot: Snapshot) -> None:
+    if held == BLANK:
+        problem = f"It holds no real {piece.name}"
+    elif snapshot.assumed.setdefault(piece, held) != held:
+        problem = f"Its {piece.name} differs from another replica's"
+    else:
+        return
+    raise ReplicaError(f"{problem}, and this partial update has none. Publish the whole model.")
 
 
 def _pieces_chunk(pieces: dict[Piece, np.ndarray]) -> Chunk:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import threading
 import time
 
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import ckptsync
+from ckptsync.device.upload import Uploader
 from ckptsync.quant.scheme import Scheme
 from tests.support.modules import FP8, Fp8Linear, Served, assert_holds, checkpoint, nudged, weights
 
@@ -203,16 +205,51 @@ def test_a_commit_never_races_a_forward_pass():
     assert all(before == after for before, after in seen)
 
 
-def test_a_forward_pass_that_raises_does_not_block_later_commits():
-    module = Served()
+def test_a_forward_pass_cut_short_by_ctrl_c_does_not_block_later_commits():
+    class Interrupted(Served):
+        def forward(self):
+            raise KeyboardInterrupt
+
+    module = Interrupted()
     with synced(module) as (publisher, _):
-        with pytest.raises(RuntimeError):
-            module(torch.ones(3))
+        with pytest.raises(KeyboardInterrupt):
+            module()
         publisher.publish(A, timeout=30)
         assert_holds(module, A)
 
 
-def test_closing_leaves_no_hook_or_thread_and_allows_attaching_again():
+def test_an_attached_module_can_be_copied_pickled_inspected_and_compiled(tmp_path):
+    module, x = Served(), torch.ones(2, 256)
+    with synced(module) as (publisher, _):
+        publisher.publish(A)
+        torch.save(module, tmp_path / "saved")
+        old, copies = module(x), [copy.deepcopy(module), torch.load(tmp_path / "saved", weights_only=False)]
+        compiled = torch.compile(module, backend="eager")
+        assert torch.equal(compiled(x), old)
+        publisher.publish(B)
+        assert torch.equal(compiled(x), module(x))
+        assert not torch.equal(module(x), old)
+        assert all(torch.equal(other(x), old) for other in copies)
+        assert list(inspect.signature(module.forward).parameters) == ["x"]
+
+
+def test_a_module_that_cannot_undo_stays_shut_until_a_whole_version_repairs_it(monkeypatch):
+    module = Served()
+    with synced(module) as (publisher, _), monkeypatch.context() as patch:
+        patch.setattr(Uploader, "upload", lambda *_: 1 / 0)
+        with pytest.raises(ckptsync.SyncError, match="serves nothing"):
+            publisher.publish(A)
+    with pytest.raises(ckptsync.SyncError, match="weights are mixed"):
+        module(torch.ones(256))
+    with synced(module) as (publisher, _):
+        with pytest.raises(ckptsync.SyncError, match="Publish the whole model"):
+            publisher.publish({"gain": A["gain"]}, partial=True)
+        publisher.publish(A)
+    assert_holds(module, A)
+    assert module(torch.ones(256)).any()
+
+
+def test_closing_leaves_no_wrapper_or_thread_and_allows_attaching_again():
     module = Served()
     for state in (A, B):
         with synced(module) as (publisher, _):
@@ -220,8 +257,7 @@ def test_closing_leaves_no_hook_or_thread_and_allows_attaching_again():
                 ckptsync.attach(module, publisher.address)
             publisher.publish(state)
         assert_holds(module, state)
-    assert not module._forward_hooks
-    assert not module._forward_pre_hooks
+    assert "forward" not in vars(module)
     assert not {"ckptsync-agent", "ckptsync-receiver", "ckptsync-publisher"} & {t.name for t in threading.enumerate()}
 
 

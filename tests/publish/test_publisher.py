@@ -1,6 +1,8 @@
 """Versions, fleets and waiting, with plain modules as replicas."""
 
 import contextlib
+import copy
+import gc
 import subprocess
 import sys
 import threading
@@ -11,6 +13,8 @@ import torch
 import ckptsync
 from benchmarks.wire import measure
 from benchmarks.workload import STEP, Trainer
+from ckptsync.engines.module import LiveModule
+from ckptsync.publish.snapshot import Snapshot
 from ckptsync.quant.scheme import Scheme
 from tests.support.modules import Served, assert_holds, nudged, weights
 
@@ -180,6 +184,69 @@ def test_a_version_that_failed_everywhere_is_withdrawn(publisher, join):
     publisher.publish({"steps": B["steps"]}, partial=True)
     for served in (module, late):
         assert_holds(served, A | {"steps": B["steps"]})
+
+
+def test_a_partial_update_never_builds_on_a_pending_version_that_then_fails(publisher, join, monkeypatch):
+    module, _ = join()
+    publisher.publish(A)
+    fail_writes(monkeypatch, module, times=1)
+    refused = publisher.publish(B, wait=False)
+    publisher.publish({"steps": B["steps"]}, partial=True)
+    assert "still serves 1" in str(refused.exception())
+    assert_holds(module, A | {"steps": B["steps"]})
+
+
+def test_a_first_partial_update_is_not_put_on_top_of_different_weights(publisher, join):
+    join()
+    publisher.publish({"steps": B["steps"]}, partial=True)
+    other = Served()
+    other.gain.data += 1
+    _, replica = join(other)
+    with pytest.raises(ckptsync.SyncError, match=r"Its gain differs from another replica's"):
+        publisher.publish({"steps": A["steps"]}, partial=True)
+    assert replica.version is None
+    publisher.publish(A)
+    assert_holds(other, A)
+
+
+def fail_writes(monkeypatch, module, times):
+    write, faults = LiveModule._write, [MemoryError()] * times
+
+    def faulty(live, *args):
+        write(live, *args)
+        if live.model is module and faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(LiveModule, "_write", faulty)
+
+
+def test_a_replica_that_could_not_undo_gets_another_try_at_the_version_that_others_serve(publisher, join, monkeypatch):
+    join()
+    module, replica = join()
+    publisher.publish(A)
+    fail_writes(monkeypatch, module, times=2)
+    with pytest.raises(ckptsync.SyncError, match="serves nothing"):
+        publisher.publish(B)
+    wait_until(lambda: replica.version == 2)
+    assert_holds(module, B)
+
+
+def test_old_versions_are_freed_without_the_garbage_collector(publisher, join):
+    def snapshots():
+        return sum(type(item) is Snapshot for item in gc.get_objects())
+
+    join(large := torch.nn.Linear(4096, 4096))  # more chunks than are sent at once
+    gc.collect()
+    gc.disable()
+    try:
+        before, source = snapshots(), copy.deepcopy(large)
+        for step in range(6):
+            source.weight.data.normal_()
+            with contextlib.suppress(TimeoutError):
+                publisher.publish(source, timeout=0 if step % 2 else 60)
+        assert snapshots() - before <= 2
+    finally:
+        gc.enable()
 
 
 def test_a_replica_that_has_left_is_not_waited_for(publisher, join):

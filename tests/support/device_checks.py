@@ -278,6 +278,20 @@ def a_refused_version_does_not_spoil_the_next_delta(device, name, kind):
 
 
 @check()
+def a_failure_to_read_back_fails_only_that_version(device):
+    module, state = Served().to(device), weights(1)
+    with synced(module) as publisher:
+        publisher.publish(on(device, state))
+        with mock.patch.object(resident, "_changed_values", side_effect=torch.OutOfMemoryError):
+            with pytest.raises(ckptsync.SyncError, match=r"Version 2 was not sent.* OutOfMemoryError"):
+                publisher.publish(on(device, weights(2)))
+        publisher.publish(on(device, {"gain": weights(3)["gain"]}), partial=True)
+        assert_holds(module, state | {"gain": weights(3)["gain"]})
+        publisher.publish(on(device, nudged(state)))
+    assert_holds(module, nudged(state))
+
+
+@check()
 def without_waiting_the_weights_may_change_at_once(device):
     module, state = Served().to(device), on(device, weights(1))
     with synced(module) as publisher:

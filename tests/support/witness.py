@@ -20,7 +20,8 @@ def _describe(value):
         return repr(value)
     if value.numel() == 1:
         return f"{value.item()!r} {value.dtype}"
-    content = hashlib.sha256(value.detach().cpu().contiguous().view(torch.uint8).numpy()).hexdigest()[:16]
+    plain = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+    content = hashlib.sha256(plain.view(-1).view(torch.uint8).numpy()).hexdigest()[:16]
     return f"{content} {value.dtype} {list(value.shape)} {value.stride()}"
 
 

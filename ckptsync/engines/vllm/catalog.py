@@ -23,6 +23,11 @@ def model_folder(model: str, revision: str | None, download_dir: str | None, wei
         raise InputError(f"{model} is not a folder, and the Hub does not give it: {describe(error)}") from error
 
 
+def engine_files(model_config: Any, load_config: Any, dummy: bool) -> list[Path]:
+    folder = model_folder(model_config.model, model_config.revision, load_config.download_dir, weights=not dummy)
+    return checkpoint_files(folder, dummy)
+
+
 def checkpoint_files(folder: Path, dummy: bool) -> list[Path]:
     """A dummy start can do without them."""
     if not dummy:
@@ -32,6 +37,24 @@ def checkpoint_files(folder: Path, dummy: bool) -> list[Path]:
     except InputError:
         return []
     return files if all(file.exists() for file in files) else []
+
+
+def read_config(model: str, revision: str | None, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise _no_names(error) from error
+    config.update(overrides)
+    return config
+
+
+def _no_names(error: Exception) -> InputError:
+    return InputError(
+        "There are no safetensors files to take tensor names from, and transformers cannot build the model "
+        f"from its config ({describe(error)}). Serve a folder that holds the checkpoint."
+    )
 
 
 def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch.Tensor]:
@@ -47,7 +70,4 @@ def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch
         untied = {name: t for name, t in model.state_dict().items() if name not in model.all_tied_weights_keys}
         return revert_weight_conversion(model, untied)
     except Exception as error:
-        raise InputError(
-            f"There are no safetensors files to take tensor names from, and transformers cannot build the model "
-            f"from its config ({describe(error)}). Serve a folder that holds the checkpoint."
-        ) from error
+        raise _no_names(error) from error

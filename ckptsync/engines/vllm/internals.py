@@ -104,4 +104,6 @@ def graph_holds_kv_scales(config: Any, attention: Any) -> bool:
     mode = config.compilation_config.cudagraph_mode
     if not config.compilation_config.cudagraph_capture_sizes or not (mode and mode.has_full_cudagraphs()):
         return False
+    if getattr(attention.impl, "vllm_flash_attn_version", None) == 4:  # it leaves a scale of 1 out of the call
+        return True
     return attention.get_attn_backend().get_name() not in ("FLASH_ATTN", "TRITON_ATTN")

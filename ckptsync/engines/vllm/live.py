@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.reload import check_plannable, finish_relo
 from ckptsync.checkpoint.files import read_headers, read_tensors
 from ckptsync.device.upload import Uploader
 from ckptsync.engines.vllm import internals
-from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder
+from ckptsync.engines.vllm.catalog import engine_files, headers_from_config
 from ckptsync.engines.vllm.formats import live_schemes
 from ckptsync.engines.vllm.kv_scales import UNSET, KvScales
 from ckptsync.engines.vllm.placement import place
@@ -36,8 +36,7 @@ class LiveVllm:
         except RuntimeError as error:
             raise UnsupportedError(f"ckptsync cannot update this model in place: {error}.") from error
         settings, dummy = config.model_config, internals.is_dummy(config)
-        folder = model_folder(settings.model, settings.revision, config.load_config.download_dir, weights=not dummy)
-        files = checkpoint_files(folder, dummy)
+        files = engine_files(settings, config.load_config, dummy)
         headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
         schemes = live_schemes(model, config)
         self._kv_scales = KvScales(model, config)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptsync.checkpoint.files import read_tensors
+from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.quant.scheme import SCALE_SUFFIX
@@ -28,7 +30,7 @@ def register() -> None:
 
     @register_model_loader(NAME)
     class Loader(BaseModelLoader):
-        """Reads nothing, so that the checkpoint is read once: by the receiver, which keeps a mirror of it."""
+        """Leaves reading the checkpoint to the receiver, which keeps a mirror of it, so that it is read once."""
 
         def download_model(self, model_config: Any) -> None:
             pass
@@ -40,9 +42,12 @@ def register() -> None:
             return super().load_model(vllm_config, *args, **kwargs)
 
         @torch.no_grad()
-        def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        def load_weights(self, model: Any, model_config: Any) -> None:
             for name, parameter in model.named_parameters():
                 if name.endswith(SCALE_SUFFIX):
                     parameter.fill_(0.003)  # no power of two, which shows whether the kernel requantizes
                 elif parameter.dim():
                     parameter.zero_()
+            if model_config.word_embeddings_untied_by_checkpoint:  # vLLM is about to tie them again if they are equal
+                tensors = read_tensors(engine_files(model_config, self.load_config, dummy=False), mapped=True)
+                model.load_weights(pair for pair in tensors if pair[1].shape[:1] == (model_config.get_vocab_size(),))

@@ -3,9 +3,11 @@
 import os
 from typing import Any
 
+import torch
+
 from ckptsync.checkpoint.files import read_headers, read_json, shapes_of
 from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
-from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder
+from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder, read_config
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
 
@@ -36,12 +38,8 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
     if files := checkpoint_files(folder, dummy):
         shapes = shapes_of(read_headers(files))
     else:
-        from transformers import AutoConfig
-
         trust = bool(args.get("trust_remote_code"))
-        hf_config = AutoConfig.from_pretrained(model, revision=args.get("revision"), trust_remote_code=trust)
-        hf_config.update(overrides)
-        shapes = shapes_of(headers_from_config(hf_config, trust))
+        shapes = shapes_of(headers_from_config(read_config(model, args.get("revision"), trust, overrides), trust))
 
     sharding = (
         args.get("tensor_parallel_size", 1),
@@ -49,12 +47,24 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
     )
     if not (stated := config.get("quantization_config")):
         weights = linear_weights(shapes)
-        scheme = Scheme(choose_block(weights, None if block is None else as_block(block), *sharding))
-        args["hf_overrides"] = overrides | {"quantization_config": quantization_config(shapes, weights, scheme)}
-    elif stated.get("weight_block_size"):  # the engine refuses any other scheme, by name
+        block = choose_block(weights, None if block is None else as_block(block), *sharding)
+        args["hf_overrides"] = overrides | {"quantization_config": quantization_config(shapes, weights, Scheme(block))}
+    elif isinstance(stated, dict) and stated.get("weight_block_size"):
         own = as_block(stated["weight_block_size"])
         if block is not None and as_block(block) != own:
             raise InputError(f"{model} is already quantized in {own[0]}x{own[1]} blocks. Leave the block size out.")
         weights = {name: shape for name, shape in shapes.items() if name + SCALE_SUFFIX in shapes and len(shape) == 2}
-        choose_block(weights or linear_weights(shapes), own, *sharding)
-    return args
+        block = choose_block(weights or linear_weights(shapes), own, *sharding)
+    else:
+        return args  # the engine refuses any other scheme, by name
+    return _kernel_args(block) | args
+
+
+def _kernel_args(block: tuple[int, int]) -> dict[str, str]:
+    """On an NVIDIA GPU, vLLM 0.35 gives blocks other than 128x128 to Marlin, which fails on a bare assertion."""
+    # Counting devices, unlike is_available(), leaves CUDA fit to fork.
+    if block == (128, 128) or os.environ.get("CKPTSYNC_CPU") == "1" or not torch.cuda.device_count():
+        return {}
+    if block[0] != block[1]:
+        raise UnsupportedError(f"vLLM's GPU kernels need square blocks, not {block[0]}x{block[1]}.")
+    return {"linear_backend": "triton"}

@@ -46,10 +46,9 @@ class Backend(WeightTransferEngine):
 
     def _reload(self) -> None:
         """Through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
-        with set_default_torch_dtype(self.model_config.dtype):  # as at a cold start
-            self._worker.start_weight_update()
-            self._worker.update_weights({})
-            self._worker.finish_weight_update()
+        self._worker.start_weight_update()
+        self._worker.update_weights({})
+        self._worker.finish_weight_update()
 
     def _refuse_strangers(self) -> None:
         if self._worker is None:

@@ -135,6 +135,28 @@ def test_layers_that_the_engine_leaves_unquantized_get_unquantized_weights(tmp_p
         assert_same(observe(llm), cold)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("head", ["equal", "different"])
+def test_a_tied_model_whose_checkpoint_has_a_head_starts_as_in_stock_vllm(zoo, tmp_path, head):
+    table = zoo.tensors(Setup("transformers"), "A")["model.embed_tokens.weight"]
+    extra = {"lm_head.weight": table if head == "equal" else table.flip(0)}
+    quantize_checkpoint(save_model(tmp_path / "bf16", "transformers", extra=extra), tmp_path / "fp8")
+    with running(model=str(tmp_path / "fp8"), **ENGINE) as llm:
+        cold = observe(llm)
+    with running(**ckptsync.vllm_args(tmp_path / "bf16", **ENGINE)) as llm:
+        assert_same(observe(llm), cold)
+
+
+def test_on_a_gpu_small_blocks_get_the_one_kernel_that_takes_them(zoo, monkeypatch):
+    monkeypatch.setenv("CKPTSYNC_CPU", "0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    model = zoo.bf16(DENSE, "A")
+    assert "linear_backend" not in ckptsync.vllm_args(model)
+    assert ckptsync.vllm_args(model, block=(64, 64))["linear_backend"] == "triton"
+    with pytest.raises(ckptsync.SyncError, match="square"):
+        ckptsync.vllm_args(model, block=(64, 128))
+
+
 IN_PROCESS = """
 import json, sys, threading, ckptsync
 from vllm import SamplingParams
