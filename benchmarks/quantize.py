@@ -21,7 +21,7 @@ def main():
     compiled = torch.compile(reference.quantize)
     contenders = {
         "ckptsync.quantize": lambda: ckptsync.quantize(weight),
-        "kernel, output reused": lambda: quantize_into(weight, scheme, values, scales),
+        "the same, into fresh pages": lambda: quantize_into(weight, scheme, torch.empty_like(values), scales),
         "torch.compile of the reference": lambda: compiled(weight, scheme),
         "the reference": lambda: reference.quantize(weight, scheme),
         "copy_, output reused": lambda: copy.copy_(weight),
@@ -39,7 +39,7 @@ def main():
         "threads": torch.get_num_threads(),
         "GB/s of input": {name: round(value, 2) for name, value in rate.items()},
         "times torch.compile": round(rate["ckptsync.quantize"] / rate["torch.compile of the reference"], 2),
-        "share of a plain copy": round(rate["kernel, output reused"] / rate["copy_, output reused"], 2),
+        "share of a plain copy": round(rate["ckptsync.quantize"] / rate["copy_, output reused"], 2),
     }
     print(json.dumps(result, indent=2))
 

@@ -1,11 +1,11 @@
 """Block FP8 quantization: one recipe, the fastest kernel that the device has."""
 
-import numpy as np
 import torch
 
 from ckptsync.device import has_kernels
 from ckptsync.errors import InputError
 from ckptsync.quant import cpu, reference
+from ckptsync.quant.buffers import empty_bytes
 from ckptsync.quant.checks import is_finite, refuse_non_finite
 from ckptsync.quant.scheme import FLOATS, FP8, ScaleFormat, Scheme, as_block
 
@@ -36,8 +36,7 @@ def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[tor
 
 def _outputs(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     if weight.device.type == "cpu" and weight.numel():
-        # numpy asks for huge pages and torch does not: faulting in small ones takes longer than quantizing.
-        values = torch.from_numpy(np.empty(weight.shape, np.uint8)).view(FP8)
+        values = torch.from_numpy(empty_bytes(weight.numel())).view(FP8).view(weight.shape)
     else:
         values = torch.empty(weight.shape, dtype=FP8, device=weight.device)
     scales = torch.empty(scheme.grid(weight.shape), dtype=torch.float32, device=weight.device)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import torch
 
+from ckptsync.quant.buffers import empty_bytes
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme
 from ckptsync.wire.digests import digest
 
@@ -103,7 +104,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         return _aligned(self._scale_span.stop)
 
     def allocate(self) -> np.ndarray:
-        data, scales = np.empty(self.nbytes, np.uint8), self._scale_span
+        data, scales = empty_bytes(self.nbytes), self._scale_span
         data[self.value_bytes : scales.start] = data[scales.stop :] = 0
         return data
 
