@@ -16,6 +16,7 @@ from ckptsync.wire.slices import Needs
 
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found
 BUSY_TICK_S = 2.0
+ROLL_CALL_S = 1.0
 
 log = logging.getLogger("ckptsync")
 
@@ -32,6 +33,7 @@ class Hub:
         self._listener, self._fleet = listener, Fleet(listener.send)
         self._inbox: deque[Offer] = deque()
         self._stopping = False
+        self._roll_calls: deque[threading.Event] = deque()
         self.changed = threading.Condition()
         self.roster: dict[str, Connected] = {}
         self.head: Offer | None = None
@@ -50,6 +52,13 @@ class Hub:
             pending.add_done_callback(lambda _: self._listener.wake())
         self._listener.wake()
 
+    def call_roll(self) -> None:
+        """Takes replicas that have just died off the roster, unless this thread is busy with an update."""
+        if not self._fleet.open and not self.ended:
+            self._roll_calls.append(done := threading.Event())
+            self._listener.wake()
+            done.wait(ROLL_CALL_S)
+
     def check_running(self) -> None:
         if self.ended:
             raise ReplicaError(self.ended)
@@ -66,13 +75,16 @@ class Hub:
             while not self._stopping:
                 if event := self._listener.receive(TICK_S):
                     self._dispatch(*event)
+                roll_calls = [self._roll_calls.popleft() for _ in range(len(self._roll_calls))]
                 # A peer's last words may still be queued, so look for the lost ones in a quiet moment if one comes.
-                if time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
+                if roll_calls or time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
                     checked = time.monotonic()
                     self._find_lost_peers()
                 while self._inbox and self._inbox[0].snapshot.is_settled():
                     self._offer_next()
                 self._announce()
+                for done in roll_calls:
+                    done.set()
         except Exception as error:
             log.exception("The publisher failed")
             ended = f"The publisher failed: {describe(error)}"

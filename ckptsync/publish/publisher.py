@@ -119,6 +119,7 @@ class Publisher:
 
     def _roster(self, replicas: int, timeout: float) -> dict[str, Connected]:
         hub = self._hub
+        hub.call_roll()
         if len(hub.roster) < replicas:
             self._refuse_deadlock()
         with hub.changed:

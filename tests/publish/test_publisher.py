@@ -255,7 +255,7 @@ def test_a_replica_that_has_left_is_not_waited_for(publisher, join):
     assert publisher.publish(A, timeout=30).replicas == 1
 
 
-DIES_IN_ITS_COMMIT = """
+STUCK_REPLICA = """
 import sys, time, ckptsync
 from tests.support.modules import Served
 class Dying(Served):
@@ -269,9 +269,7 @@ module()
 
 
 def test_a_replica_that_dies_fails_the_sync_without_a_wait_for_the_timeout(publisher):
-    with subprocess.Popen(
-        [sys.executable, "-c", DIES_IN_ITS_COMMIT, publisher.address], stdout=subprocess.PIPE
-    ) as child:
+    with subprocess.Popen([sys.executable, "-c", STUCK_REPLICA, publisher.address], stdout=subprocess.PIPE) as child:
         try:
             child.stdout.readline()
             pending = publisher.publish(A, wait=False)
@@ -280,6 +278,17 @@ def test_a_replica_that_dies_fails_the_sync_without_a_wait_for_the_timeout(publi
             child.kill()
     with pytest.raises(ckptsync.SyncError, match="connection was lost"):
         pending.result(30)
+
+
+def test_a_replica_that_died_just_before_the_call_is_not_counted(publisher, join):
+    join()
+    with subprocess.Popen([sys.executable, "-c", STUCK_REPLICA, publisher.address]) as child:
+        try:
+            publisher.wait_for(2, timeout=120)
+        finally:
+            child.kill()
+    threading.Event().wait(0.02)  # for the kernel to tell ZMQ, and well short of the publisher's own tick
+    assert publisher.publish(A, timeout=30).replicas == 1
 
 
 def test_with_no_replica_a_wait_ends_with_the_address_and_a_cure(publisher):

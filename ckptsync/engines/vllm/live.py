@@ -20,6 +20,7 @@ from ckptsync.publish.encode import Encoder
 from ckptsync.publish.names import canonical
 from ckptsync.publish.sources import Stream
 from ckptsync.receive.mirror import Mirror
+from ckptsync.wire.slices import Slice
 
 
 class LiveVllm:
@@ -55,7 +56,7 @@ class LiveVllm:
             if c.piece.role == "kv_scale"
         }
         try:
-            self._fill_mirror(files, dummy)
+            self._fill_mirror(numbers, files, dummy)
             self._kv_scales.review(self._kv_values, changed=set())
         except SyncError as error:
             raise type(error)(f"Cannot start from {settings.model}: {error}") from None
@@ -70,12 +71,9 @@ class LiveVllm:
                     "Choose another kernel backend."
                 )
 
-    def _fill_mirror(self, files: list[Path], dummy: bool) -> None:
+    def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
         """A dummy start takes only the kv scales, which a trainer seldom has."""
-        mirror, numbers = (
-            self.mirror,
-            {piece: number for number, piece in enumerate(self.mirror.needs.slices)},
-        )
+        mirror = self.mirror
         for _, value in self._kv_values.values():
             value.fill_(UNSET)
         kv_names = {name for name, _ in self._kv_values.values()}

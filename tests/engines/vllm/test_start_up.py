@@ -147,6 +147,21 @@ def test_a_tied_model_whose_checkpoint_has_a_head_starts_as_in_stock_vllm(zoo, t
         assert_same(observe(llm), cold)
 
 
+def test_tensors_that_a_loader_computes_with_go_through_that_loader(zoo):
+    worker = {"worker_cls": "tests.support.computed_loader.ComputedLoaderWorker"}
+    with running(model=str(zoo.fp8(DENSE, "B")), **ENGINE, **worker) as llm:
+        cold = observe(llm)
+    assert cold.logprobs != zoo.cold(DENSE, "B").logprobs
+    with (
+        zoo.start(DENSE, "dummy", **worker) as llm,
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        ckptsync.attach(llm, publisher.address),
+    ):
+        for version in "BAB":
+            publisher.publish(zoo.bf16(DENSE, version))
+        assert_same(observe(llm), cold)
+
+
 def test_on_a_gpu_small_blocks_get_the_one_kernel_that_takes_them(zoo, monkeypatch):
     monkeypatch.setenv("CKPTSYNC_CPU", "0")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
