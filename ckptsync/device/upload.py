@@ -78,9 +78,9 @@ class Uploader:
         self._copies, self._chunk_bytes = copies, min(MAX_CHUNK_BYTES, device_budget() // 4)
         devices = list(dict.fromkeys(live.device for live, _ in copies if live.device.type in KERNEL_DEVICES))
         gpus = [device for device in devices if device.type == "cuda"]
-        self.pinned = _pin(pinnable, gpus[0], self) if gpus and pinnable is not None else False
+        pinned = _pin(pinnable, gpus[0], self) if gpus and pinnable is not None else False
         largest = max(mirrored.nbytes for _, mirrored in copies)
-        buffer_bytes = 0 if self.pinned else min(self._chunk_bytes, largest)
+        buffer_bytes = 0 if pinned else min(self._chunk_bytes, largest)
         self._lanes = {device: _Lane(device, buffer_bytes) for device in devices}
 
     def upload(self, which: Iterable[int] | None = None) -> None:

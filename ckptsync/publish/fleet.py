@@ -105,13 +105,11 @@ class Fleet:
         self._attempt_ids = itertools.count(secrets.randbits(62))
 
     def offer(self, update: Update, snapshot: Snapshot) -> None:
-        self.head = Offer(update, snapshot)
         self.open.append(update)
         for name in list(update.waiting):
             if name not in self.members or not self.members[name].complete:
                 update.waiting.remove(name)  # it left while the snapshot was taken
-        for member in self.members.values():
-            self._advance(member)
+        self._put_on_offer(Offer(update, snapshot))
 
     def handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, AgentHello | WorkerHello):
@@ -232,16 +230,16 @@ class Fleet:
             feed.worker.held = feed.transfer.target
             update.covered += feed.transfer.covered
         update.pause_s = max(update.pause_s, pause_s)
-        member.attempt, member.base, member.version, member.serves = (
-            None,
-            snapshot,
-            update.version,
-            update.serial,
-        )
+        member.attempt, member.base = None, snapshot
+        member.version, member.serves = update.version, update.serial
+        self._record(member, update)
+        self._stand(attempt.offer)
+
+    def _record(self, member: Member, update: Update, failure: str | None = None) -> None:
+        """An outcome also counts for the earlier updates that the member skipped."""
         for earlier in self.open:
             if earlier.serial <= update.serial:
-                earlier.record(member.name)
-        self._stand(attempt.offer)
+                earlier.record(member.name, failure)
 
     def _stand(self, offer: Offer) -> None:
         """Once any replica serves a version, all others are brought to it."""
@@ -258,9 +256,7 @@ class Fleet:
         log.warning("Replica %s did not take version %r. %s", member.name, update.version, reason)
         self._abandon(member)
         member.refused = update.serial
-        for earlier in self.open:
-            if earlier.serial <= update.serial:
-                earlier.record(member.name, reason)
+        self._record(member, update, reason)
 
     def _abandon(self, member: Member) -> None:
         if attempt := member.attempt:
