@@ -1,7 +1,6 @@
-"""Checking a source against what workers need, and encoding it as their slices, in one pass."""
+"""Encoding a source's shards as the slices that workers need, in one pass."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -9,15 +8,17 @@ import numpy as np
 import torch
 
 from ckptsync.errors import InputError
+from ckptsync.publish.catalog import Catalog, held_unquantized
 from ckptsync.publish.entry import Entries, Entry
-from ckptsync.publish.names import canonical, nearest
 from ckptsync.publish.resident import Residents
-from ckptsync.publish.sources import Stream
+from ckptsync.publish.shard import Shard
 from ckptsync.quant import quantize_into
-from ckptsync.quant.checks import check_kv_scale, check_quantized, is_finite, refuse_non_finite
+from ckptsync.quant.checks import check_kv_scale, check_quantized, is_finite
 from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX
 from ckptsync.wire.digests import digest
-from ckptsync.wire.slices import Needs, Slice, index
+from ckptsync.wire.slices import Slice, index, whole
+
+Encoded = tuple[Entries, Future[Entries] | None]  # those that are ready, and those still on their way from a GPU
 
 
 @dataclass
@@ -30,113 +31,113 @@ class _Halves:
 
 
 class Encoder:
+    """Has read each shard by the time that it takes the next, so a source may reuse its buffers."""
+
     def __init__(
         self,
-        layouts: Collection[Needs],
+        catalog: Catalog,
         quantize: bool = True,
         allocate: Callable[[Slice], np.ndarray] = Slice.allocate,
         residents: Residents | None = None,
+        keep: Callable[[Slice, Entry], Entry] = lambda piece, entry: entry,
     ) -> None:
-        self._residents = residents or Residents()
-        self._layouts, self._quantize, self._allocate = layouts, quantize, allocate
-        self._wanted: dict[str, dict[Slice, None]] = defaultdict(dict)  # dicts as ordered sets
-        for needs in layouts:
-            for piece in needs.slices:
-                self._wanted[piece.name][piece] = None
-            for alias, name in needs.aliases.items():
-                self._wanted[alias].update(self._wanted[name])
+        """`keep` sees each entry as soon as it is made, and returns the one to hold on to."""
+        self._catalog, self._quantize, self._allocate, self._keep = catalog, quantize, allocate, keep
         self._entries: Entries = {}
         self._origins: dict[Slice, str] = {}
         self._halves: dict[tuple[str, Slice], _Halves] = {}
+        self._views: set[tuple[object, ...]] = set()
+        self._residents = residents or Residents()
+        self._residents.begin(catalog.wants)
 
-    def encode(self, source: Stream, partial: bool) -> tuple[Entries, Future[Entries] | None]:
-        """Returns the entries that are ready, and those still on their way from a GPU.
-
-        Each tensor is read before the next is taken, so a source may reuse its buffers.
-        """
-        residents = self._residents
-        residents.begin({piece for pieces in self._wanted.values() for piece in pieces})
+    def encode(self, shards: Iterable[Shard], partial: bool) -> Encoded:
+        """For a source that this process holds all of."""
+        names = set()
         try:
-            self._read(source)
+            for shard in shards:
+                if shard.box != whole(shard.shape):
+                    raise InputError(
+                        f"{shard.name} is a DTensor, and other ranks hold part of it. Open a Publisher with the same "
+                        "address on every rank, and call publish on each."
+                    )
+                self.take_whole(shard)
+                names.add(shard.name)
         finally:
-            residents.drain()
-        on_device = residents.names
-        pending = residents.read_back()
-        self._check_complete(self._entries.keys() | on_device.keys(), partial)
+            self._residents.drain()
+        encoded = self.finish()
+        if not partial:
+            self._catalog.check_complete(names)
+        return encoded
+
+    def take_whole(self, shard: Shard) -> None:
+        self._catalog.check_shape(shard.name, shard.shape)
+        self.take(shard, self._catalog.wanted.get(shard.name, ()))
+        if shard.name.endswith(SCALE_SUFFIX):
+            for piece in self._catalog.wanted.get(weight := shard.name.removesuffix(SCALE_SUFFIX), ()):
+                self._take_scales(weight, piece, shard.tensor)
+
+    def take(self, shard: Shard, pieces: Iterable[Slice]) -> None:
+        """Each of `pieces` lies within the shard."""
+        for piece in pieces:
+            tensor = (shard := shard.merged()).tensor
+            if shard.lasting and tensor.dtype != FP8:
+                if (view := (piece, tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype)) in self._views:
+                    continue  # tied, and done already
+                self._views.add(view)
+            self._take_values(piece, shard)
+
+    def finish(self) -> Encoded:
+        """After this, the source's tensors may change."""
+        self._residents.drain()
+        on_device = self._residents.names
+        pending = self._residents.read_back(self._keep)
+        for (name, _), halves in self._halves.items():
+            if halves.values:
+                raise InputError(
+                    f"{name} is FP8 but comes without its scales. Add {name}{SCALE_SUFFIX}, "
+                    "or publish the weight unquantized."
+                )
+            raise InputError(f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out.")
         for piece in on_device.keys() & self._entries.keys():  # given under two names, which must agree
             assert pending
-            self._finish(on_device[piece], piece, pending.result()[piece])
+            self._add(on_device[piece], piece, pending.result()[piece])
         return self._entries, pending
 
-    def _read(self, source: Stream) -> None:
-        seen: set[str] = set()
-        views: set[tuple[object, ...]] = set()
-        for given, tensor in source.tensors:
-            name = given if given in self._wanted else canonical(given)
-            if name in seen:
-                raise InputError(f"{given} comes twice in the source. Give each tensor once.")
-            seen.add(name)
-            self._check_known(given, name)
-            for piece in self._wanted.get(name, ()):
-                view = (piece, tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-                if not (source.stable and view in views and tensor.dtype != FP8):  # else tied, and done already
-                    self._take_values(name, piece, tensor, source.stable)
-                views.add(view)
-            if name.endswith(SCALE_SUFFIX):
-                for piece in self._wanted.get(weight := name.removesuffix(SCALE_SUFFIX), ()):
-                    self._take_scales(weight, piece, tensor)
-
-    def _check_known(self, given: str, name: str) -> None:
-        for needs in self._layouts:
-            if name in needs.names:
-                continue
-            if (weight := name.removesuffix(SCALE_SUFFIX)) in needs.names:
-                raise _held_unquantized(weight)
-            if any(name in other.names for other in self._layouts):
-                raise InputError(f"Only some replicas have {given}. Stop those that serve a different model.")
-            hint = f" The nearest name is {near}." if (near := nearest(given, needs.names)) else ""
-            raise InputError(f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out.")
-
-    def _take_values(self, name: str, piece: Slice, tensor: torch.Tensor, stable: bool) -> None:
-        if piece.role == "kv_scale" and tensor.numel() == 1:
-            tensor = tensor.reshape(piece.shape)
-        if tensor.shape != piece.shape:
-            raise InputError(
-                f"{name} has shape {list(tensor.shape)}, but the served model's is {list(piece.shape)}. "
-                "Publish the whole tensor, from a model with the same config."
-            )
-        if self._quantize and self._residents.accepts(piece, tensor):
-            self._residents.take(name, piece, tensor, stable)
-        elif tensor.dtype == FP8 and piece.scheme:
+    def _take_values(self, piece: Slice, shard: Shard) -> None:
+        name, part = shard.name, piece.part_of(shard.tensor, shard.box)
+        if self._quantize and self._residents.accepts(piece, part):
+            self._residents.take(piece, shard)
+        elif part.dtype == FP8 and piece.scheme:
             halves = self._halves_of(name, piece)
-            piece.values(halves.data).copy_(piece.part_of(tensor))
+            piece.values(halves.data).copy_(part)
             halves.values = True
             self._join(name, piece)
-        elif piece.scheme and self._quantize and tensor.dtype in FLOATS:
+        elif piece.scheme and self._quantize and part.dtype in FLOATS:
             data = self._allocate(piece)
-            if not quantize_into(piece.part_of(tensor), piece.scheme, piece.values(data), piece.scales(data)):
-                refuse_non_finite(name, tensor, piece.unquantized().torch_dtype)
-            self._finish(name, piece, Entry(data, digest(data)))
+            if not quantize_into(part, piece.scheme, piece.values(data), piece.scales(data)):
+                shard.refuse_non_finite(piece.unquantized().torch_dtype)
+            self._add(name, piece, Entry(data, digest(data)))
         else:
-            data = self._cast(name, piece.unquantized() if piece.scheme else piece, tensor)
-            self._finish(name, piece, Entry(data, digest(data), unquantized=bool(piece.scheme)))
+            data = self._cast(piece.unquantized() if piece.scheme else piece, part, shard)
+            self._add(name, piece, Entry(data, digest(data), unquantized=bool(piece.scheme)))
 
-    def _cast(self, name: str, piece: Slice, tensor: torch.Tensor) -> np.ndarray:
-        dtype = piece.torch_dtype
-        if tensor.dtype != dtype and not (tensor.dtype in FLOATS and dtype in FLOATS):
-            if tensor.dtype == FP8:
-                raise _held_unquantized(name)
-            raise InputError(f"{name} is {tensor.dtype}, which the served model cannot take. Publish it as {dtype}.")
+    def _cast(self, piece: Slice, part: torch.Tensor, shard: Shard) -> np.ndarray:
+        name, dtype = shard.name, piece.torch_dtype
+        if part.dtype != dtype and not (part.dtype in FLOATS and dtype in FLOATS):
+            if part.dtype == FP8:
+                raise held_unquantized(name)
+            raise InputError(f"{name} is {part.dtype}, which the served model cannot take. Publish it as {dtype}.")
         data = self._allocate(piece)
-        values = piece.values(data).copy_(piece.part_of(tensor))
+        values = piece.values(data).copy_(part)
         if piece.role == "kv_scale":
             check_kv_scale(name, values)
         elif dtype in (*FLOATS, torch.float64) and not is_finite(values):
-            refuse_non_finite(name, tensor, dtype, allow_inf=piece.role == "buffer")
+            shard.refuse_non_finite(dtype, allow_inf=piece.role == "buffer")
         return data
 
     def _take_scales(self, weight: str, piece: Slice, scales: torch.Tensor) -> None:
-        assert piece.scheme
+        if not piece.scheme:
+            raise held_unquantized(weight)
         grid, (height, width) = piece.scheme.grid(piece.shape), piece.scheme.block
         if scales.shape != grid or scales.dtype not in (*FLOATS, torch.float8_e8m0fnu):
             raise InputError(
@@ -159,34 +160,18 @@ class Encoder:
         if halves.values and halves.scales:
             assert piece.scheme
             check_quantized(name, piece.values(halves.data), piece.scales(halves.data), piece.scheme)
-            self._finish(name, piece, Entry(halves.data, digest(halves.data)))
+            self._add(name, piece, Entry(halves.data, digest(halves.data)))
             del self._halves[name, piece]
 
-    def _finish(self, name: str, piece: Slice, entry: Entry) -> None:
-        if self._entries.setdefault(piece, entry).digest != entry.digest:
-            raise InputError(
-                f"{name} differs from {self._origins[piece]}, but the served model ties the two. "
-                "Tie them in the trainer too, or serve a model with tie_word_embeddings off."
-            )
-        self._origins[piece] = name
-
-    def _check_complete(self, present: Collection[Slice], partial: bool) -> None:
-        for (name, _), halves in self._halves.items():
-            if halves.values:
-                raise InputError(
-                    f"{name} is FP8 but comes without its scales. Add {name}{SCALE_SUFFIX}, "
-                    "or publish the weight unquantized."
-                )
-            raise InputError(f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out.")
-        slices = (piece for needs in self._layouts for piece in needs.slices if piece.role != "kv_scale")
-        missing = list(dict.fromkeys(piece.name for piece in slices if piece not in present))
-        if missing and not partial:
-            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-            raise InputError(
-                f"The source is missing {', '.join(missing[:5])}{more}. "
-                "Publish the whole model, or pass partial=True to leave the rest as it is."
-            )
+    def _add(self, name: str, piece: Slice, entry: Entry) -> None:
+        if piece not in self._entries:
+            self._entries[piece], self._origins[piece] = self._keep(piece, entry), name
+        elif self._entries[piece].digest != entry.digest:
+            raise untied(name, self._origins[piece])
 
 
-def _held_unquantized(name: str) -> InputError:
-    return InputError(f"{name} comes in FP8, but the served model holds it unquantized. Publish it unquantized.")
+def untied(name: str, other: str) -> InputError:
+    return InputError(
+        f"{name} differs from {other}, but the served model ties the two. "
+        "Tie them in the trainer too, or serve a model with tie_word_embeddings off."
+    )

@@ -10,7 +10,7 @@ from ckptsync.errors import ReplicaError, SyncError, describe, printable
 from ckptsync.publish.fleet import Fleet, Offer
 from ckptsync.publish.update import Report, Update
 from ckptsync.transport import Listener
-from ckptsync.transport.base import Frames, Peer
+from ckptsync.transport.base import Frames, Payload, Peer
 from ckptsync.wire.messages import Ping, Version, Welcome, pack, unpack
 from ckptsync.wire.slices import Needs
 
@@ -30,7 +30,7 @@ class Hub:
     """Other threads read `roster`, `head` and `progress`, and wait on `changed` for them."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self._fleet = listener, Fleet(listener.send)
+        self._listener, self._fleet = listener, Fleet(lambda peer, f: listener.send(peer, f[0], Payload(f[1:])))
         self._inbox: deque[Offer] = deque()
         self._stopping = False
         self._roll_calls: deque[threading.Event] = deque()
@@ -108,7 +108,7 @@ class Hub:
 
     def _dispatch(self, peer: Peer, frames: Frames) -> None:
         if not frames:
-            self._listener.send(peer, pack(Welcome()))
+            self._listener.send(peer, *pack(Welcome()))
             return
         try:
             message, _ = unpack(frames)
@@ -121,7 +121,7 @@ class Hub:
 
     def _find_lost_peers(self) -> None:
         for peer in list(self._fleet.peers):
-            if not self._listener.send(peer, pack(Ping())):
+            if not self._listener.send(peer, *pack(Ping())):
                 self._fleet.drop(peer)
 
     def _announce(self) -> None:

@@ -4,7 +4,7 @@ The trainer waits for one pass over its weights, on a side stream. A background 
 changed to the host, and applies them to a copy of the host's previous version.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,8 +15,9 @@ import torch
 from ckptsync.device import SideStream, byte_limit, has_kernels
 from ckptsync.errors import InputError
 from ckptsync.publish.entry import Entries, Entry
+from ckptsync.publish.shard import Shard
 from ckptsync.quant import uses_triton
-from ckptsync.quant.checks import is_finite, refuse_non_finite
+from ckptsync.quant.checks import is_finite
 from ckptsync.quant.scheme import FLOATS
 from ckptsync.wire.digests import digest
 from ckptsync.wire.slices import Slice
@@ -40,7 +41,7 @@ class Resident:
 
 class _Taken(NamedTuple):
     name: str
-    source: torch.Tensor | None  # None if it may have been overwritten since
+    source: Shard | None  # None if it may have been overwritten since
     extremes: torch.Tensor  # float32, finite if the whole slice is
     parent: Entry | None
 
@@ -54,11 +55,11 @@ class Residents:
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="ckptsync-readback")
         self._reading: Future[Entries] | None = None
 
-    def begin(self, wanted: Collection[Slice]) -> None:
+    def begin(self, wanted: Callable[[Slice], bool]) -> None:
         if self._reading:
             self._reading.exception()  # waits: it reads the bytes that are about to be overwritten
         self._taken, self._reading = {}, None
-        for piece in [piece for piece in self._residents if piece not in wanted]:
+        for piece in [piece for piece in self._residents if not wanted(piece)]:
             self._release(piece)
 
     def accepts(self, piece: Slice, tensor: torch.Tensor) -> bool:
@@ -68,16 +69,16 @@ class Residents:
             return uses_triton(tensor.device, piece.scheme)
         return piece.role == "weight" and piece.torch_dtype in FLOATS
 
-    def take(self, name: str, piece: Slice, tensor: torch.Tensor, stable: bool) -> None:
+    def take(self, piece: Slice, shard: Shard) -> None:
         """Only queues the work."""
         from ckptsync.device import changes
         from ckptsync.quant import gpu
 
-        resident = self._residents.get(piece)
+        resident, tensor = self._residents.get(piece), shard.tensor
         if resident is None or resident.stream.device != tensor.device:
             resident = self._move_in(piece, tensor.device)
         parent, resident.entry = resident.entry, None
-        stream, part = resident.stream, piece.part_of(tensor)
+        stream, part = resident.stream, piece.part_of(tensor, shard.box)
         stream.follow_caller()
         with stream.use():
             if piece.scheme and (extremes := resident.scales) is not None:
@@ -86,9 +87,9 @@ class Residents:
                 part = part.to(piece.torch_dtype).contiguous().view(-1)
                 changes.diff(part.view(torch.uint8), resident.data[: piece.value_bytes], resident.bitmap)
                 extremes = torch.stack(part.aminmax()).float()
-        if not stable:
+        if not shard.lasting:
             stream.hold_up_caller()  # the source is about to reuse or free this memory
-        self._taken[piece] = _Taken(name, tensor if stable else None, extremes.view(-1), parent)
+        self._taken[piece] = _Taken(shard.name, shard if shard.lasting else None, extremes.view(-1), parent)
 
     def _move_in(self, piece: Slice, device: torch.device) -> Resident:
         from ckptsync.device import changes
@@ -132,28 +133,26 @@ class Residents:
         for stream in self._streams.values():
             stream.finish()
 
-    def read_back(self) -> Future[Entries] | None:
+    def read_back(self, keep: Callable[[Slice, Entry], Entry]) -> Future[Entries] | None:
         """Call it after `drain`. Refuses NaN and infinity now, and leaves the rest to the background."""
         taken, self._taken = self._taken, {}
         for device in {item.extremes.device for item in taken.values()}:
             if not is_finite(torch.cat([item.extremes for item in taken.values() if item.extremes.device == device])):
                 piece, item = next((piece, item) for piece, item in taken.items() if not is_finite(item.extremes))
                 if item.source is not None:
-                    refuse_non_finite(
-                        item.name, item.source, (piece.unquantized() if piece.scheme else piece).torch_dtype
-                    )
+                    item.source.refuse_non_finite((piece.unquantized() if piece.scheme else piece).torch_dtype)
                 raise InputError(f"{item.name} has NaN or infinite values. Check the training step for divergence.")
         parents = {piece: item.parent for piece, item in taken.items()}
         if parents:
-            self._reading = self._reader.submit(self._read_all, parents)
+            self._reading = self._reader.submit(self._read_all, parents, keep)
         return self._reading
 
-    def _read_all(self, parents: dict[Slice, Entry | None]) -> Entries:
+    def _read_all(self, parents: dict[Slice, Entry | None], keep: Callable[[Slice, Entry], Entry]) -> Entries:
         entries = {}
         for piece in list(parents):
             resident = self._residents[piece]
             with resident.stream.use():
-                entries[piece] = resident.entry = _read(piece, resident, parents.pop(piece))
+                entries[piece] = resident.entry = keep(piece, _read(piece, resident, parents.pop(piece)))
         return entries
 
     def close(self) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckptsync.errors import InputError
+from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entries
 from ckptsync.publish.resident import Residents
-from ckptsync.publish.sources import Stream
+from ckptsync.publish.sources import Stream, shards
 from ckptsync.wire.slices import Needs, Slice
 
 
@@ -49,7 +50,8 @@ def take_snapshot(
             "A replica with a new layout or format has joined, and lacks the version that this partial "
             "update builds on. Publish the whole model once."
         )
-    ready, pending = Encoder(layouts.values(), quantize, residents=residents).encode(source, partial)
+    catalog = Catalog(layouts.values())
+    ready, pending = Encoder(catalog, quantize, residents=residents).encode(shards(source, catalog), partial)
     if previous is None:
         return Snapshot(layouts, ready, pending, {})
     before = previous.entries if partial else previous.ready  # kv scales never wait on a GPU

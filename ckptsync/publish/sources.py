@@ -10,6 +10,10 @@ from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors, weight_files
 from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.names import canonical
+from ckptsync.publish.shard import Shard
+from ckptsync.wire.slices import whole
 
 Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
@@ -19,6 +23,7 @@ _KINDS = "an nn.Module, a mapping or iterable of (name, tensor), or a safetensor
 class Stream(NamedTuple):
     tensors: Iterator[tuple[str, torch.Tensor]]
     stable: bool = False  # no memory is reused along the way, so equal addresses mean equal tensors
+    sharded: bool = False  # known to hold DTensors
 
 
 def stream(source: Source) -> Stream:
@@ -32,6 +37,20 @@ def stream(source: Source) -> Stream:
     if isinstance(source, Iterable) and not isinstance(source, torch.Tensor):
         return Stream(_checked(source))
     raise InputError(f"A source must be {_KINDS}, not {type(source).__name__}.")
+
+
+def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
+    """What this process holds of the source, under the served model's names."""
+    seen: set[str] = set()
+    for given, tensor in source.tensors:
+        name = given if given in catalog.wanted else canonical(given)
+        if name in seen:
+            raise InputError(f"{given} comes twice in the source. Give each tensor once.")
+        seen.add(name)
+        catalog.check_known(given, name)
+        if catalog.shape_of(name) == () and tensor.numel() == 1:  # as some tools save a kv scale
+            tensor = tensor.reshape(())
+        yield Shard(name, tuple(tensor.shape), whole(tensor.shape), tensor, source.stable)
 
 
 def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:

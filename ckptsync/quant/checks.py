@@ -1,5 +1,8 @@
 """Refusals of values that would make a model serve rubbish."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 import torch
 
 from ckptsync.errors import InputError
@@ -8,9 +11,10 @@ from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme
 _DIVERGED = "Check the training step for divergence or overflow."
 
 
-def _refuse_any(name: str, bad: torch.Tensor, what: str, cure: str) -> None:
+def _refuse_any(name: str, bad: torch.Tensor, what: str, cure: str, corner: Sequence[int] = ()) -> None:
     if count := int(bad.sum()):
         first = [int(i) for i in torch.unravel_index(bad.flatten().byte().argmax(), bad.shape or (1,))]
+        first = [at + offset for at, offset in zip_longest(first, corner, fillvalue=0)]
         raise InputError(f"{name} has {count} {what} value{'s' * (count > 1)} (first at {first}). {cure}")
 
 
@@ -19,12 +23,17 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def refuse_non_finite(name: str, tensor: torch.Tensor, dtype: torch.dtype, allow_inf: bool = False) -> None:
-    """The slow half of a check that `is_finite` failed: says what is wrong with `tensor` held as `dtype`."""
-    _refuse_any(name, tensor.isnan(), "NaN", _DIVERGED)
+def refuse_non_finite(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, allow_inf: bool = False, corner: Sequence[int] = ()
+) -> None:
+    """The slow half of a check that `is_finite` failed: says what is wrong with `tensor` held as `dtype`.
+
+    `corner` is where `tensor` starts in the whole tensor, if it is a shard.
+    """
+    _refuse_any(name, tensor.isnan(), "NaN", _DIVERGED, corner)
     if not allow_inf:
-        _refuse_any(name, tensor.isinf(), "infinite", _DIVERGED)
-        _refuse_any(name, tensor.to(dtype).isinf(), "overflowing", f"They do not fit the engine's {dtype}.")
+        _refuse_any(name, tensor.isinf(), "infinite", _DIVERGED, corner)
+        _refuse_any(name, tensor.to(dtype).isinf(), "overflowing", f"They do not fit the engine's {dtype}.", corner)
 
 
 def check_quantized(name: str, values: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> None:

@@ -1,15 +1,16 @@
 """Moving bytes between a publisher and its replicas."""
 
-from ckptsync.transport.base import Link, Listener
+from ckptsync.transport.base import Dialer, Listener
 from ckptsync.transport.endpoint import Endpoint
-from ckptsync.transport.zmq import ZmqLink, ZmqListener
+from ckptsync.transport.zmq import ZmqDialer, ZmqListener
 
-__all__ = ["Endpoint", "Link", "Listener", "dial", "listen"]
+__all__ = ["Dialer", "Endpoint", "Listener", "dialer", "listen"]
 
 
 def listen(endpoint: Endpoint) -> Listener:
     return ZmqListener(endpoint)
 
 
-def dial(endpoint: Endpoint) -> Link:
-    return ZmqLink(endpoint)
+def dialer(endpoint: Endpoint) -> Dialer:
+    """For addresses of the endpoint's kind, guarded by its token."""
+    return ZmqDialer(endpoint.token)

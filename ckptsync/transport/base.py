@@ -1,10 +1,19 @@
 """What a transport provides. It moves frames, in order for each connection, and knows no tensors."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 Frames = Sequence[Any]  # buffers, which the sender must leave unchanged
 Peer = bytes  # names one connection: whoever reconnects is a new peer
+
+
+@dataclass(eq=False)
+class Payload:
+    """Frames that many peers may be sent, without a copy for each."""
+
+    frames: Frames
+    stored: Any = None  # the transport's own handle on them, which lasts as long as the payload
 
 
 class Listener(Protocol):
@@ -15,8 +24,8 @@ class Listener(Protocol):
     def receive(self, timeout: float) -> tuple[Peer, Frames] | None:
         """No frames means that the peer has just connected."""
 
-    def send(self, peer: Peer, frames: Frames) -> bool:
-        """Never blocks. False if the peer is gone."""
+    def send(self, peer: Peer, head: bytes, payload: Payload | None = None) -> bool:
+        """The peer receives `head` and then the payload's frames. Never waits for it. False if it is gone."""
 
     def wake(self) -> None:
         """Makes `receive` return early."""
@@ -24,12 +33,19 @@ class Listener(Protocol):
     def close(self) -> None: ...
 
 
-class Link(Protocol):
-    """A replica's end, which redials for as long as it is open."""
+class Dialer(Protocol):
+    """A replica's end, for one thread. A worker dials every rank of a trainer."""
 
-    def receive(self, timeout: float) -> Frames | None: ...
+    def dial(self, address: str) -> None:
+        """Returns at once, and redials until `hang_up`."""
 
-    def send(self, frames: Frames) -> None:
-        """Never blocks. Drops the frames while there is no connection."""
+    def hang_up(self, address: str) -> None: ...
 
-    def close(self) -> None: ...
+    def receive(self, timeout: float) -> tuple[str, Frames] | None:
+        """The next message from any listener, with the address that it was dialled by."""
+
+    def send(self, address: str, head: bytes) -> None:
+        """Never waits for the listener. Drops the message while there is no connection."""
+
+    def close(self) -> None:
+        """Gives what was sent a moment to arrive."""

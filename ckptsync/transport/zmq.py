@@ -5,12 +5,13 @@ import hashlib
 import os
 import socket
 import stat
+from collections import deque
 
 import zmq
 from zmq.utils import z85
 
 from ckptsync.errors import InputError
-from ckptsync.transport.base import Frames, Peer
+from ckptsync.transport.base import Frames, Payload, Peer
 from ckptsync.transport.endpoint import Endpoint
 
 MAX_FRAME_BYTES = 256 << 20
@@ -24,13 +25,13 @@ def _key_pair(token: str, side: str) -> tuple[bytes, bytes]:
     return zmq.curve_public(secret), secret
 
 
-def _open(kind: int, endpoint: Endpoint) -> zmq.Socket:
-    sock = zmq.Context().socket(kind)
+def _open(context: zmq.Context, kind: int, address: str) -> zmq.Socket:
+    sock = context.socket(kind)
     sock.linger = 0
     sock.sndhwm = sock.rcvhwm = 0  # the protocol's own acknowledgements bound the queues
     sock.maxmsgsize = MAX_FRAME_BYTES
     sock.heartbeat_ivl, sock.heartbeat_timeout = SILENCE_MS // 10, SILENCE_MS
-    sock.ipv6 = endpoint.address.startswith("tcp://[")
+    sock.ipv6 = address.startswith("tcp://[")
     return sock
 
 
@@ -54,7 +55,8 @@ class ZmqListener:
         self._file = endpoint.socket_file
         if self._file:
             _refuse_taken(self._file)
-        self._socket = _open(zmq.ROUTER, endpoint)
+        self._socket = _open(zmq.Context(), zmq.ROUTER, endpoint.address)
+        self._socket.copy_threshold = 0  # or small frames would be copied for each peer
         self._socket.router_mandatory = True
         self._poller = zmq.Poller()
         self._zap = None
@@ -93,14 +95,12 @@ class ZmqListener:
         peer, *frames = _receive(self._socket)
         return bytes(peer), frames if frames[0] else []
 
-    def send(self, peer: Peer, frames: Frames) -> bool:
+    def send(self, peer: Peer, head: bytes, payload: Payload | None = None) -> bool:
+        frames = payload.frames if payload else ()
         try:
-            self._socket.send_multipart([peer, *frames], zmq.NOBLOCK, copy=False)
+            self._socket.send_multipart([peer, head, *frames], zmq.NOBLOCK, copy=not frames)
         except zmq.ZMQError as error:
-            if error.errno not in (
-                zmq.EHOSTUNREACH,
-                zmq.EAGAIN,
-            ):  # with no queue limit, EAGAIN is a closing pipe
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # with no queue limit, EAGAIN is a closing pipe
                 raise
             return False
         return True
@@ -118,22 +118,39 @@ class ZmqListener:
                 os.unlink(self._file)
 
 
-class ZmqLink:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._socket = _open(zmq.DEALER, endpoint)
+class ZmqDialer:
+    def __init__(self, token: str | None) -> None:
+        self._context, self._poller = zmq.Context(), zmq.Poller()
+        self._sockets: dict[str, zmq.Socket] = {}
+        self._ready: deque[str] = deque()
+        self._keys = (*_key_pair(token, "replica"), _key_pair(token, "publisher")[0]) if token else None
+
+    def dial(self, address: str) -> None:
+        self._sockets[address] = sock = _open(self._context, zmq.DEALER, address)
         # Together: nothing queued for one publisher reaches the next, and each new connection announces itself.
-        self._socket.immediate = self._socket.probe_router = True
-        if endpoint.token:
-            self._socket.curve_publickey, self._socket.curve_secretkey = _key_pair(endpoint.token, "replica")
-            self._socket.curve_serverkey = _key_pair(endpoint.token, "publisher")[0]
-        self._socket.connect(endpoint.address)
+        sock.immediate = sock.probe_router = True
+        if self._keys:
+            sock.curve_publickey, sock.curve_secretkey, sock.curve_serverkey = self._keys
+        sock.connect(address)
+        self._poller.register(sock, zmq.POLLIN)
 
-    def receive(self, timeout: float) -> Frames | None:
-        return _receive(self._socket) if self._socket.poll(int(timeout * 1000)) else None
+    def hang_up(self, address: str) -> None:
+        self._poller.unregister(sock := self._sockets.pop(address))
+        self._ready.clear()
+        sock.close()
 
-    def send(self, frames: Frames) -> None:
+    def receive(self, timeout: float) -> tuple[str, Frames] | None:
+        if not self._ready:  # each listener gets its turn before any gets a second
+            ready = dict(self._poller.poll(int(timeout * 1000)))
+            self._ready.extend(address for address, sock in self._sockets.items() if sock in ready)
+        if not self._ready:
+            return None
+        address = self._ready.popleft()
+        return address, _receive(self._sockets[address])
+
+    def send(self, address: str, head: bytes) -> None:
         with contextlib.suppress(zmq.Again):
-            self._socket.send_multipart(frames, zmq.NOBLOCK)
+            self._sockets[address].send(head, zmq.NOBLOCK)
 
     def close(self) -> None:
-        self._socket.context.destroy(linger=500)
+        self._context.destroy(linger=500)

@@ -28,8 +28,19 @@ def whole(shape: tuple[int, ...]) -> Box:
     return tuple((0, size) for size in shape)
 
 
-def index(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(start, stop) for start, stop in box)
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def index(box: Box, within: Box | None = None) -> tuple[slice, ...]:
+    """Picks `box` out of the whole tensor, or out of a tensor that holds only the box `within`."""
+    corner = [start for start, _ in within] if within else [0] * len(box)
+    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(box, corner, strict=True))
+
+
+def overlap(one: Box, other: Box) -> Box | None:
+    box = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=True))
+    return box if all(start < stop for start, stop in box) else None
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -70,7 +81,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
 
     @functools.cached_property
     def extent(self) -> tuple[int, ...]:
-        return tuple(stop - start for start, stop in self.box)
+        return extent(self.box)
 
     @functools.cached_property
     def torch_dtype(self) -> torch.dtype:
@@ -82,8 +93,12 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         assert self.scheme
         return tuple(zip(*(self.scheme.grid(edge) for edge in zip(*self.box, strict=True)), strict=True))
 
-    def part_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if self.extent == self.shape else tensor[index(self.box)]
+    def part_of(self, tensor: torch.Tensor, held: Box) -> torch.Tensor:
+        """`tensor` has the values of the box `held`."""
+        return tensor if self.box == held else tensor[index(self.box, held)]
+
+    def narrowed(self, box: Box) -> "Slice":
+        return self if box == self.box else Slice(self.name, self.shape, box, self.dtype, self.scheme, self.role)
 
     def unquantized(self) -> "Slice":
         """What the `bf16` encoding sends in place of this FP8 slice."""

@@ -16,9 +16,10 @@ from ckptsync.engines.vllm.formats import live_schemes
 from ckptsync.engines.vllm.kv_scales import UNSET, KvScales
 from ckptsync.engines.vllm.placement import place
 from ckptsync.errors import SyncError, UnsupportedError
+from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.names import canonical
-from ckptsync.publish.sources import Stream
+from ckptsync.publish.sources import shards, stream
 from ckptsync.receive.mirror import Mirror
 from ckptsync.wire.slices import Slice
 
@@ -78,8 +79,9 @@ class LiveVllm:
             value.fill_(UNSET)
         kv_names = {name for name, _ in self._kv_values.values()}
         tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names)
-        encoder = Encoder([mirror.needs], allocate=lambda piece: mirror.bytes_of(numbers[piece]))
-        entries, _ = encoder.encode(Stream(tensors), partial=dummy)
+        catalog = Catalog([mirror.needs])
+        encoder = Encoder(catalog, allocate=lambda piece: mirror.bytes_of(numbers[piece]))
+        entries, _ = encoder.encode(shards(stream(tensors), catalog), partial=dummy)
         for piece, number in numbers.items():
             if piece in entries:
                 mirror.digests[number] = entries[piece].digest

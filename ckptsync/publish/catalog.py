@@ -1,0 +1,72 @@
+"""What the connected workers want of a source, by tensor name."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from ckptsync.errors import InputError
+from ckptsync.publish.names import nearest
+from ckptsync.quant.scheme import SCALE_SUFFIX
+from ckptsync.wire.slices import Needs, Slice, overlap
+
+NAMED_IN_ERROR = 5
+
+
+class Catalog:
+    def __init__(self, layouts: Iterable[Needs]) -> None:
+        self.layouts = {needs.key: needs for needs in sorted(layouts, key=lambda needs: needs.key)}
+        wanted: dict[str, dict[Slice, None]] = defaultdict(dict)  # dicts as ordered sets
+        for needs in self.layouts.values():
+            own = defaultdict(list)
+            for piece in needs.slices:
+                own[piece.name].append(piece)
+            for name, source in (*zip(own, own, strict=True), *needs.aliases.items()):
+                wanted[name].update(dict.fromkeys(own.get(source, ())))
+        self.wanted = {name: list(pieces) for name, pieces in wanted.items() if pieces}  # aliases included
+        known = [needs.names for needs in self.layouts.values()] or [frozenset()]
+        self.names, self._common = frozenset.union(*known), frozenset.intersection(*known)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None if no worker has a use for the tensor."""
+        return self.wanted[name][0].shape if name in self.wanted else None
+
+    def wants(self, part: Slice) -> bool:
+        pieces = (piece for piece in self.wanted.get(part.name, ()) if piece.shape == part.shape)
+        alike = (piece for piece in pieces if (piece.dtype, piece.scheme) == (part.dtype, part.scheme))
+        return any(overlap(piece.box, part.box) == part.box for piece in alike)
+
+    def check_known(self, given: str, name: str) -> None:
+        """`given` is the source's spelling of `name`."""
+        if name in self._common or not self.layouts:
+            return
+        if (weight := name.removesuffix(SCALE_SUFFIX)) in self._common:
+            raise held_unquantized(weight)
+        if name in self.names:
+            raise InputError(f"Only some replicas have {given}. Stop those that serve a different model.")
+        hint = f" The nearest name is {near}." if (near := nearest(given, self.names)) else ""
+        raise InputError(f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out.")
+
+    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        for piece in self.wanted.get(name, ()):
+            if shape != piece.shape:
+                raise InputError(
+                    f"{name} has shape {list(shape)}, but the served model's is {list(piece.shape)}. "
+                    "Publish the whole tensor or a DTensor, from a model with the same config."
+                )
+
+    def check_complete(self, names: Collection[str]) -> None:
+        """A tied tensor may come under either of its names."""
+        if not (absent := [name for name in self.wanted if name not in names]):
+            return
+        tied = {name for needs in self.layouts.values() for pair in needs.aliases.items() for name in pair}
+        covered = {piece for name in tied if name in names for piece in self.wanted.get(name, ())}
+        lacking = (piece for name in absent for piece in self.wanted[name] if piece not in covered)
+        if missing := list(dict.fromkeys(piece.name for piece in lacking if piece.role != "kv_scale")):
+            more = f" and {len(missing) - NAMED_IN_ERROR} more" if len(missing) > NAMED_IN_ERROR else ""
+            raise InputError(
+                f"The source is missing {', '.join(missing[:NAMED_IN_ERROR])}{more}. "
+                "Publish the whole model, or pass partial=True to leave the rest as it is."
+            )
+
+
+def held_unquantized(name: str) -> InputError:
+    return InputError(f"{name} comes in FP8, but the served model holds it unquantized. Publish it unquantized.")
