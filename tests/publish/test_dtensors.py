@@ -1,0 +1,13 @@
+from tests.support import dtensor_checks as checks
+from tests.support.trainers import on_ranks
+
+
+def test_each_rank_gives_exactly_the_boxes_that_it_holds(tmp_path):
+    on_ranks(
+        4,
+        tmp_path,
+        checks.every_placement_gives_views_of_the_right_boxes,
+        checks.fsdp_over_tensor_parallelism_gives_the_unsharded_model,
+        checks.a_rank_that_holds_nothing_still_checks_the_name,
+        checks.placements_that_do_not_fix_the_values_are_refused,
+    )

@@ -1,0 +1,88 @@
+"""What each of four ranks checks of DTensor sources."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from ckptsync import SyncError
+from ckptsync.publish.sources import stream
+from tests.support.trainers import assert_gives, published
+
+
+def counting(*shape):
+    return torch.arange(torch.Size(shape).numel(), dtype=torch.float32).view(shape)
+
+
+def every_placement_gives_views_of_the_right_boxes():
+    line, grid = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    plain = [Replicate(), Shard(0), Shard(1), Shard(-1)]
+    cases = [(line, [placement]) for placement in (*plain, _StridedShard(1, split_factor=2))]
+    cases += [(grid, pair) for pair in itertools.product(plain, repeat=2)]
+    cases += [
+        (grid, [_StridedShard(0, split_factor=2), Shard(0)]),
+        (grid, [Shard(0), _StridedShard(1, split_factor=2)]),
+    ]
+    for (mesh, placements), shape in itertools.product(cases, [(8, 16, 4), (6, 10, 5), (1, 2, 3)]):
+        full = counting(*shape)
+        tensor = distribute_tensor(full, mesh, placements, src_data_rank=None)
+        assert torch.equal(tensor.full_tensor(), full)
+        assert_gives({"w": tensor}, {"w": full})
+        with CommDebugMode() as traffic:
+            parts = published(iter([("w", tensor)]), {"w": full})
+        assert traffic.get_total_counts() == 0
+        assert sum(part.tensor.numel() for part in parts) == tensor.to_local().numel()
+        for part in parts:
+            assert part.lasting
+            assert part.tensor.numel()
+            assert part.tensor.untyped_storage().data_ptr() == tensor.to_local().untyped_storage().data_ptr()
+
+
+def fsdp_over_tensor_parallelism_gives_the_unsharded_model():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    for width in (8, 6, 2):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, width), nn.Linear(width, 7), nn.BatchNorm1d(7))
+        expected = copy.deepcopy(model.state_dict())
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        fully_shard(model, mesh=mesh["dp"])
+        assert isinstance(model[0].weight.placements[0], _StridedShard)
+        assert_gives(model, expected)
+        assert (stream(model).sharded, stream(model.state_dict()).sharded, stream(expected).sharded) == (
+            True,
+            True,
+            False,
+        )
+        buffers = {shard.name for shard in published(model, expected) if shard.buffer}
+        assert buffers == {"2.running_mean", "2.running_var", "2.num_batches_tracked"}
+
+
+def a_rank_that_holds_nothing_still_checks_the_name():
+    full = counting(1, 4)
+    for mesh in (init_device_mesh("cpu", (4,)), DeviceMesh("cpu", [0, 1])):
+        tensor = distribute_tensor(full, mesh, [Shard(0)], src_data_rank=None)
+        assert len(published({"w": tensor}, {"w": full})) == (dist.get_rank() == 0)
+        with pytest.raises(SyncError, match="v is not a tensor of the served model"):
+            published({"v": tensor}, {"w": full})
+
+
+def placements_that_do_not_fix_the_values_are_refused():
+    line, grid, full = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2)), counting(8, 4)
+    twice = [_StridedShard(0, split_factor=2)] * 2
+    refused = {
+        "w is a DTensor placed as Partial": DTensor.from_local(full, line, [Partial()]),
+        r"w has .* should hold \[2, 4\]": DTensor.from_local(full[:3], line, [Shard(0)], shape=(8, 4), stride=(4, 1)),
+        "w has .* in which order": DTensor.from_local(full[:2], grid, twice, shape=(8, 4), stride=(4, 1)),
+    }
+    for message, tensor in refused.items():
+        with pytest.raises(SyncError, match=message):
+            published({"w": tensor}, {"w": full})
