@@ -8,9 +8,17 @@ __all__ = ["Dialer", "Endpoint", "Listener", "dialer", "listen"]
 
 
 def listen(endpoint: Endpoint) -> Listener:
+    if endpoint.is_ray:
+        from ckptsync.transport.ray import RayListener
+
+        return RayListener(endpoint)
     return ZmqListener(endpoint)
 
 
 def dialer(endpoint: Endpoint) -> Dialer:
     """For addresses of the endpoint's kind, guarded by its token."""
+    if endpoint.is_ray:
+        from ckptsync.transport.ray import RayDialer
+
+        return RayDialer(endpoint.token)
     return ZmqDialer(endpoint.token)

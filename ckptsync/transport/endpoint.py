@@ -8,21 +8,37 @@ from dataclasses import dataclass, field
 import zmq
 
 from ckptsync.errors import InputError
+from ckptsync.transport import ray_session
 
+RAY_SCHEME = "ray+actor://"
+
+_RAY_NAME = re.compile(r"\w[\w.-]{0,199}", re.ASCII)
 _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|\w[\w.-]*|\*):(\d{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Endpoint:
     address: str
+    # What another process needs to get in: the secret for ZMQ, and for Ray the address of this process's cluster.
     token: str | None = field(default=None, repr=False)
 
     @classmethod
     def parse(cls, address: str, token: str | None = None, *, listening: bool = False) -> "Endpoint":
-        """Checks what a user gave. The token defaults to CKPTSYNC_TOKEN."""
+        """Checks what a user gave. The token defaults to CKPTSYNC_TOKEN. For a Ray address, joins the cluster."""
         if token is not None and not (isinstance(token, str) and token):
             raise InputError("token must be a string that is not empty.")
         token = token or os.environ.get("CKPTSYNC_TOKEN") or None
+
+        if isinstance(address, str) and address.startswith(RAY_SCHEME):
+            if not _RAY_NAME.fullmatch(address.removeprefix(RAY_SCHEME)):
+                raise InputError(f"{address!r} needs a name of up to 200 letters, digits, '_', '-' and '.'.")
+            if token:
+                raise InputError(
+                    f"A token cannot protect {address}: whoever can join the Ray cluster can read and replace the "
+                    "weights. Leave out token= and unset CKPTSYNC_TOKEN, and guard the cluster with Ray's own "
+                    "authentication (RAY_AUTH_MODE=token). Or use a tcp:// address."
+                )
+            return cls(address, ray_session.join())
 
         if isinstance(address, str) and (path := address.removeprefix("ipc://")) not in ("", address):
             if path.startswith("@") or "*" in path or not path.isprintable():
@@ -33,7 +49,9 @@ class Endpoint:
 
         match = _TCP.fullmatch(address) if isinstance(address, str) else None
         if not match or int(match[2]) > 65535:
-            raise InputError(f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH.")
+            raise InputError(
+                f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH, or {RAY_SCHEME}NAME."
+            )
         host, port = "127.0.0.1" if match[1] == "localhost" else match[1], int(match[2])
         if not listening and (host == "*" or port == 0):
             raise InputError(f"Cannot dial {address}. Give the publisher's host and port (Publisher.address).")
@@ -43,6 +61,10 @@ class Endpoint:
                 "same CKPTSYNC_TOKEN on both sides, or CKPTSYNC_INSECURE=1 on a network that you trust."
             )
         return cls(f"tcp://{host}:{port}", token)
+
+    @property
+    def is_ray(self) -> bool:
+        return self.address.startswith(RAY_SCHEME)
 
     @property
     def socket_file(self) -> str | None:
