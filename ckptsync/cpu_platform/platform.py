@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.platforms.cpu import CpuPlatform
 
+from .loopback import confine_stores
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 DEFAULT_KV_CACHE_BYTES = 512 << 20
 # The only page size that vLLM's CPU backend for MLA has.
 PAGE_TOKENS = 16
+MOE_BACKEND = "ckptsync_cpu"
 
 
 def refuse(features: dict[str, Any]) -> None:
@@ -25,7 +28,13 @@ def refuse(features: dict[str, Any]) -> None:
 class PlainCpuPlatform(CpuPlatform):
     """vLLM's CPU platform without the C++ extension and triton-cpu, which the CUDA wheel lacks."""
 
-    moe_backends: ClassVar[dict[str, type]] = {}
+    moe_backends: ClassVar[dict[str, type]] = {MOE_BACKEND: object}  # a worker fills it in; others need the name
+    # The Ray executor places workers only on accelerators. Ray takes their number on trust: `ray start --num-gpus`.
+    ray_device_key = "GPU"
+
+    def __init__(self) -> None:
+        super().__init__()
+        confine_stores()
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -38,6 +47,10 @@ class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "ckptsync.cpu_platform.communicator.Communicator"
 
     @classmethod
     def get_moe_backends(cls) -> dict[str, type]:

@@ -1,6 +1,7 @@
 """Every place where this platform reaches into vLLM's internals. Written for vLLM 0.35.0."""
 
 import logging
+import os
 
 import torch
 from vllm import _cpu_ops
@@ -11,7 +12,7 @@ from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from . import attention, batch, linear, sampling
-from .platform import PlainCpuPlatform
+from .platform import MOE_BACKEND, PlainCpuPlatform
 
 
 def install(linear_kernel: type, experts: type) -> None:
@@ -31,6 +32,9 @@ def install(linear_kernel: type, experts: type) -> None:
     # The worker's constructor binds its memory to a NUMA node through the extension.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
 
+    # vLLM wants a NUMA node for each data-parallel or Ray worker, unless this is set to anything at all.
+    os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
+
     # Its warnings tune the extension (LD_PRELOAD, thread binding), so here they would only mislead.
     logging.getLogger("vllm.v1.worker.cpu_worker").setLevel(logging.ERROR)
 
@@ -46,5 +50,5 @@ def install(linear_kernel: type, experts: type) -> None:
     layer_utils.cpu_unquantized_gemm = linear.unquantized
 
     # Only the choice of quantized experts asks the platform.
-    PlainCpuPlatform.moe_backends = {"ckptsync_cpu": experts}
+    PlainCpuPlatform.moe_backends = {MOE_BACKEND: experts}
     unquantized_moe.backend_to_kernel_cls = lambda backend: [experts]
