@@ -4,16 +4,18 @@ These rules go by name, because they must answer before an engine exists. They o
 `quantization_config`: a live engine is asked for its format, and checked against its own loaders.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptsync.checkpoint.files import Shapes
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import Scheme
 
 BLOCK_SIDES = (128, 64, 32, 16, 8)
+FINEST_EXPERT_GRID = 32  # vLLM 0.35 repeats an expert's scales over a finer grid, down to this, to fit its shards
 
 _IN_LAYER = re.compile(r"(^|\.)layers\.\d+\..*\.weight$")
 _NEVER_FP8 = re.compile(
@@ -58,40 +60,73 @@ def _fused_below(name: str) -> str | None:
     return f"{parent}.{_FOLLOWED_BY[projection]}.weight" if projection in _FOLLOWED_BY else None
 
 
-def _seams(weights: Shapes, shards: int, kv_heads: int | None) -> Iterator[tuple[str, int, int]]:
-    """(name, dimension, size) of each piece that has another piece right after it."""
-    for name, (rows, cols) in weights.items():
-        projection = name.rsplit(".", 2)[1]
-        if shards > 1 and projection in _SHARDED_BY_ROWS:
-            is_kv = projection in ("k_proj", "v_proj")  # ranks share a kv head rather than split it
-            yield name, 0, rows // (min(shards, kv_heads) if is_kv and kv_heads else shards)
-        elif shards > 1 and projection in _SHARDED_BY_COLUMNS:
-            yield name, 1, cols // shards
+class Sharding(NamedTuple):
+    """How an engine divides its layers."""
+
+    tensor_parallel: int = 1
+    data_parallel: int = 1
+    expert_parallel: bool = False
+    kv_heads: int | None = None
+
+    @property
+    def expert_shards(self) -> int:
+        """Unless each rank holds whole experts, the ranks of all data-parallel engines share each one."""
+        return 1 if self.expert_parallel else self.tensor_parallel * self.data_parallel
+
+
+UNSHARDED = Sharding()
+
+
+class _Seam(NamedTuple):
+    """The end of a piece that has another piece right after it."""
+
+    name: str
+    dim: int
+    size: int
+    where: str
+    expert: tuple[int, ...] = ()  # the whole tensor's shape, if the piece is a shard of a routed expert
+
+    def cuts(self, block: tuple[int, int]) -> bool:
+        side = block[self.dim]
+        refinable = self.expert and block[0] == block[1] and not any(size % side for size in self.expert)
+        return bool(self.size % side) and not (refinable and math.gcd(self.size, side) >= FINEST_EXPERT_GRID)
+
+
+def _seams(weights: Shapes, sharding: Sharding) -> Iterator[_Seam]:
+    for name, shape in weights.items():
+        projection, routed = name.rsplit(".", 2)[1], ".experts." in name
+        shards = sharding.expert_shards if routed else sharding.tensor_parallel
+        where = f"on each of {shards} ranks" if routed else f"at tensor-parallel size {shards}"
+        if shards > 1 and projection in _SHARDED_BY_ROWS | _SHARDED_BY_COLUMNS:
+            if projection in ("k_proj", "v_proj") and sharding.kv_heads:  # ranks share a kv head rather than split it
+                shards = min(shards, sharding.kv_heads)
+            dim = int(projection in _SHARDED_BY_COLUMNS)
+            yield _Seam(name, dim, shape[dim] // shards, where, shape if routed else ())
         elif _fused_below(name) in weights:
-            yield name, 0, rows
+            yield _Seam(name, 0, shape[0], "in its fused layer")
 
 
 def working_sides(sizes: Sequence[int]) -> str:
     """The cure for a cut block."""
-    sides = [str(side) for side in BLOCK_SIDES if all(size % side == 0 for size in sizes)]
-    return f"Block sizes that work: {', '.join(sides)}." if sides else "No usual block size works."
+    return _list_sides([side for side in BLOCK_SIDES if all(size % side == 0 for size in sizes)])
 
 
-def choose_block(
-    weights: Shapes, wanted: tuple[int, int] | None, shards: int = 1, kv_heads: int | None = None
-) -> tuple[int, int]:
+def _list_sides(sides: list[int]) -> str:
+    return f"Block sizes that work: {', '.join(map(str, sides))}." if sides else "No usual block size works."
+
+
+def choose_block(weights: Shapes, wanted: tuple[int, int] | None, sharding: Sharding = UNSHARDED) -> tuple[int, int]:
     """`wanted`, or else the largest square block, provided that fusing and sharding cut no block."""
-    seams = list(_seams(weights, shards, kv_heads))
+    seams = list(_seams(weights, sharding))
     for block in [wanted] if wanted else [(side, side) for side in BLOCK_SIDES]:
-        cuts = [(name, dim, size) for name, dim, size in seams if size % block[dim]]
-        if not cuts:
+        if not (cut := next((seam for seam in seams if seam.cuts(block)), None)):
             return block
-    name, dim, size = cuts[0]
-    how = f"at tensor-parallel size {shards}" if shards > 1 else "in its fused layer"
+    assert cut
+    sides = [side for side in BLOCK_SIDES if not any(seam.cuts((side, side)) for seam in seams)]
     raise InputError(
-        f"{name} takes {size} {('rows', 'columns')[dim]} {how}, which cuts a {block[0]}x{block[1]} block: vLLM "
-        f"would apply the wrong scales. {working_sides([size for *_, size in seams])} "
-        "Quantize the BF16 model with one of them (--block)."
+        f"{cut.name} takes {cut.size} {('rows', 'columns')[cut.dim]} {cut.where}, which cuts a {block[0]}x{block[1]} "
+        f"block: vLLM would apply the wrong scales. {_list_sides(sides)} Quantize the BF16 model with one of them "
+        f"(--block){', or keep experts whole with --enable-expert-parallel' if cut.expert else ''}."
     )
 
 

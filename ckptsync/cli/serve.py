@@ -58,6 +58,8 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags of vLLM's that bear on the settings, as engine arguments, and all others untouched."""
     parser = argparse.ArgumentParser(prog="ckptsync serve", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     parser.add_argument("--tensor-parallel-size", "-tp", type=int)
+    parser.add_argument("--data-parallel-size", "-dp", type=int)
+    parser.add_argument("--enable-expert-parallel", "-ep", action="store_const", const=True)
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--hf-overrides", type=_json_object)
     parser.add_argument("--trust-remote-code", action="store_const", const=True)

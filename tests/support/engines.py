@@ -1,5 +1,6 @@
 """Real vLLM engines on tiny models, and the oracle that they are held to."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -9,6 +10,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import uuid
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,14 +42,21 @@ class Setup:
     fp8_kv: bool = False
     dtype: str = "bfloat16"
     graphs: bool = False
+    pp: int = 1
+    dp: int = 1
+    ep: bool = False
 
     def __str__(self):
-        marks = {f"tp{self.tp}": self.tp > 1, "relayout": self.relayout, "fp8kv": self.fp8_kv, "graphs": self.graphs}
+        marks = {f"{name}{size}": size > 1 for name, size in dict(tp=self.tp, pp=self.pp, dp=self.dp).items()}
+        marks |= {"ep": self.ep, "relayout": self.relayout, "fp8kv": self.fp8_kv, "graphs": self.graphs}
         return "-".join([self.kind, *(mark for mark, on in marks.items() if on), *{self.dtype} - {"bfloat16"}])
 
     @property
     def args(self):
         args = ENGINE | dict(tensor_parallel_size=self.tp, kv_cache_dtype="fp8" if self.fp8_kv else "auto")
+        args |= dict(pipeline_parallel_size=self.pp, data_parallel_size=self.dp, enable_expert_parallel=self.ep)
+        if self.relayout and self.kind in ("narrow", "sliver"):
+            args |= dict(moe_backend="ckptsync_cpu")
         if self.graphs:  # without torch.compile, whose tuning may differ from one start to the next
             args |= dict(compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"), gpu_memory_utilization=0.3)
         return args | ({"worker_cls": "tests.support.relayout.RelayoutWorker"} if self.relayout else {})
@@ -61,10 +72,10 @@ def observe(llm):
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True, detokenize=False)
-    [output] = llm.generate([{"prompt_token_ids": PROMPT}], sampling, use_tqdm=False)
+    outputs = llm.generate([{"prompt_token_ids": PROMPT}], sampling, use_tqdm=False)
     llm.reset_prefix_cache()  # so that observing twice computes the same thing twice
-    steps = output.outputs[0].logprobs
-    assert len(steps) == 4
+    steps = [step for output in outputs for step in output.outputs[0].logprobs]
+    assert len(steps) == 4 * getattr(llm, "engines", 1)
     logprobs = [sorted([token, entry.logprob] for token, entry in step.items()) for step in steps]
     return Observation(llm.collective_rpc("contents"), logprobs)
 
@@ -81,12 +92,71 @@ def use_fork_server():
     multiprocessing.context._concrete_contexts["spawn"] = multiprocessing.get_context("forkserver")
 
 
+class DataParallel:
+    """An `AsyncLLM` on a thread of its own, called like an `LLM`. Each call reaches every one of its engines."""
+
+    def __init__(self, **args):
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        async def start():
+            return AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
+
+        self.engines, self._loop = args["data_parallel_size"], asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.target = self.submit(start()).result()
+
+    def submit(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def complete(self, prompt, sampling, engine, started=None):
+        async for output in self.target.generate(prompt, sampling, uuid.uuid4().hex, data_parallel_rank=engine):
+            last = output
+            if started:
+                started.set()
+        return last
+
+    def generate(self, prompts, sampling, use_tqdm):
+        [prompt] = prompts
+        return [self.submit(self.complete(prompt, sampling, engine)).result() for engine in range(self.engines)]
+
+    def _call(self, *call):
+        return self.submit(self.target.engine_core.call_utility_all_async(*call)).result()
+
+    def collective_rpc(self, method, args=()):
+        return [reply for replies in self._call("collective_rpc", method, None, args) for reply in replies]
+
+    def reset_prefix_cache(self):
+        self._call("reset_prefix_cache")
+
+    def get_weight_version(self):
+        [version] = set(self._call("get_weight_version"))
+        return version
+
+    def close(self):
+        self.target.shutdown()
+        self.submit(asyncio.sleep(0.1)).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+def target_of(llm):
+    """What `ckptsync.attach` takes."""
+    return llm.target if isinstance(llm, DataParallel) else llm
+
+
 @contextlib.contextmanager
 def running(**args):
     from vllm import LLM
 
     if os.environ["CKPTSYNC_CPU"] == "1":
         use_fork_server()
+    if args.get("data_parallel_size", 1) > 1:
+        with contextlib.closing(DataParallel(**args)) as engines:
+            yield engines
+        return
     llm = LLM(**args)
     try:
         yield llm
@@ -100,6 +170,15 @@ def start_in_process(args):
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     LLM(**args)
+
+
+def start_up_error(**args):
+    """Why an engine does not start."""
+    use_fork_server()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        error = pool.submit(start_in_process, ENGINE | args).exception()
+    assert isinstance(error, ckptsync.SyncError)
+    return str(error)
 
 
 class Zoo:

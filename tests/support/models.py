@@ -20,6 +20,10 @@ KINDS = {
     "dense": ("qwen3", dict(head_dim=64)),
     "transformers": ("llama", dict(tie_word_embeddings=True, intermediate_size=384)),
     "moe": ("qwen3_moe", dict(head_dim=64, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256)),
+    "tied": ("qwen3", dict(head_dim=64, tie_word_embeddings=True)),
+    # On two ranks each expert is 192 wide, as Qwen3-235B's are on eight.
+    "narrow": ("qwen3_moe", dict(head_dim=64, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=384)),
+    "sliver": ("qwen3_moe", dict(head_dim=64, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)),
     "mla": (
         "deepseek_v3",
         dict(

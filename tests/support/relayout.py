@@ -33,6 +33,11 @@ class RelayoutExperts(Experts):
     """Requantizes to UE8M0 as DeepGEMM does, and puts up before gate as FlashInfer does."""
 
     @staticmethod
+    def _supports_quant_scheme(weight_key, activation_key):
+        """Like those kernels, it takes only whole blocks. Chosen by name, it gets padded shards for that reason."""
+        return tuple(weight_key.scale.group_shape) == (128, 128)
+
+    @staticmethod
     def prepare_fp8_weights(layer, w13, w2, w13_scale, w2_scale, w13_input_scale, w2_input_scale):
         requant_weight_ue8m0_inplace(w13.data, w13_scale.data, layer.weight_block_size)
         requant_weight_ue8m0_inplace(w2.data, w2_scale.data, layer.weight_block_size)

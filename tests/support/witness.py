@@ -25,12 +25,28 @@ def _describe(value):
     return f"{content} {value.dtype} {list(value.shape)} {value.stride()}"
 
 
+def contents_of(model):
+    return {name: _describe(value) for name, value in _items(model)}
+
+
 class Witness:
     def contents(self):
-        return {name: _describe(value) for name, value in _items(self.get_model())}
+        return contents_of(self.get_model())
 
     def addresses(self):
         return {name: value.data_ptr() for name, value in _items(self.get_model()) if torch.is_tensor(value)}
+
+    def slices(self):
+        """What the receiver asks the publisher for: a box of each name."""
+        return {piece.name: piece.box for piece in self.weight_transfer_engine._live.mirror.needs.slices}
+
+    def parameter_bytes(self):
+        return sum(parameter.nbytes for parameter in self.get_model().parameters())
+
+    def is_ray_actor(self):
+        import ray
+
+        return ray.is_initialized() and ray.get_runtime_context().get_actor_id() is not None
 
     def graphs_captured(self):
         from vllm.compilation.counter import compilation_counter
@@ -53,10 +69,13 @@ class Witness:
                     setattr(layer, name, new)
 
     def plant(self, fault, rank=0, times=1):
-        """Makes the next `times` reloads on one rank go wrong, after the first layer's post-processing."""
-        if self.rank != rank:
+        """Makes the next `times` reloads on one rank go wrong, after the first layer's post-processing.
+
+        Ranks are counted across data-parallel engines.
+        """
+        if self.parallel_config.data_parallel_index * self.parallel_config.world_size + self.rank != rank:
             return
-        layer = self.get_model().model.layers[0].self_attn.o_proj
+        layer = next(module for name, module in self.get_model().named_modules() if name.endswith(".o_proj"))
         method = layer.quant_method
         if fault.startswith("attribute"):
             layer.derived = torch.zeros(4, 6)
@@ -84,6 +103,14 @@ class Witness:
                 raise AssertionError(fault)
 
         method.process_weights_after_loading = faulty
+
+    def crash_on_half_written_weights(self):
+        """As a GPU's kernels may, where the CPU's would only compute rubbish."""
+
+        def check(*_):
+            assert not self.has_incomplete_weight_update(), "a forward pass ran on a half-written model"
+
+        self.get_model().register_forward_pre_hook(check)
 
     def swap_final_norm(self):
         """Moves a parameter between syncs. A second call moves it back."""

@@ -5,12 +5,13 @@ from typing import Any
 from torch import nn
 
 from ckptsync.checkpoint.recipe import working_sides
+from ckptsync.engines.vllm import internals
 from ckptsync.errors import UnsupportedError
 from ckptsync.quant.scheme import Scheme
 from ckptsync.wire.slices import Slice
 
 
-def _corner(model: nn.Module, name: str, write: Any) -> tuple[int, int, int]:
+def corner(model: nn.Module, name: str, write: Any) -> tuple[int, int, int]:
     """The (matrix, row, column) at which one of vLLM's planned writes starts in its parameter."""
     *_, rows, cols = getattr(model.get_submodule(write.module), write.tensor).shape
     region = write.dst
@@ -28,11 +29,12 @@ def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> No
     edges, first_cut = [], None
     for name, (entry, scheme) in weights.items():
         for write in entry.writes:
-            places = _corner(model, name, write)[1:]
+            places = corner(model, name, write)[1:]
+            block = internals.live_block(model.get_submodule(write.module), scheme.block)
             for dim, (start, stop), size, at in zip((0, 1), write.src[-2:], entry.shape[-2:], places, strict=True):
                 own = [start, at, *([stop] if stop != size else [])]
                 edges += own
-                if first_cut is None and any(edge % scheme.block[dim] for edge in own):
+                if first_cut is None and any(edge % block[dim] for edge in own):
                     unit = ("row", "column")[dim]
                     first_cut = (
                         f"{name} cuts a {scheme.block[0]}x{scheme.block[1]} block: its {unit}s {start}:{stop} go to "
@@ -45,9 +47,9 @@ def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> No
 def check_scales(model: nn.Module, piece: Slice, values: Any, scales: Any) -> None:
     """`values` and `scales` are the planned writes of one slice. `scales` is None if there is no such write."""
     assert piece.scheme
-    matrix, row, col = _corner(model, piece.name, values)
+    matrix, row, col = corner(model, piece.name, values)
     expected = (matrix, *piece.scheme.grid((row, col)))
-    if scales is None or scales.src != piece.scale_box or _corner(model, piece.name, scales) != expected:
+    if scales is None or scales.src != piece.scale_box or corner(model, piece.name, scales) != expected:
         raise UnsupportedError(
             f"vLLM's loader does not put the scales of {piece.name} where it puts their blocks, which ckptsync "
             "cannot follow yet. Try another block size (--block) or tensor-parallel size."

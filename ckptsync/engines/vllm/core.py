@@ -1,4 +1,8 @@
-"""Calling vLLM 0.35's engine core from the agent's thread, whichever front end owns it."""
+"""Calling vLLM 0.35's engine cores from the agent's thread, whichever front end owns them.
+
+Data parallelism has several cores. `call` reaches them all at once, as those that step together need, and
+returns each one's result in rank order.
+"""
 
 import asyncio
 import threading
@@ -32,10 +36,11 @@ class AsyncCore:
         if loop is None:
             raise InputError("Attach an AsyncLLM from a coroutine, on the event loop that will run it.")
         self._loop = loop
+        self.engines = len(self.client.core_engines)
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any) -> list[Any]:
         if not self._loop.is_closed():
-            reply = asyncio.run_coroutine_threadsafe(self.client.call_utility_async(method, *args), self._loop)
+            reply = asyncio.run_coroutine_threadsafe(self.client.call_utility_all_async(method, *args), self._loop)
             while not self._loop.is_closed():
                 if futures.wait([reply], timeout=0.2).done:
                     return reply.result()
@@ -48,6 +53,8 @@ class AsyncCore:
 class SyncCore:
     """An `LLM` has no lock, so this gives it one: on its socket, or on the whole of an in-process core."""
 
+    engines = 1
+
     def __init__(self, llm: Any) -> None:
         self.config, self.client = llm.llm_engine.vllm_config, llm.llm_engine.engine_core
         self.in_process = isinstance(self.client, InprocClient)
@@ -58,11 +65,11 @@ class SyncCore:
         for name in public if self.in_process else ["_send_input"]:
             setattr(self.client, name, _locked(getattr(self.client, name), self.client.ckptsync_lock))
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any) -> list[Any]:
         if not self.in_process:
-            return self.client.call_utility(method, *args)
+            return [self.client.call_utility(method, *args)]
         with self.client.ckptsync_lock:
-            return getattr(self.client.engine_core, method)(*args)
+            return [getattr(self.client.engine_core, method)(*args)]
 
     def needs_this_thread(self) -> bool:
         return False

@@ -4,7 +4,8 @@ from typing import Any
 
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.core import core_of
-from ckptsync.engines.vllm.support import check_engine, check_in_flight
+from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
+from ckptsync.errors import ReplicaError
 from ckptsync.receive.receiver import Step, Vote
 from ckptsync.wire.messages import Version
 
@@ -13,6 +14,7 @@ class VllmEngine:
     def __init__(self, target: Any, in_flight: str) -> None:
         self._core, self._in_flight = core_of(target), in_flight
         check_engine(self._core.config)
+        check_front_end(self._core.config, self._core.engines, self._core.in_process)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
 
     @property
@@ -21,10 +23,14 @@ class VllmEngine:
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
         # No timeout: a call that vLLM gave up on would leave its replies for the next one.
-        return self._core.call("collective_rpc", internals.STEP_RPC, None, (step, *args))
+        by_engine = self._core.call("collective_rpc", internals.STEP_RPC, None, (step, *args))
+        votes = [vote for engine in by_engine for vote in engine]
+        if len(votes) != (workers := self._core.engines * self._core.config.parallel_config.world_size):
+            raise ReplicaError(f"{len(votes)} of the engine's {workers} workers answered. Restart the replica.")
+        return votes
 
     def pause(self, recompute: bool) -> None:
-        was_paused = self._core.call("is_scheduler_paused")
+        was_paused = all(self._core.call("is_scheduler_paused"))
         if not was_paused:  # noted on the client, because a halted engine may be repaired after attaching again
             self._core.client.ckptsync_paused = True
         mode = self._in_flight if self._in_flight in ("wait", "abort") and not was_paused else "keep"

@@ -4,16 +4,21 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
+import torch
 from torch import nn
 
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import ReplicaError
+from ckptsync.quant.scheme import SCALE_SUFFIX
 
 SUPPORTED_RELEASE = "0.35"
 STEP_RPC = "ckptsync_step"
 SERVING_CALL = "ckptsync_set_serving"
+IS_SERVING_CALL = "ckptsync_is_serving"
+AWAIT_HALT_CALL = "ckptsync_await_halt"
 NOT_SERVING = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
 
 
@@ -33,10 +38,11 @@ def add_step_rpc() -> None:
 def guard_admission() -> None:
     """vLLM would answer from dummy weights. The engine core is the one door that every front end uses."""
     from vllm.exceptions import VLLMValidationError
-    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
     from vllm.v1.engine.llm_engine import LLMEngine
 
     admit, add_request = EngineCore.preprocess_add_request, LLMEngine.add_request
+    dummy_batch = EngineCoreProc.execute_dummy_batch
 
     @functools.wraps(admit)
     def admit_if_serving(core: Any, request: Any) -> Any:
@@ -51,13 +57,50 @@ def guard_admission() -> None:
             raise ReplicaError(NOT_SERVING)
         return add_request(engine, *args, **kwargs)
 
+    # Data-parallel MoE engines run one to agree on a pause, and a half-written model could crash in it. They
+    # start and stop serving only while all are paused, so none waits for a peer that skips it.
+    @functools.wraps(dummy_batch)
+    def dummy_batch_if_serving(core: Any) -> None:
+        if is_serving(core, core.vllm_config):
+            dummy_batch(core)
+
+    def await_halt(core: Any) -> Future[None] | None:
+        """The core replies once the future is done, and goes on working meanwhile."""
+        return vars(core).setdefault("ckptsync_halt", Future()) if is_serving(core, core.vllm_config) else None
+
     def set_serving(core: Any, serving: bool, label: str | None) -> None:
         mark_serving(core, serving)
         if label is not None:
             core.set_weight_version(label)
+        if not serving and (halt := vars(core).pop("ckptsync_halt", None)):
+            halt.set_result(None)
 
     EngineCore.preprocess_add_request, LLMEngine.add_request = admit_if_serving, add_if_serving
+    EngineCoreProc.execute_dummy_batch = dummy_batch_if_serving
     setattr(EngineCore, SERVING_CALL, set_serving)
+    setattr(EngineCore, IS_SERVING_CALL, lambda core: is_serving(core, core.vllm_config))
+    setattr(EngineCore, AWAIT_HALT_CALL, await_halt)
+
+
+def replica_rank(config: Any) -> int:
+    """This worker's place among those of all data-parallel engines. Only MoE engines share one world group."""
+    from vllm.distributed import get_world_group
+
+    parallel = config.parallel_config
+    return int(parallel.data_parallel_index * parallel.world_size + get_world_group().rank % parallel.world_size)
+
+
+def workers_on_this_host(config: Any) -> int:
+    """An upper bound, since a worker is not told where Ray puts the others."""
+    parallel = config.parallel_config
+    # A dense model's engines are each told that they are alone. Only the elastic limit keeps their number.
+    engines = parallel.data_parallel_size_local if parallel.data_parallel_size > 1 else parallel.elastic_ep_max_dp_size
+    workers = max(engines, 1) * parallel.local_world_size
+    return int(min(workers, torch.cuda.device_count() or workers))
+
+
+def is_first_api_server(config: Any) -> bool:
+    return bool(config.parallel_config._api_process_rank == 0)
 
 
 def is_target(config: Any) -> bool:
@@ -90,6 +133,32 @@ def quiet_loaders() -> Iterator[None]:
 def waive_load_record(model: nn.Module) -> None:
     """`finish_reload` wants each parameter reported by name. Placement has already checked their every byte."""
     vars(model).pop("_loaded_params", None)
+
+
+def live_block(layer: nn.Module, block: tuple[int, int]) -> tuple[int, int]:
+    """What one of a layer's live scales covers. That is less than a `block` where expert shards would cut those."""
+    rows, cols = getattr(getattr(layer, "quant_method", None), "weight_scale_refine", None) or (1, 1)
+    return block[0] // rows, block[1] // cols
+
+
+def padded_expert_scales(model: nn.Module) -> list[torch.Tensor]:
+    """A kernel that takes only whole blocks gets padded shards. A cold start pads scales with 1, a reload with 0."""
+    layers = (layer for layer in model.modules() if _pads_shards(layer))
+    return [
+        p.data for layer in layers for name, p in layer.named_parameters(recurse=False) if name.endswith(SCALE_SUFFIX)
+    ]
+
+
+def holds_only_padding(layer: Any) -> bool:
+    """Padded to 256, the shards of an expert 1536 wide run out before the last two of eight ranks."""
+    if not _pads_shards(layer):
+        return False
+    moe = layer.moe_config
+    return bool(moe.tp_rank * moe.intermediate_size_per_partition >= moe.intermediate_size)
+
+
+def _pads_shards(layer: nn.Module) -> bool:
+    return bool(getattr(getattr(layer, "moe_config", None), "tp_shard_with_padding", False))
 
 
 def forget_cached_kv_scales(attention: nn.Module) -> None:

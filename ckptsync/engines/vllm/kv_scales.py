@@ -22,12 +22,12 @@ def is_kv_scale(module: nn.Module, attribute: str) -> bool:
     return attribute in SCALES and hasattr(module, "_k_scale")
 
 
-def scale_names_to_try(model: nn.Module, loaded: list[str]) -> list[str]:
-    """Names, as vLLM's loaders take them, for the scales that the `loaded` checkpoint names do not include."""
+def scale_names_to_try(model: nn.Module, names: list[str]) -> list[str]:
+    """Names, as vLLM's loaders take them, for the scales that a checkpoint's `names` do not include."""
     if not any(hasattr(module, "_k_scale") and hasattr(module, "k_scale") for module in model.modules()):
         return []
-    layers = [name.removesuffix(".o_proj.weight") for name in loaded if name.endswith(".self_attn.o_proj.weight")]
-    present = set(map(canonical, loaded))
+    layers = [name.removesuffix(".o_proj.weight") for name in names if name.endswith(".self_attn.o_proj.weight")]
+    present = set(map(canonical, names))
     return [f"{layer}.attn.{scale}" for layer in layers for scale in SCALES if f"{layer}.{scale}" not in present]
 
 

@@ -7,14 +7,17 @@ from typing import Any, cast
 import torch
 from torch import nn
 from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.files import read_headers, read_tensors
 from ckptsync.device.upload import Uploader
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.catalog import engine_files, headers_from_config
+from ckptsync.engines.vllm.drafter import stale_parts
 from ckptsync.engines.vllm.formats import live_schemes
 from ckptsync.engines.vllm.kv_scales import UNSET, KvScales
-from ckptsync.engines.vllm.placement import place
+from ckptsync.engines.vllm.narrow import FineScales
+from ckptsync.engines.vllm.placement import Copy, place
 from ckptsync.errors import SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
@@ -22,6 +25,10 @@ from ckptsync.publish.names import canonical
 from ckptsync.publish.sources import shards, stream
 from ckptsync.receive.mirror import Mirror
 from ckptsync.wire.slices import Slice
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class LiveVllm:
@@ -33,6 +40,7 @@ class LiveVllm:
         `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them.
         """
         self.model, self.reload, self._config, self._device = model, reload, config, device
+        self.stale: tuple[str, ...] = stale_parts(config)  # what syncs leave at its start-up weights
         try:
             check_plannable(model)
         except RuntimeError as error:
@@ -44,12 +52,15 @@ class LiveVllm:
         self._kv_scales = KvScales(model, config)
 
         self.start()
-        placement = place(model, headers, schemes, dummy)
-        self.mirror = Mirror(placement.needs, config.parallel_config.local_world_size)
+        tied = getattr(settings.hf_text_config, "tie_word_embeddings", False)
+        placement = place(model, headers, schemes, dummy, tied)
+        self.mirror = Mirror(placement.needs, internals.workers_on_this_host(config))
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
         data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
         copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
         self._uploader = Uploader(copies, self.mirror.pinnable)
+        self._fine_scales = [(f, [piece.scales(data[piece]) for piece in f.pieces]) for f in placement.fine_scales]
+        self._padded_scales = internals.padded_expert_scales(model)
         self._untraced = [(piece.name, piece.values(data[piece])) for piece in placement.untraced]
         self._kv_values = {
             (c.module, c.tensor): (c.piece.name, c.part(data[c.piece]))
@@ -63,12 +74,13 @@ class LiveVllm:
             raise type(error)(f"Cannot start from {settings.model}: {error}") from None
         self.write()
         self.finish()
+        self._kernel_layouts = [(tensor, tensor.data) for _, tensor in loadable_tensors(model)]
 
-        for copy in placement.copies:
-            now = getattr(model.get_submodule(copy.module), copy.tensor)
-            if now.untyped_storage().data_ptr() != copy.live.untyped_storage().data_ptr():
+        parts: list[Copy | FineScales] = [*placement.copies, *placement.fine_scales]
+        for part in parts:
+            if _storage(getattr(model.get_submodule(part.module), part.tensor)) != _storage(part.live):
                 raise UnsupportedError(
-                    f"vLLM moves {copy.module}.{copy.tensor} on every reload, so it cannot be updated in place. "
+                    f"vLLM moves {part.module}.{part.tensor} on every reload, so it cannot be updated in place. "
                     "Choose another kernel backend."
                 )
 
@@ -106,7 +118,11 @@ class LiveVllm:
     @torch.no_grad()
     def write(self) -> None:
         self._kv_scales.reset()
+        for scales in self._padded_scales:
+            scales.fill_(1)
         self._uploader.upload()
+        for fine, mirrored in self._fine_scales:
+            fine.live.copy_(fine.gather(mirrored))
         if self._untraced:
             cast(Any, self.model).load_weights((name, values.clone()) for name, values in self._untraced)
 
@@ -117,3 +133,9 @@ class LiveVllm:
         self._kv_scales.settle()
         if self._device.type != "cpu":
             torch.accelerator.synchronize()  # a kernel's failure must reach this vote, not the next request
+
+    def abandon(self) -> None:
+        """After a failed reload. Tensors left in checkpoint layout would fail the pointer check of every repair."""
+        for tensor, view in self._kernel_layouts:
+            if _storage(tensor) == _storage(view):
+                tensor.data = view

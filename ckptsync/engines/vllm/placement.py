@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from vllm.distributed import get_pp_group
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import plan_loads
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
-from ckptsync.engines.vllm import alignment, internals
+from ckptsync.engines.vllm import alignment, internals, narrow
 from ckptsync.engines.vllm.kv_scales import is_kv_scale, scale_names_to_try
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
@@ -33,6 +34,7 @@ class Copy(NamedTuple):
 class Placement(NamedTuple):
     needs: Needs
     copies: list[Copy]
+    fine_scales: list[narrow.FineScales]
     untraced: list[Slice]  # their loaders compute with them, so they go through `load_weights` whole
 
 
@@ -45,7 +47,7 @@ def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dummy: bool) -> Placement:
+def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dummy: bool, tied: bool) -> Placement:
     """Call it between `start_reload` and `finish_reload`."""
     # The first trace shows what the live model makes of each tensor; the second places the tensors in that form.
     headers = {name: header for name, header in checkpoint.items() if not name.endswith(SCALE_SUFFIX)}
@@ -61,36 +63,51 @@ def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dum
             if FP8 in dtypes:
                 quantized[name] = entry, schemes[entry.writes[0].module]
     alignment.check_blocks(model, quantized)
+    refined = set()
     for name, (entry, scheme) in quantized.items():
-        headers[name + SCALE_SUFFIX] = _meta(scheme.grid(entry.shape), torch.float32)
-    headers |= _absent_kv_scales(model, probe)
+        if internals.live_block(model.get_submodule(entry.writes[0].module), scheme.block) != scheme.block:
+            refined.add(name)
+        else:
+            headers[name + SCALE_SUFFIX] = _meta(scheme.grid(entry.shape), torch.float32)
+    own_scales, foreign_scales = _absent_kv_scales(model, probe)
+    headers |= own_scales
     plan = _trace(model, headers)
 
-    copies, untraced, ignored = [], [], []
+    copies, shards, untraced, ignored = [], [], [], []
     for name, entry in plan.entries.items():
         if name.endswith(SCALE_SUFFIX):
             continue
         if entry.writes is None:
             untraced.append(Slice(name, entry.shape, whole(entry.shape), dtype_name(entry.dtype)))
+        elif name in refined:
+            scheme = quantized[name][1]
+            for write, (box, live) in zip(entry.writes, plan.get_dest(name), strict=True):
+                piece = Slice(name, entry.shape, narrow.enclosing(box, entry.shape, scheme), dtype_name(FP8), scheme)
+                shards.append(shard := narrow.Shard(piece, write))
+                copies.append(Copy(piece, shard.values, live, write.module, write.tensor))
         elif entry.writes:
             copies += _copies(model, plan, name, quantized[name][1] if name in quantized else None)
         else:
             ignored.append(name)
-    _check_covered(model, copies, untraced, dummy)
+    fine_scales = narrow.fine_scales(model, shards)
+    _check_covered(model, [copy.live for copy in copies] + [fine.live for fine in fine_scales], untraced, dummy)
     aliases = _aliases(model, copies)
     slices = dict.fromkeys([*(copy.piece for copy in copies), *untraced])
-    unused = tuple(canonical(name) for name in ignored if name not in aliases)
-    return Placement(Needs(tuple(slices), aliases, unused), copies, untraced)
+    ignored += [*foreign_scales, *(_foreign_heads(model) if tied else ())]
+    unused = tuple(dict.fromkeys(canonical(name) for name in ignored if name not in aliases))
+    return Placement(Needs(tuple(slices), aliases, unused), copies, fine_scales, untraced)
 
 
-def _absent_kv_scales(model: nn.Module, probe: Any) -> Headers:
-    """A trainer may send kv scales that the start-up checkpoint lacks."""
-    names = scale_names_to_try(model, [name for name, entry in probe.entries.items() if entry.writes])
+def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]:
+    """A trainer may send kv scales that the start-up checkpoint lacks: this worker's, and other pipeline stages'."""
+    loaded = [name for name, entry in probe.entries.items() if entry.writes]
+    names = scale_names_to_try(model, loaded)
+    foreign = scale_names_to_try(model, [name for name, entry in probe.entries.items() if entry.writes == ()])
     try:
         plan = _trace(model, dict.fromkeys(names, _meta((), torch.float32)))
     except RuntimeError:  # the model names its attention layers otherwise, so such scales are refused as unknown
-        return {}
-    return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}
+        return {}, []
+    return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}, foreign
 
 
 def _copies(model: nn.Module, plan: Any, name: str, scheme: Scheme | None) -> list[Copy]:
@@ -124,11 +141,19 @@ def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
     return aliases
 
 
-def _check_covered(model: Any, copies: list[Copy], untraced: list[Slice], dummy: bool) -> None:
+def _foreign_heads(model: nn.Module) -> list[str]:
+    """The names of a tied output head, unless this is the last pipeline stage, which holds it."""
+    if get_pp_group().is_last_rank:
+        return []
+    nested = (f"{name}.weight" for name, _ in model.named_modules() if name.endswith(".lm_head"))
+    return ["lm_head.weight", *nested]
+
+
+def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[Slice], dummy: bool) -> None:
     """A reload post-processes every parameter anew, so one that it does not write would be spoiled."""
     written: Counter[int] = Counter()
-    for copy in copies:
-        written[copy.live.untyped_storage().data_ptr()] += copy.live.nbytes
+    for live in destinations:
+        written[live.untyped_storage().data_ptr()] += live.nbytes
     stand_ins = [(piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced]
     through_loaders = model.load_weights(stand_ins) or () if untraced else ()
 
@@ -147,7 +172,7 @@ def _check_covered(model: Any, copies: list[Copy], untraced: list[Slice], dummy:
         got = written[tensor.untyped_storage().data_ptr()]
         padded = isinstance(module, VocabParallelEmbedding) or getattr(tensor, "fill_on_reload", False)
         constant = not isinstance(tensor, nn.Parameter) and not (dummy and tensor.is_floating_point())
-        if got < tensor.nbytes and not (padded and got) and not constant:
+        if got < tensor.nbytes and not (padded and (got or internals.holds_only_padding(module))) and not constant:
             raise InputError(
                 f"The checkpoint fills {got} of the {tensor.nbytes} bytes of {name}. A tensor or a whole file is "
                 "missing, or config.json is another model's."

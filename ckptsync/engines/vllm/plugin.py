@@ -7,6 +7,7 @@ from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors
 from ckptsync.engines.vllm.catalog import engine_files
+from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
 from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.quant.scheme import SCALE_SUFFIX
@@ -35,19 +36,25 @@ def register() -> None:
         def download_model(self, model_config: Any) -> None:
             pass
 
-        def load_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        def load_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
             from ckptsync.engines.vllm.support import check_engine
 
-            check_engine(vllm_config)  # above all, that there will be a receiver
-            return super().load_model(vllm_config, *args, **kwargs)
+            self._drafted = has_drafter(vllm_config)
+            self._is_drafter = is_drafter(vllm_config, model_config)
+            if not self._is_drafter:
+                check_engine(vllm_config)  # above all, that there will be a receiver
+            return super().load_model(vllm_config, model_config, *args, **kwargs)
 
         @torch.no_grad()
         def load_weights(self, model: Any, model_config: Any) -> None:
+            if self._is_drafter:
+                return load_drafter(model, model_config, self.load_config)
             for name, parameter in model.named_parameters():
                 if name.endswith(SCALE_SUFFIX):
                     parameter.fill_(0.003)  # no power of two, which shows whether the kernel requantizes
                 elif parameter.dim():
                     parameter.zero_()
-            if model_config.word_embeddings_untied_by_checkpoint:  # vLLM is about to tie them again if they are equal
+            # Before there is a receiver, vLLM ties equal embeddings again, and a drafter compares or copies them.
+            if model_config.word_embeddings_untied_by_checkpoint or self._drafted:
                 tensors = read_tensors(engine_files(model_config, self.load_config, dummy=False), mapped=True)
                 model.load_weights(pair for pair in tensors if pair[1].shape[:1] == (model_config.get_vocab_size(),))

@@ -1,14 +1,19 @@
-"""The endpoint plugin, which attaches `vllm serve` to the publisher that CKPTSYNC_FROM names."""
+"""The endpoint plugin, which attaches `vllm serve` to the publisher that CKPTSYNC_FROM names.
+
+Where there are several API servers, the first runs the agent, and the others ask the engines whether they serve.
+"""
 
 import os
 from typing import Any
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from ckptsync.engines import check_in_flight_name
 from ckptsync.engines.vllm.engine import VllmEngine
-from ckptsync.engines.vllm.internals import NOT_SERVING, is_target
+from ckptsync.engines.vllm.internals import NOT_SERVING, is_first_api_server, is_target
+from ckptsync.engines.vllm.readiness import Readiness
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
 from ckptsync.receive.replica import Replica
@@ -24,6 +29,7 @@ class ServerPlugin:
     def __init__(self) -> None:
         self._engine: VllmEngine | None = None
         self._replica: Replica | None = None
+        self._readiness: Readiness | None = None
 
     def attach_router(self, app: Any) -> None:
         app.add_middleware(self._middleware)
@@ -36,10 +42,21 @@ class ServerPlugin:
             if is_target(config):
                 raise InputError("Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557.")
             return  # VLLM_PLUGINS names ckptsync only for its CPU platform
+        if not is_first_api_server(config):
+            self._readiness = Readiness(engine_client.engine_core)
+            return
         self._endpoint = Endpoint.parse(address)
         self._engine = VllmEngine(
             engine_client, check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
         )
+
+    async def _lacks_weights(self) -> bool:
+        if self._readiness is None:
+            return self._engine is not None and not self._engine.serving
+        try:
+            return not await self._readiness.serving()
+        except EngineDeadError:  # which vLLM's own routes report
+            return False
 
     def _middleware(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +72,7 @@ class ServerPlugin:
 
             if scope["type"] == "lifespan":
                 await app(scope, receive, follow_lifespan)
-            elif engine and not engine.serving and _needs_weights(scope):
+            elif _needs_weights(scope) and await self._lacks_weights():
                 error = {"message": NOT_SERVING, "type": "ServiceUnavailableError", "code": 503}
                 await JSONResponse({"error": error}, 503, {"Retry-After": "1"})(scope, receive, send)
             else:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ckptsync.checkpoint.files import read_headers, read_json, shapes_of
-from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.recipe import Sharding, choose_block, linear_weights, quantization_config
 from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder, read_config
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
@@ -41,20 +41,22 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
         trust = bool(args.get("trust_remote_code"))
         shapes = shapes_of(headers_from_config(read_config(model, args.get("revision"), trust, overrides), trust))
 
-    sharding = (
+    sharding = Sharding(
         args.get("tensor_parallel_size", 1),
+        args.get("data_parallel_size", 1),
+        bool(args.get("enable_expert_parallel")),
         config.get("text_config", config).get("num_key_value_heads"),
     )
     if not (stated := config.get("quantization_config")):
         weights = linear_weights(shapes)
-        block = choose_block(weights, None if block is None else as_block(block), *sharding)
+        block = choose_block(weights, None if block is None else as_block(block), sharding)
         args["hf_overrides"] = overrides | {"quantization_config": quantization_config(shapes, weights, Scheme(block))}
     elif isinstance(stated, dict) and stated.get("weight_block_size"):
         own = as_block(stated["weight_block_size"])
         if block is not None and as_block(block) != own:
             raise InputError(f"{model} is already quantized in {own[0]}x{own[1]} blocks. Leave the block size out.")
         weights = {name: shape for name, shape in shapes.items() if name + SCALE_SUFFIX in shapes and len(shape) == 2}
-        block = choose_block(weights or linear_weights(shapes), own, *sharding)
+        block = choose_block(weights or linear_weights(shapes), own, sharding)
     else:
         return args  # the engine refuses any other scheme, by name
     return _kernel_args(block) | args

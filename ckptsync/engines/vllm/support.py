@@ -5,6 +5,7 @@ from typing import Any
 import vllm
 from vllm.model_executor.model_loader.reload.direct import direct_reload_refusal
 
+from ckptsync.engines.vllm.drafter import check_drafter
 from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, is_target
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError, UnsupportedError
@@ -23,21 +24,22 @@ def check_engine(config: Any) -> None:
             "This engine was started without ckptsync's receiver. Make it with "
             f"""`**ckptsync.vllm_args(model)`, or pass --weight-transfer-config '{{"backend": "{NAME}"}}'."""
         )
-    parallel, spec = config.parallel_config, config.speculative_config
+    parallel = config.parallel_config
     executor, load_format = parallel.distributed_executor_backend, config.load_config.load_format
     no_direct_reload = direct_reload_refusal(config)
     settings = {
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--data-parallel-size": parallel.data_parallel_size > 1,
+        # These give each part of one deployment an agent of its own, and the parts could differ in version.
+        "--data-parallel-external-lb (or --data-parallel-rank)": parallel.data_parallel_external_lb,
+        "--data-parallel-hybrid-lb (or --data-parallel-start-rank)": parallel.data_parallel_hybrid_lb,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--enable-expert-parallel": parallel.enable_expert_parallel,
+        # These move experts, or ranks, after a worker has said which slices it needs.
         "--enable-eplb": parallel.enable_eplb,
-        "--api-server-count": parallel._api_process_count > 1,
-        f"--distributed-executor-backend {executor}": executor not in ("uni", "mp"),
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
+        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
+        f"--distributed-executor-backend {executor}": executor not in ("uni", "mp", "ray"),
         "--enable-lora": config.lora_config is not None,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
-        "--speculative-config with a draft model": spec is not None and spec.method not in ("ngram", "suffix"),
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
         f"--load-format {load_format}": load_format not in LOAD_FORMATS,
@@ -47,6 +49,7 @@ def check_engine(config: Any) -> None:
     if refused := [setting for setting, is_on in settings.items() if is_on]:
         raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
     _check_quantization(config)
+    check_drafter(config)
 
 
 def _check_quantization(config: Any) -> None:
@@ -61,6 +64,22 @@ def _check_quantization(config: Any) -> None:
             f"ckptsync does not support this {config.model_config.quantization!r} quantization yet, only "
             "quant_method 'fp8' with a weight_block_size. Give the BF16 model to `ckptsync serve` or "
             "`ckptsync.vllm_args`, without --quantization."
+        )
+
+
+def check_front_end(config: Any, engines: int, in_process: bool) -> None:
+    """`engines` is the number of engine cores that the attached object drives."""
+    parallel = config.parallel_config
+    if engines != parallel.data_parallel_size:
+        raise UnsupportedError(
+            f"This process drives {engines} of {parallel.data_parallel_size} data-parallel engines (VLLM_DP_SIZE), "
+            "which share their experts and must commit together. Use an AsyncLLM with data_parallel_size, or "
+            "`ckptsync serve --data-parallel-size`."
+        )
+    if in_process and parallel.pipeline_parallel_size > 1:
+        raise UnsupportedError(
+            "Pipeline parallelism needs the engine in a process of its own, because an in-process one pauses with "
+            "batches still in its pipeline. Unset VLLM_ENABLE_V1_MULTIPROCESSING."
         )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -34,7 +33,7 @@ class Backend(WeightTransferEngine):
         self._worker: Any = None  # set only during one of ckptsync's own steps
         with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
             self._live = LiveVllm(model, vllm_config, device, self._reload)
-        self._receiver = Receiver(self._live, get_world_group().rank)
+        self._receiver = Receiver(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
 
     def step(self, worker: Any, step: Step, *args: Any) -> Vote:
@@ -46,9 +45,13 @@ class Backend(WeightTransferEngine):
 
     def _reload(self) -> None:
         """Through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
-        self._worker.start_weight_update()
-        self._worker.update_weights({})
-        self._worker.finish_weight_update()
+        try:
+            self._worker.start_weight_update()
+            self._worker.update_weights({})
+            self._worker.finish_weight_update()
+        except Exception:
+            self._live.abandon()
+            raise
 
     def _refuse_strangers(self) -> None:
         if self._worker is None:

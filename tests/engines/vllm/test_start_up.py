@@ -1,12 +1,10 @@
 """What an engine accepts and refuses when it starts."""
 
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -16,11 +14,12 @@ from vllm.config import KVTransferConfig
 
 import ckptsync
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from ckptsync.engines.vllm.support import check_engine
-from tests.support.engines import ENGINE, Setup, assert_same, observe, running, start_in_process, use_fork_server
+from ckptsync.engines.vllm.support import check_engine, check_front_end
+from tests.support.engines import ENGINE, Setup, assert_same, observe, running, start_up_error
 from tests.support.models import make_model, save_model, tensors_of
 
 DENSE = Setup("dense")
+ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in (0, 1)]
 SMOLLM_WIDTHS = dict(hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=1)
 
 
@@ -34,19 +33,9 @@ def run_python(code, *args, **env):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | env, timeout=400)
 
 
-def start_up_error(**args):
-    """Why an engine does not start."""
-    use_fork_server()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        error = pool.submit(start_in_process, ENGINE | args).exception()
-    assert isinstance(error, ckptsync.SyncError)
-    return str(error)
-
-
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (dict(pipeline_parallel_size=2), "--pipeline-parallel-size"),
         (
             dict(kv_transfer_config=KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")),
             "--kv-transfer",
@@ -65,9 +54,52 @@ def test_a_setting_that_is_not_supported_is_named(zoo, args, message):
         check_engine(config)
 
 
+def moe_config(zoo, **args):
+    return EngineArgs(**ckptsync.vllm_args(zoo.bf16(Setup("moe"), "A"), **ENGINE | args)).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (dict(data_parallel_rank=1), "--data-parallel-external-lb"),
+        (dict(data_parallel_size_local=2, data_parallel_start_rank=2), "--data-parallel-hybrid-lb"),
+    ],
+    ids=["external", "hybrid"],
+)
+def test_load_balancing_that_would_need_several_agents_is_named(zoo, args, message):
+    with pytest.raises(ckptsync.SyncError, match=message):
+        check_engine(moe_config(zoo, data_parallel_size=4, **args))
+
+
+@pytest.mark.parametrize("setting", ["enable_eplb", "enable_elastic_ep", "enable_fault_tolerance"])
+def test_a_setting_that_moves_experts_is_named(zoo, setting):
+    config = moe_config(zoo, data_parallel_size=2, enable_expert_parallel=True)
+    check_engine(config)
+    setattr(config.parallel_config, setting, True)  # vLLM itself would refuse it on a CPU
+    with pytest.raises(ckptsync.SyncError, match=setting.replace("_", "-")):
+        check_engine(config)
+
+
+def test_a_front_end_that_cannot_pause_the_whole_engine_is_refused(zoo):
+    with pytest.raises(ckptsync.SyncError, match="drives 1 of 2 data-parallel engines"):
+        check_front_end(moe_config(zoo, data_parallel_size=2), engines=1, in_process=False)
+    with pytest.raises(ckptsync.SyncError, match="Pipeline parallelism needs the engine in a process of its own"):
+        check_front_end(moe_config(zoo, pipeline_parallel_size=2), engines=1, in_process=True)
+
+
+def test_experts_whose_scales_vllm_cannot_refine_are_refused(tmp_path):
+    error = start_up_error(
+        model=str(save_model(tmp_path, "moe", moe_intermediate_size=192)),
+        weight_transfer_config={"backend": "ckptsync"},
+        hf_overrides={"quantization_config": fp8_config(128) | {"modules_to_not_convert": ROUTERS}},
+    )
+    assert "w13_weight_scale_inv" in error or "w2_weight_scale_inv" in error
+    assert "smaller blocks (--block)" in error
+
+
 def test_an_engine_with_such_a_setting_does_not_start(zoo):
-    args = ckptsync.vllm_args(zoo.bf16(Setup("moe"), "A"), enable_expert_parallel=True)
-    assert "does not support --enable-expert-parallel yet" in start_up_error(**args)
+    args = ckptsync.vllm_args(zoo.bf16(DENSE, "A"), cpu_offload_gb=1)
+    assert "does not support weight offloading yet" in start_up_error(**args)
 
 
 def test_fused_parts_that_cut_a_block_are_refused_with_sizes_that_work(tmp_path):
