@@ -13,7 +13,6 @@ from ckptsync.errors import InputError
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.receiver import Receiver, Step, Vote
-from ckptsync.wire.digests import BLANK
 from ckptsync.wire.messages import Version
 from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
 
@@ -66,6 +65,7 @@ def _check_scales(name: str, state: State, scheme: Scheme) -> None:
 
 class LiveModule:
     forward_rebinds = False
+    stale: tuple[str, ...] = ()
 
     def __init__(self, model: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
         self.model = model
@@ -148,7 +148,7 @@ class ModuleEngine:
         live = LiveModule(module, block, scale)
         self._gate = Gate(module)
         if self._gate.halted:  # what the module holds is no version at all
-            live.mirror.digests = [BLANK] * len(live.mirror.digests)
+            live.mirror.distrust()
         self._receiver = Receiver(live)
         self._receiver.hold_pointers()
 

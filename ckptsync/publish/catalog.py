@@ -22,8 +22,10 @@ class Catalog:
             for name, source in (*zip(own, own, strict=True), *needs.aliases.items()):
                 wanted[name].update(dict.fromkeys(own.get(source, ())))
         self.wanted = {name: list(pieces) for name, pieces in wanted.items() if pieces}  # aliases included
-        known = [needs.names for needs in self.layouts.values()] or [frozenset()]
-        self.names, self._common = frozenset.union(*known), frozenset.intersection(*known)
+        self.names = self._common = frozenset[str]()
+        for number, needs in enumerate(self.layouts.values()):
+            names = needs.names
+            self.names, self._common = self.names | names, self._common & names if number else names
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if no worker has a use for the tensor."""

@@ -50,24 +50,18 @@ class Encoder:
         self._residents = residents or Residents()
         self._residents.begin(catalog.wants)
 
-    def encode(self, shards: Iterable[Shard], partial: bool) -> Encoded:
-        """For a source that this process holds all of."""
+    def take_all(self, shards: Iterable[Shard]) -> set[str]:
+        """For a source that this process holds all of. Returns its names."""
         names = set()
-        try:
-            for shard in shards:
-                if shard.box != whole(shard.shape):
-                    raise InputError(
-                        f"{shard.name} is a DTensor, and other ranks hold part of it. Open a Publisher with the same "
-                        "address on every rank, and call publish on each."
-                    )
-                self.take_whole(shard)
-                names.add(shard.name)
-        finally:
-            self._residents.drain()
-        encoded = self.finish()
-        if not partial:
-            self._catalog.check_complete(names)
-        return encoded
+        for shard in shards:
+            if shard.box != whole(shard.shape):
+                raise InputError(
+                    f"{shard.name} is a DTensor, and other ranks hold part of it. Open a Publisher with the same "
+                    "address on every rank, and call publish on each."
+                )
+            self.take_whole(shard)
+            names.add(shard.name)
+        return names
 
     def take_whole(self, shard: Shard) -> None:
         self._catalog.check_shape(shard.name, shard.shape)

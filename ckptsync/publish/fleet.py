@@ -1,81 +1,68 @@
-"""The publisher's side of the protocol, free of sockets, threads and clocks.
+"""The lead's side of the protocol, free of sockets, threads and clocks.
 
 Each replica is brought to the newest version on offer, one attempt at a time, so a slow one skips versions.
+The lead only says what to fetch and when to commit: the bytes come from each rank's `Sender`.
 """
 
 import itertools
 import logging
 import secrets
-from collections.abc import Callable
+import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptsync.errors import SyncError, printable
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.transfer import CHUNK_BYTES, Transfer
 from ckptsync.publish.update import Report, Update
-from ckptsync.transport.base import Peer
-from ckptsync.wire.digests import combine
+from ckptsync.transport.base import Peer, Send
 from ckptsync.wire.messages import (
     Abort,
-    Ack,
     AgentHello,
     Begin,
     Bye,
     Commit,
-    End,
     Failed,
-    Frames,
+    Gone,
     Message,
     Serving,
     Staged,
+    Traffic,
     Version,
     WorkerHello,
     pack,
 )
-from ckptsync.wire.slices import Needs
+from ckptsync.wire.slices import Needs, Slice
 
-WINDOW = 4  # chunks that a worker may have unacknowledged, which bounds its queue
+LAGGING_VERSIONS = 2  # kept for replicas that are behind, however many those are
 
 log = logging.getLogger("ckptsync")
 
 
 class Offer(NamedTuple):
     update: Update
-    snapshot: Snapshot
+    snapshot: Snapshot  # the lead's own share
+    senders: tuple[str, ...]  # the other ranks' addresses
+    # The digests of weights that this publisher has never been given, as the first replica had them. Replicas that
+    # hold others would serve different weights under the same label. None if it has been given them all.
+    assumed: dict[Slice, bytes] | None
 
 
-@dataclass
-class Worker:
+class Worker(NamedTuple):
     peer: Peer
     needs: Needs
-    held: list[bytes]
-
-
-@dataclass
-class Feed:
-    """One worker's progress through a transfer."""
-
-    worker: Worker
-    transfer: Transfer
-    sent: int = 0
-    unacknowledged: set[int] = field(default_factory=set)
-    ended: bool = False
-    staged: bool = False
 
 
 @dataclass
 class Attempt:
     id: int
     offer: Offer
-    feeds: dict[Peer, Feed]
+    staging: dict[Peer, Needs]  # the workers that are not done
     committing: bool = False
 
 
 @dataclass
 class Member:
     name: str
-    base: Snapshot | None  # what it probably holds; digests decide
     agent: Peer | None = None
     size: int = 0
     workers: dict[int, Worker] = field(default_factory=dict)
@@ -95,8 +82,9 @@ class Member:
 
 
 class Fleet:
-    def __init__(self, send: Callable[[Peer, Frames], object], chunk_bytes: int = CHUNK_BYTES) -> None:
-        self._send, self._chunk_bytes = send, chunk_bytes
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._layouts = weakref.WeakValueDictionary[bytes, Needs]()  # one copy, however many workers have it
         self.members: dict[str, Member] = {}
         self.peers: dict[Peer, Member] = {}
         self.head: Offer | None = None  # on offer now
@@ -104,12 +92,12 @@ class Fleet:
         self.open: list[Update] = []
         self._attempt_ids = itertools.count(secrets.randbits(62))
 
-    def offer(self, update: Update, snapshot: Snapshot) -> None:
-        self.open.append(update)
+    def offer(self, offer: Offer) -> None:
+        self.open.append(update := offer.update)
         for name in list(update.waiting):
             if name not in self.members or not self.members[name].complete:
                 update.waiting.remove(name)  # it left while the snapshot was taken
-        self._put_on_offer(Offer(update, snapshot))
+        self._put_on_offer(offer)
 
     def handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, AgentHello | WorkerHello):
@@ -124,17 +112,14 @@ class Fleet:
         if attempt is None or getattr(message, "attempt", None) != attempt.id:
             return
         match message:
-            case Ack(chunk=chunk) if feed := attempt.feeds.get(peer):
-                feed.unacknowledged.discard(chunk)
-                self._feed(attempt, feed)
-            case Staged() if feed := attempt.feeds.get(peer):
-                feed.staged = True
-                if not attempt.committing and all(feed.staged for feed in attempt.feeds.values()):
-                    assert member.agent is not None
-                    attempt.committing = True
-                    self._post(attempt, member.agent, Commit(attempt.id, attempt.offer.update.version))
-            case Serving(pause_s=pause_s) if attempt.committing:
-                self._succeed(member, attempt, pause_s)
+            case Staged() if peer in attempt.staging:
+                self._count_staged(member, attempt, attempt.staging.pop(peer), message)
+            case Serving() if attempt.committing:
+                self._succeed(member, attempt, message)
+            case Gone() if not attempt.committing:  # no failure: the version that displaced it will count instead
+                self._abandon(member)
+                member.refused = attempt.offer.update.serial
+                self._advance(member)
             case Failed(reason=reason, stopped=stopped):
                 if stopped:
                     member.version = member.serves = None
@@ -145,14 +130,14 @@ class Fleet:
 
     def _admit(self, peer: Peer, hello: AgentHello | WorkerHello) -> None:
         name = printable(hello.replica)
-        member = self.members.setdefault(name, Member(name, self._served.snapshot if self._served else None))
+        member = self.members.setdefault(name, Member(name))
         if isinstance(hello, AgentHello):
             self.peers.pop(member.agent or b"", None)
             member.agent, member.size, member.version = peer, hello.workers, hello.version
         else:
             if old := member.workers.get(hello.rank):
                 self.peers.pop(old.peer, None)
-            member.workers[hello.rank] = Worker(peer, hello.needs, hello.digests)
+            member.workers[hello.rank] = Worker(peer, self._layouts.setdefault(hello.needs.key, hello.needs))
         self.peers[peer] = member
         if member.attempt and (isinstance(hello, AgentHello) or not member.attempt.committing):
             self._abandon(member)  # it was made for a state that no longer holds
@@ -187,51 +172,37 @@ class Fleet:
         if offer.update.serial == member.serves or (offer.update.serial == member.refused and not retry):
             return
         member.may_retry = False
-        try:
-            feeds = {w.peer: Feed(w, self._transfer(offer, member, w)) for w in member.workers.values()}
-        except SyncError as error:
-            self._refuse(member, offer.update, f"{error} {member.still}")
+        layouts = {worker.peer: worker.needs for worker in member.workers.values()}
+        if any(needs.key not in offer.snapshot.catalog.layouts for needs in layouts.values()):
+            reason = "Its layout or format is new, so it has to wait for the next full publish."
+            self._refuse(member, offer.update, f"{reason} {member.still}")
             return
-        member.attempt = attempt = Attempt(next(self._attempt_ids), offer, feeds)
-        for peer, feed in feeds.items():
-            self._post(attempt, peer, Begin(attempt.id, combine(feed.worker.held)))
-            self._feed(attempt, feed)
+        member.attempt = attempt = Attempt(next(self._attempt_ids), offer, layouts)
+        for peer in layouts:
+            self._post(attempt, peer, Begin(attempt.id, offer.update.serial, offer.senders))
 
-    def _transfer(self, offer: Offer, member: Member, worker: Worker) -> Transfer:
-        if worker.needs.key not in offer.snapshot.layouts:
-            raise SyncError("Its layout or format is new, so it has to wait for the next full publish.")
-        for other in self.members.values():
-            for feed in other.attempt.feeds.values() if other.attempt and other.attempt.offer is offer else ():
-                if (feed.worker.needs.key, feed.worker.held) == (worker.needs.key, worker.held):
-                    return feed.transfer
-        encoding = offer.update.encoding
-        return Transfer(worker.needs, worker.held, member.base, offer.snapshot, encoding, self._chunk_bytes)
+    def _count_staged(self, member: Member, attempt: Attempt, needs: Needs, staged: Staged) -> None:
+        update = attempt.offer.update
+        update.traffic += staged.traffic
+        if reason := _check_kept(attempt.offer, needs, staged.kept):
+            self._refuse(member, update, f"{reason} Publish the whole model. {member.still}")
+            self._advance(member)
+        elif not attempt.staging:
+            assert member.agent is not None
+            attempt.committing = True
+            self._post(attempt, member.agent, Commit(attempt.id, update.version))
 
-    def _feed(self, attempt: Attempt, feed: Feed) -> None:
-        while not feed.ended and len(feed.unacknowledged) < WINDOW:
-            if chunk := feed.transfer.chunk(feed.sent):
-                self._post(attempt, feed.worker.peer, chunk.header(attempt.id, feed.sent), chunk.payload)
-                feed.unacknowledged.add(feed.sent)
-                feed.sent += 1
-            elif feed.unacknowledged:
-                return
-            else:
-                feed.ended = True
-                self._post(attempt, feed.worker.peer, End(attempt.id, combine(feed.transfer.target)))
+    def _post(self, attempt: Attempt, peer: Peer, message: Message) -> None:
+        head = pack(message)
+        attempt.offer.update.traffic += Traffic(len(head))
+        self._send(peer, head, None)
 
-    def _post(self, attempt: Attempt, peer: Peer, message: Message, payload: Frames = ()) -> None:
-        frames = pack(message, payload)
-        attempt.offer.update.wire_bytes += sum(map(len, frames))
-        self._send(peer, frames)
-
-    def _succeed(self, member: Member, attempt: Attempt, pause_s: float) -> None:
-        update, snapshot = attempt.offer
-        for feed in attempt.feeds.values():
-            feed.worker.held = feed.transfer.target
-            update.covered += feed.transfer.covered
-        update.pause_s = max(update.pause_s, pause_s)
-        member.attempt, member.base = None, snapshot
-        member.version, member.serves = update.version, update.serial
+    def _succeed(self, member: Member, attempt: Attempt, serving: Serving) -> None:
+        update = attempt.offer.update
+        update.pause_s = max(update.pause_s, serving.pause_s)
+        for waiting in self.open:
+            waiting.stale.update(map(printable, serving.stale))
+        member.attempt, member.version, member.serves = None, update.version, update.serial
         self._record(member, update)
         self._stand(attempt.offer)
 
@@ -261,8 +232,8 @@ class Fleet:
     def _abandon(self, member: Member) -> None:
         if attempt := member.attempt:
             member.attempt = None
-            for peer in attempt.feeds:
-                self._post(attempt, peer, Abort(attempt.id))
+            for worker in member.workers.values():
+                self._post(attempt, worker.peer, Abort(attempt.id))
 
     def settle(self, now: float) -> list[tuple[Update, Report | SyncError]]:
         """Closes the updates that have a verdict, and withdraws a failed version that nobody serves."""
@@ -283,10 +254,24 @@ class Fleet:
             self._put_on_offer(self._served)
         return closed
 
-    def progress(self) -> tuple[int, int]:
-        """Bytes of weights sent, and to send, in the attempts under way."""
-        feeds = [feed for m in self.members.values() if m.attempt for feed in m.attempt.feeds.values()]
-        return sum(feed.transfer.covered.total() for feed in feeds), sum(feed.transfer.size for feed in feeds)
+    def in_use(self) -> set[int]:
+        """The serials of the versions that may yet be fetched, or be the base of a delta."""
+        current = {offer.update.serial for offer in (self.head, self._served) if offer}
+        held = {member.serves for member in self.members.values() if member.serves is not None}
+        held |= {member.attempt.offer.update.serial for member in self.members.values() if member.attempt}
+        return current | set(sorted(held - current)[-LAGGING_VERSIONS:])
+
+
+def _check_kept(offer: Offer, needs: Needs, kept: dict[int, bytes]) -> str | None:
+    for number, held in kept.items():
+        if number >= len(needs.slices):
+            return "It names a slice that it does not have."
+        piece = needs.slices[number]
+        if offer.assumed is None:
+            return f"No rank of the trainer sent it {piece.name}."
+        if offer.assumed.setdefault(piece, held) != held:
+            return f"Its {piece.name} differs from another replica's, and this partial update has none."
+    return None
 
 
 def _doing(member: Member) -> str:

@@ -1,17 +1,20 @@
-"""The thread that connects a `Fleet` to a transport and a clock."""
+"""The thread that connects a `Fleet` and a `Sender` to a transport and a clock."""
 
 import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptsync.errors import ReplicaError, SyncError, describe, printable
 from ckptsync.publish.fleet import Fleet, Offer
+from ckptsync.publish.sender import Sender
+from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report, Update
 from ckptsync.transport import Listener
-from ckptsync.transport.base import Frames, Payload, Peer
-from ckptsync.wire.messages import Ping, Version, Welcome, pack, unpack
+from ckptsync.transport.base import Frames, Peer
+from ckptsync.wire.messages import Abort, Ack, Fetch, Ping, Version, Welcome, pack, unpack
 from ckptsync.wire.slices import Needs
 
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found
@@ -27,16 +30,22 @@ class Connected(NamedTuple):
 
 
 class Hub:
-    """Other threads read `roster`, `head` and `progress`, and wait on `changed` for them."""
+    """Other threads read `roster`, `head`, `in_use` and `progress`, and wait on `changed` for them.
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener, self._fleet = listener, Fleet(lambda peer, f: listener.send(peer, f[0], Payload(f[1:])))
+    On a rank that does not lead, nothing is submitted and only the sender has work.
+    """
+
+    def __init__(self, listener: Listener, encoding: Encoding, tell_replicas: Callable[[int], None] | None) -> None:
+        """The lead passes `tell_replicas`, which hears of each change in their number."""
+        self._listener, self._fleet, self._tell_replicas = listener, Fleet(listener.send), tell_replicas
+        self.sender = Sender(listener.send, encoding)
         self._inbox: deque[Offer] = deque()
         self._stopping = False
         self._roll_calls: deque[threading.Event] = deque()
         self.changed = threading.Condition()
         self.roster: dict[str, Connected] = {}
         self.head: Offer | None = None
+        self.in_use: set[int] = set()
         self.progress = (0, 0)
         self.complaint: str | None = None  # why the last peer that was turned away was
         self.ended: str | None = None  # why nothing more can be published
@@ -47,6 +56,7 @@ class Hub:
         with self.changed:
             self.check_running()
             self.head = offer
+            self.in_use = self.in_use | {offer.update.serial}
             self._inbox.append(offer)
         if pending := offer.snapshot.pending:
             pending.add_done_callback(lambda _: self._listener.wake())
@@ -71,10 +81,11 @@ class Hub:
 
     def _run(self) -> None:
         ended, checked = "The publisher is closed.", time.monotonic()
+        announced = checked
         try:
             while not self._stopping:
-                if event := self._listener.receive(TICK_S):
-                    self._dispatch(*event)
+                event = self._listener.receive(TICK_S)
+                news = not event or self._dispatch(*event) or bool(self._inbox)
                 roll_calls = [self._roll_calls.popleft() for _ in range(len(self._roll_calls))]
                 # A peer's last words may still be queued, so look for the lost ones in a quiet moment if one comes.
                 if roll_calls or time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
@@ -82,7 +93,9 @@ class Hub:
                     self._find_lost_peers()
                 while self._inbox and self._inbox[0].snapshot.is_settled():
                     self._offer_next()
-                self._announce()
+                if news or roll_calls or time.monotonic() - announced >= TICK_S:
+                    announced = time.monotonic()
+                    self._announce()
                 for done in roll_calls:
                     done.set()
         except Exception as error:
@@ -93,48 +106,63 @@ class Hub:
                 self.ended, self.roster, self.head = ended, {}, None
                 self.changed.notify_all()
             self._listener.close()
+            self.sender.keep_only(())
             for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
                 _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
 
     def _offer_next(self) -> None:
-        update, snapshot = self._inbox[0]
+        update, snapshot, *_ = offer = self._inbox[0]
         if (failure := snapshot.failure()) is None:
-            self._fleet.offer(update, snapshot)
+            self.sender.add(update.serial, snapshot)
+            self._fleet.offer(offer)
         self._inbox.popleft()
         if failure:
             self._announce()
             message = f"Version {update.version!r} was not sent, because reading it from the GPU failed: "
             _resolve(update, ReplicaError(f"{message}{describe(failure)}"))
 
-    def _dispatch(self, peer: Peer, frames: Frames) -> None:
+    def _dispatch(self, peer: Peer, frames: Frames) -> bool:
+        """Returns whether the fleet may have changed."""
         if not frames:
-            self._listener.send(peer, *pack(Welcome()))
-            return
+            self._listener.send(peer, pack(Welcome()))
+            return False
         try:
             message, _ = unpack(frames)
         except SyncError as error:
             if self.complaint != (complaint := printable(str(error))):
                 self.complaint = complaint
                 log.error("Ignoring a peer. %s", complaint)
-            return
+            return False
+        if isinstance(message, Fetch | Ack | Abort):
+            self.sender.handle(peer, message)
+            return False
         self._fleet.handle(peer, message)
+        return True
 
     def _find_lost_peers(self) -> None:
-        for peer in list(self._fleet.peers):
-            if not self._listener.send(peer, *pack(Ping())):
+        for peer in {*self._fleet.peers, *self.sender.feeds}:
+            if not self._listener.send(peer, pack(Ping())):
+                self.sender.drop(peer)
                 self._fleet.drop(peer)
 
     def _announce(self) -> None:
-        fleet = self._fleet
+        if self._tell_replicas is None:
+            return
+        fleet, count = self._fleet, len(self.roster)
         verdicts = fleet.settle(time.monotonic())
         with self.changed:
             members = (member for member in fleet.members.values() if member.complete)
             self.roster = {m.name: Connected([w.needs for w in m.workers.values()], m.version) for m in members}
-            self.progress = fleet.progress()
+            self.progress = self.sender.progress()
+            self.in_use = fleet.in_use() | {offer.update.serial for offer in self._inbox}
             if not self._inbox:
                 self.head = fleet.head
             self.changed.notify_all()
+        self.sender.keep_only(self.in_use)
+        if len(self.roster) != count:
+            self._tell_replicas(len(self.roster))
         for update, verdict in verdicts:  # last, so that whoever wakes sees the state that goes with it
+            self.sender.close(update.serial)
             _resolve(update, verdict)
 
 

@@ -1,27 +1,29 @@
 """The trainer's handle."""
 
 import atexit
-import itertools
 import numbers
 import threading
 import time
-from concurrent import futures
 from concurrent.futures import Future
-from typing import Literal, Self, get_args, overload
+from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
-from ckptsync.errors import DeadlineError, InputError, SyncError
-from ckptsync.publish.fleet import Offer
-from ckptsync.publish.hub import Connected, Hub
+from ckptsync.errors import InputError, SyncError
+from ckptsync.publish.alone import Alone
+from ckptsync.publish.hub import Hub
+from ckptsync.publish.ranks.collective import Collective
+from ckptsync.publish.ranks.team import Team, has_ranks
 from ckptsync.publish.resident import Residents
-from ckptsync.publish.snapshot import take_snapshot
+from ckptsync.publish.roles import Follower, Lead, Request, check_label, refuse_deadlock
 from ckptsync.publish.sources import Source, stream
 from ckptsync.publish.transfer import Encoding
-from ckptsync.publish.update import Report, Update
+from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
 from ckptsync.transport import Endpoint, listen
+from ckptsync.transport.siblings import resolved
 from ckptsync.wire.messages import Version
 
-MAX_LABEL = 256
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Publisher:
@@ -30,19 +32,37 @@ class Publisher:
     `address` is `tcp://HOST:PORT`, where port 0 picks a free one, or `ipc://PATH`. Every `encoding` gives the
     same weights: `bf16` has the replicas quantize, `fp8` quantizes here, `delta` sends only the bytes that
     changed, and `auto` picks the cheaper of the last two. `token` defaults to CKPTSYNC_TOKEN.
+
+    Ranks of a torch.distributed job that open the same address publish together, each its own shards. `group`
+    names those ranks; by default they are all of the job's, or one alone.
     """
 
-    def __init__(self, address: str, *, encoding: Encoding = "auto", token: str | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        *,
+        encoding: Encoding = "auto",
+        token: str | None = None,
+        group: "ProcessGroup | None" = None,
+    ) -> None:
         if encoding not in get_args(Encoding):
             raise InputError(f"encoding must be one of {', '.join(get_args(Encoding))}, not {encoding!r}.")
         self._encoding = encoding
-        listener = listen(Endpoint.parse(address, token, listening=True))
-        self._address, self._hub = listener.address, Hub(listener)
+        endpoint = Endpoint.parse(address, token, listening=True)
+        self._team = team = Team(endpoint, group) if has_ranks(group) else None
+        listener = team.listener if team else listen(resolved(endpoint))
+        self._address = team.address if team else listener.address
+        self._role: Lead | Follower
+        if team and not team.leads:
+            self._hub = Hub(listener, encoding, None)
+            self._role = Follower(self._hub, team)
+        else:
+            self._hub = Hub(listener, encoding, team.tell_replicas if team else lambda count: None)
+            self._role = Lead(self._hub, self._address)
         self._residents = Residents()
-        self._serials = itertools.count()
+        self._collective = Collective(team, self._role, self._hub, self._residents) if team else None
         self._one_at_a_time = threading.Lock()
-        self._open: set[Future[Report]] = set()
-        atexit.register(self._hub.stop)
+        atexit.register(self._stop)
 
     @property
     def address(self) -> str:
@@ -52,7 +72,7 @@ class Publisher:
     def wait_for(self, replicas: int = 1, timeout: float = 600) -> None:
         """Returns once that many replicas are connected."""
         _check_limits(replicas, timeout)
-        self._roster(replicas, timeout)
+        self._role.wait_for(replicas, timeout)
 
     @overload
     def publish(
@@ -82,75 +102,63 @@ class Publisher:
         the model unless `partial`. `version` is the label that vLLM reports; it defaults to the last plus one.
         With `wait=False` it returns a `Future` as soon as the weights may be changed again.
         """
-        started, needed = time.monotonic(), 1 if min_replicas is None else min_replicas
-        _check_limits(needed, timeout)
-        tensors = stream(source)
-        if wait or (partial and self._open):
-            self._refuse_deadlock()
+        started = time.monotonic()
         with self._one_at_a_time:
-            if partial:  # it must not build on a version that may yet be refused
-                futures.wait(list(self._open))
-            roster = self._roster(needed, timeout)  # the replicas decide the format, so one must be there first
-            previous = self._hub.head
-            version = _label(version, previous, roster)
-            workers = (needs for replica in roster.values() for needs in replica.workers)
+            if team := self._team:
+                team.begin(timeout if isinstance(timeout, numbers.Real) else 0)
             try:
-                base = previous.snapshot if previous else None
-                snapshot = take_snapshot(tensors, workers, base, partial, self._encoding != "bf16", self._residents)
-            except SyncError as error:
-                serving = sorted({repr(r.version) for r in roster.values() if r.version is not None})
-                state = f"still serve {', '.join(serving)}" if serving else "are unchanged"
-                raise type(error)(f"{error} Version {version!r} was not sent; replicas {state}.") from None
-            update = Update(
-                serial=next(self._serials),
-                version=version,
-                encoding=self._encoding,
-                started=started,
-                timeout=timeout,
-                stall_s=None if wait else time.monotonic() - started,
-                waiting=set(roster),
-                min_replicas=min_replicas,
-            )
-            self._hub.submit(Offer(update, snapshot))
-            self._open.add(update.future)
-            update.future.add_done_callback(self._open.discard)
-        del previous, base, snapshot  # versions that the fleet has finished with must not outlive this wait
-        return update.future.result() if wait else update.future
-
-    def _roster(self, replicas: int, timeout: float) -> dict[str, Connected]:
-        hub = self._hub
-        hub.call_roll()
-        if len(hub.roster) < replicas:
-            self._refuse_deadlock()
-        with hub.changed:
-            hub.changed.wait_for(lambda: hub.ended or len(hub.roster) >= replicas, min(timeout, threading.TIMEOUT_MAX))
-            hub.check_running()
-            if len(hub.roster) < replicas:
-                cure = hub.complaint or "Check that they run, and that they dial this address with the same token."
-                raise DeadlineError(
-                    f"{len(hub.roster)} of {replicas} replica(s) connected to {self.address} in {timeout:g} s. {cure}"
+                _check_limits(1 if min_replicas is None else min_replicas, timeout)
+                request = Request(
+                    version=check_label(version),
+                    partial=partial,
+                    wait=wait,
+                    timeout=timeout,
+                    min_replicas=min_replicas,
+                    encoding=self._encoding,
+                    started=started,
                 )
-            return hub.roster
+                future = self._submit(source, request)
+            except BaseException as error:
+                if team:
+                    team.fail(error)
+                raise
+        return future.result() if wait else future
 
-    def _refuse_deadlock(self) -> None:
-        if caller_runs_a_replica(self.address):
-            raise InputError(
-                "This thread runs an attached engine (its event loop, or a forward pass), so it cannot wait for a "
-                "sync. In a coroutine, use `await asyncio.to_thread(publisher.publish, model)`."
-            )
+    def _submit(self, source: Source, request: Request) -> Future[Report]:
+        tensors = stream(source)
+        if request.wait:
+            refuse_deadlock(self.address)
+        way: Collective | Alone
+        if self._collective and self._team and self._team.is_collective(tensors.sharded):
+            way = self._collective
+        else:
+            self._hub.check_running()
+            way = Alone(cast(Lead, self._role), self._residents)
+        call = way.open_call(request)
+        try:
+            snapshot = way.take_snapshot(tensors, call, request)
+        except SyncError as error:
+            reason = str(error).removesuffix(f" {call.terms.unsent}")  # another rank may have said so already
+            raise type(error)(f"{reason} {call.terms.unsent}") from None
+        finally:
+            self._residents.drain()
+        return way.submit(call, snapshot)
 
     def close(self) -> None:
         """Lets versions published with `wait=False` finish, then frees the address. Replicas go on serving."""
         try:
             if not caller_runs_a_replica(self.address):
-                futures.wait(list(self._open))
+                self._role.finish()
         finally:
             self._stop()
 
     def _stop(self) -> None:
+        atexit.unregister(self._stop)
         self._hub.stop()
         self._residents.close()
-        atexit.unregister(self._hub.stop)
+        if team := self._team:
+            self._team = None
+            team.close()
 
     def __enter__(self) -> Self:
         return self
@@ -167,16 +175,3 @@ def _check_limits(replicas: int, timeout: float) -> None:
         raise InputError(f"The number of replicas must be a whole number, not {replicas!r}.")
     if not isinstance(timeout, numbers.Real) or not timeout >= 0:
         raise InputError(f"timeout must be a number of seconds, not {timeout!r}.")
-
-
-def _label(version: Version | None, previous: Offer | None, roster: dict[str, Connected]) -> Version:
-    if version is None:
-        last = [previous.update.version] if previous else [r.version for r in roster.values() if r.version is not None]
-        if any(isinstance(label, str) for label in last):
-            raise InputError(f"Cannot count on from version {last[0]!r}. Pass version=.")
-        return max(map(int, last), default=0) + 1
-    if isinstance(version, numbers.Integral) and abs(int(version)) < 1 << 63:
-        return int(version)
-    if isinstance(version, str) and 0 < len(version) <= MAX_LABEL and version.isprintable():
-        return version
-    raise InputError(f"version must be an integer, or up to {MAX_LABEL} printable characters, not {version!r:.80}.")

@@ -14,7 +14,7 @@ import torch
 
 from ckptsync.device import SideStream, byte_limit, has_kernels
 from ckptsync.errors import InputError
-from ckptsync.publish.entry import Entries, Entry
+from ckptsync.publish.entry import RELEASED, Entries, Entry, Step
 from ckptsync.publish.shard import Shard
 from ckptsync.quant import uses_triton
 from ckptsync.quant.checks import is_finite
@@ -180,7 +180,7 @@ def _changed_values(piece: Slice, resident: Resident) -> tuple[np.ndarray, np.nd
 
 
 def _read(piece: Slice, resident: Resident, parent: Entry | None) -> Entry:
-    changed = _changed_values(piece, resident) if parent else None
+    changed = _changed_values(piece, resident) if parent and parent.data is not RELEASED else None
     if parent is None or changed is None:
         data = piece.allocate()
         torch.from_numpy(data).copy_(resident.data)
@@ -194,4 +194,4 @@ def _read(piece: Slice, resident: Resident, parent: Entry | None) -> Entry:
     data = parent.data.copy()
     data[positions] = np.concatenate([changed[1], scales[moved]])
     differences = data[positions] - parent.data[positions]
-    return Entry(data, digest(data), parent=parent.digest, changes=(positions, differences))
+    return Entry(data, digest(data), steps=(Step(parent.digest, (positions, differences)),))

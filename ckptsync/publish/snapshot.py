@@ -1,27 +1,28 @@
-"""One published version, kept as the base of the next delta and for replicas that come late."""
+"""This process's share of one published version, kept as the base of deltas and for replicas that come late."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ckptsync.errors import InputError
 from ckptsync.publish.catalog import Catalog
-from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entries
-from ckptsync.publish.resident import Residents
-from ckptsync.publish.sources import Stream, shards
-from ckptsync.wire.slices import Needs, Slice
+from ckptsync.publish.history import History
+from ckptsync.wire.parts import Parts
+from ckptsync.wire.slices import Slice
+
+Division = dict[Slice, tuple[Slice, ...]]  # a worker's slice -> the parts of it that this process sends
 
 
 @dataclass(eq=False)
 class Snapshot:
-    layouts: dict[bytes, Needs]  # the workers that it was checked against and encoded for, by `Needs.key`
+    catalog: Catalog  # of the workers that it was checked against and encoded for
+    division: Division
     ready: Entries
     pending: Future[Entries] | None  # still on their way from a GPU
-    # The digests of weights that this publisher has never been given, as the first replica had them. Replicas that
-    # hold others would serve different weights under the same label.
-    assumed: dict[Slice, bytes]
+    history: History
+    _parts: dict[bytes, Parts] = field(default_factory=dict)
 
     def is_settled(self) -> bool:
         return self.pending is None or self.pending.done()
@@ -34,27 +35,32 @@ class Snapshot:
         """Waits for those that are pending."""
         return self.ready | self.pending.result() if self.pending else self.ready
 
+    def parts_for(self, layout: bytes) -> Parts:
+        if layout not in self._parts:
+            needs = self.catalog.layouts[layout]
+            listing = [
+                (number, None if part == piece else part.box)
+                for number, piece in enumerate(needs.slices)
+                for part in self.division.get(piece, ())
+            ]
+            self._parts[layout] = Parts(needs, listing)
+        return self._parts[layout]
 
-def take_snapshot(
-    source: Stream,
-    workers: Iterable[Needs],
-    previous: Snapshot | None,
-    partial: bool,
-    quantize: bool,
-    residents: Residents,
-) -> Snapshot:
-    """With no worker connected, it is made for those of the previous version, which may be restarting."""
-    layouts = {needs.key: needs for needs in workers} or (previous.layouts if previous else {})
-    if partial and previous and not layouts.keys() <= previous.layouts.keys():
-        raise InputError(
-            "A replica with a new layout or format has joined, and lacks the version that this partial "
-            "update builds on. Publish the whole model once."
-        )
-    catalog = Catalog(layouts.values())
-    ready, pending = Encoder(catalog, quantize, residents=residents).encode(shards(source, catalog), partial)
-    if previous is None:
-        return Snapshot(layouts, ready, pending, {})
-    before = previous.entries if partial else previous.ready  # kv scales never wait on a GPU
-    slices = (piece for needs in layouts.values() for piece in needs.slices if partial or piece.role == "kv_scale")
-    kept = {piece: before[piece] for piece in slices if piece in before}
-    return Snapshot(layouts, kept | ready, pending, dict(previous.assumed) if partial else {})
+    def build_on(self, previous: "Snapshot", given: Collection[str], partial: bool) -> None:
+        """Takes over what no rank was `given` this time: the kv scales, and in a partial update all the rest."""
+        wanted = self.catalog.wanted
+        absent = (piece for name in wanted if name not in given for piece in wanted[name])
+        if kept := [p for p in absent if (partial or p.role == "kv_scale") and p in previous.division]:
+            renewed = {piece for name in given for piece in wanted.get(name, ())}  # under another name, if tied
+            before = previous.entries if partial else previous.ready  # kv scales never wait on a GPU
+            for piece in (piece for piece in kept if piece not in renewed):
+                self.division[piece] = previous.division[piece]
+                for part in previous.division[piece]:
+                    if (entry := self.history.renewed(part, before[part])) is None:
+                        raise InputError(
+                            f"The last {part.name} was overwritten by a version that then failed, so this partial "
+                            "update has nothing to build on. Publish the whole model once."
+                        )
+                    self.ready[part] = entry
+        if self.catalog is previous.catalog and self.division == previous.division:
+            self._parts = previous._parts

@@ -1,23 +1,23 @@
-"""The chunks that bring one worker from what it holds to a snapshot."""
+"""The chunks that bring one worker's parts from what it holds to a snapshot."""
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ckptsync.errors import ReplicaError
-from ckptsync.publish.entry import Entry
+from ckptsync.publish.entry import RELEASED, Entry
 from ckptsync.publish.snapshot import Snapshot
+from ckptsync.transport.base import Payload
 from ckptsync.wire import delta
-from ckptsync.wire.digests import BLANK
-from ckptsync.wire.messages import Frames, Message, Patch, Piece, Pieces
-from ckptsync.wire.slices import Needs, Slice
+from ckptsync.wire.digests import combine
+from ckptsync.wire.messages import Message, Patch, Piece, Pieces
+from ckptsync.wire.parts import Parts
+from ckptsync.wire.slices import Slice
 
 Encoding = Literal["auto", "delta", "fp8", "bf16"]
-Part = tuple[Piece, np.ndarray, delta.Changes | None]
+Cut = tuple[Piece, np.ndarray, delta.Changes | None]
 
 CHUNK_BYTES = 8 << 20
 PATCH_REACH = 32  # a patch spans at most this many chunks of weights, so that sending overlaps diffing
@@ -26,7 +26,7 @@ DENSE = 0.25  # past this share of changed bytes, a patch saves too little to pa
 
 class Chunk(NamedTuple):
     header: Callable[[int, int], Message]  # of (attempt, chunk number)
-    payload: Frames
+    payload: Payload
 
 
 class Transfer:
@@ -34,26 +34,29 @@ class Transfer:
 
     def __init__(
         self,
-        needs: Needs,
+        parts: Parts,
         held: list[bytes],
-        base: Snapshot | None,
+        bases: Sequence[Snapshot],
         snapshot: Snapshot,
         encoding: Encoding,
         chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
-        self._needs, self._held, self._base, self._snapshot = needs, held, base, snapshot
-        self._encoding, self._chunk_bytes = encoding, chunk_bytes
-        entries = [snapshot.entries.get(piece) for piece in needs.slices]
-        self.target = [entry.digest if entry else old for entry, old in zip(entries, held, strict=True)]
-        for piece, entry, old in zip(needs.slices, entries, held, strict=True):
-            if entry is None and piece.role != "kv_scale":
-                _check_left_out(piece, old, snapshot)
-        differing = zip(entries, self.target, held, strict=True)
-        self.size = sum(len(entry.data) for entry, new, old in differing if entry and new != old)
-        self.covered: Counter[str] = Counter()  # bytes of weights that each encoding has carried so far
+        self._offsets, self._held, self._encoding, self._chunk_bytes = parts.offsets, held, encoding, chunk_bytes
+        entries = [snapshot.entries[part] for part in parts.slices]
+        self.target = combine(entry.digest for entry in entries)
+        # The bytes are taken hold of now, since the next version may release them.
+        self._differing: list[tuple[int, Entry, np.ndarray | None]] = []
+        self.lost = False
+        for number, (part, entry, old) in enumerate(zip(parts.slices, entries, held, strict=True)):
+            if entry.digest != old and not self.lost:
+                if new := snapshot.history.restored(part, entry):
+                    self._differing.append((number, new, _bytes_of(part, old, bases)))
+                self.lost = new is None
+        self.size = sum(len(new.data) for _, new, _ in self._differing)
+        self.patched = self.whole = 0  # bytes of weights that each encoding has carried so far
         self._made: list[Chunk] = []
-        # Through a proxy, because a reference cycle would keep an abandoned snapshot alive.
-        self._rest = _chunks(Transfer._parts(weakref.proxy(self)), chunk_bytes)
+        # Through a proxy, because a reference cycle would keep an abandoned version alive.
+        self._rest = _chunks(Transfer._cuts(weakref.proxy(self)), chunk_bytes)
 
     def chunk(self, number: int) -> Chunk | None:
         """None past the last."""
@@ -63,39 +66,48 @@ class Transfer:
             self._made.append(chunk)
         return self._made[number]
 
-    def _parts(self) -> Iterator[Part]:
-        """The slices that differ, cut to at most a chunk each, with their changes where a patch is cheaper."""
-        for number, piece in enumerate(self._needs.slices):
-            if self.target[number] == self._held[number]:
-                continue
-            new = self._snapshot.entries[piece]
+    def _cuts(self) -> Iterator[Cut]:
+        """The parts that differ, cut to at most a chunk each, with their changes where a patch is cheaper."""
+        as_delta = self._encoding in ("auto", "delta")
+        for number, new, old in self._differing:
+            known = new.changes_since(self._held[number]) if as_delta else None
             for offset in range(0, len(new.data), self._chunk_bytes):
-                part = new.data[offset : offset + self._chunk_bytes]
-                changes = self._changes(number, new, offset, part) if self._encoding in ("auto", "delta") else None
-                self.covered["delta" if changes else "whole"] += len(part)
-                yield Piece(number, offset, new.unquantized), part, changes
+                data = new.data[offset : offset + self._chunk_bytes]
+                changes = self._changes(self._offsets[number], offset, data, known, old) if as_delta else None
+                self.patched += len(data) if changes else 0
+                self.whole += 0 if changes else len(data)
+                yield Piece(number, offset, new.unquantized), data, changes
+        self._differing = []
 
-    def _changes(self, number: int, new: Entry, offset: int, part: np.ndarray) -> delta.Changes | None:
+    def _changes(
+        self, origin: int, offset: int, data: np.ndarray, known: delta.Changes | None, old: np.ndarray | None
+    ) -> delta.Changes | None:
         """None if the publisher lacks what the worker holds, or if too much has changed."""
-        held, origin = self._held[number], self._needs.offsets[number]
-        limit = len(part) if self._encoding == "delta" else int(len(part) * DENSE)
-        if new.changes and new.parent == held:
-            positions, differences = new.changes
-            start, stop = np.searchsorted(positions, [offset, offset + len(part)])
+        limit = len(data) if self._encoding == "delta" else int(len(data) * DENSE)
+        if known:
+            positions, differences = known
+            start, stop = np.searchsorted(positions, [offset, offset + len(data)])
             return (origin + positions[start:stop], differences[start:stop]) if stop - start <= limit else None
-        old = self._base.entries.get(self._needs.slices[number]) if self._base else None
-        if old is None or old.digest != held or old.unquantized:
-            return None
-        return delta.find_changes(old.data[offset : offset + len(part)], part, origin + offset, limit)
+        return (
+            None if old is None else delta.find_changes(old[offset : offset + len(data)], data, origin + offset, limit)
+        )
 
 
-def _chunks(parts: Iterator[Part], chunk_bytes: int) -> Iterator[Chunk]:
+def _bytes_of(part: Slice, digest: bytes, snapshots: Sequence[Snapshot]) -> np.ndarray | None:
+    for snapshot in snapshots:
+        entry = snapshot.entries.get(part)
+        if entry and entry.digest == digest and not entry.unquantized and (data := entry.data) is not RELEASED:
+            return data
+    return None
+
+
+def _chunks(cuts: Iterator[Cut], chunk_bytes: int) -> Iterator[Chunk]:
     """Batches small tensors: compressed one by one, their patches would take twice the bytes."""
     pieces: dict[Piece, np.ndarray] = {}
     patches: list[delta.Changes] = []
     piece_bytes = changed = 0
     reach = min(PATCH_REACH * chunk_bytes, delta.MAX_GAP)
-    for piece, part, changes in parts:
+    for piece, part, changes in cuts:
         if changes is None:
             if piece_bytes + len(part) > chunk_bytes:
                 yield _pieces_chunk(pieces)
@@ -114,20 +126,11 @@ def _chunks(parts: Iterator[Part], chunk_bytes: int) -> Iterator[Chunk]:
         yield _patch_chunk(patches)
 
 
-def _check_left_out(piece: Slice, held: bytes, snapshot: Snapshot) -> None:
-    if held == BLANK:
-        problem = f"It holds no real {piece.name}"
-    elif snapshot.assumed.setdefault(piece, held) != held:
-        problem = f"Its {piece.name} differs from another replica's"
-    else:
-        return
-    raise ReplicaError(f"{problem}, and this partial update has none. Publish the whole model.")
-
-
 def _pieces_chunk(pieces: dict[Piece, np.ndarray]) -> Chunk:
-    return Chunk(partial(Pieces, pieces=list(pieces)), list(pieces.values()))
+    return Chunk(partial(Pieces, pieces=list(pieces)), Payload(list(pieces.values())))
 
 
 def _patch_chunk(patches: list[delta.Changes]) -> Chunk:
     positions, differences = (np.concatenate(column) for column in zip(*patches, strict=True))
-    return Chunk(partial(Patch, first=int(positions[0]), count=len(positions)), delta.encode((positions, differences)))
+    header = partial(Patch, first=int(positions[0]), count=len(positions))
+    return Chunk(header, Payload(delta.encode((positions, differences))))

@@ -1,12 +1,11 @@
 """One call of `publish`, from its snapshot to its report."""
 
-from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ckptsync.errors import DeadlineError, ReplicaError, SyncError
 from ckptsync.publish.transfer import Encoding
-from ckptsync.wire.messages import Version
+from ckptsync.wire.messages import Traffic, Version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +19,7 @@ class Report:
     pause_s: float  # the longest that a replica stood still
     total_s: float  # from the call until the replicas served
     replicas: int  # how many serve it
+    stale: tuple[str, ...] = ()  # what replicas run that no sync reaches, such as a drafter
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,9 +38,9 @@ class Update:
 
     served: int = 0
     failures: dict[str, str] = field(default_factory=dict)
-    wire_bytes: int = 0
+    traffic: Traffic = field(default_factory=Traffic)
     pause_s: float = 0.0
-    covered: Counter[str] = field(default_factory=Counter)
+    stale: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.future.set_running_or_notify_cancel()  # a commit under way cannot be cancelled
@@ -78,14 +78,15 @@ class Update:
     def _report(self, now: float) -> Report:
         encoding = self.encoding
         if encoding in ("auto", "delta"):
-            encoding = "delta" if self.covered["delta"] >= self.covered["whole"] else "fp8"
+            encoding = "delta" if self.traffic.patched >= self.traffic.whole else "fp8"
         total_s = now - self.started
         return Report(
             version=self.version,
             encoding=encoding,
-            wire_bytes=self.wire_bytes,
+            wire_bytes=self.traffic.wire_bytes,
             stall_s=total_s if self.stall_s is None else self.stall_s,
             pause_s=self.pause_s,
             total_s=total_s,
             replicas=self.served,
+            stale=tuple(sorted(self.stale)),
         )

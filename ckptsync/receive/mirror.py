@@ -3,7 +3,10 @@
 Updates land here while the engine serves, never directly on live bytes, which GPU kernels rewrite.
 """
 
+from collections import defaultdict
+
 import numpy as np
+import torch
 
 from ckptsync.errors import ReplicaError
 from ckptsync.quant import quantize_into
@@ -11,7 +14,10 @@ from ckptsync.receive.memory import allocate, in_ram
 from ckptsync.wire.delta import Changes
 from ckptsync.wire.digests import BLANK, combine, digest
 from ckptsync.wire.messages import Piece
-from ckptsync.wire.slices import Needs
+from ckptsync.wire.parts import Parts
+from ckptsync.wire.slices import Box, Needs, Slice, index
+
+Digests = dict[Box, bytes]  # of parts of one slice. For a part quantized here, it is that of its unquantized form.
 
 
 class Mirror:
@@ -20,30 +26,33 @@ class Mirror:
     def __init__(self, needs: Needs, sharers: int = 1) -> None:
         self.needs, self._sharers = needs, sharers
         self.data = allocate(needs.offsets[-1], sharers)
-        # Of the bytes that each slice came from: for one quantized here, that is its unquantized form.
-        self.digests = [BLANK] * len(needs.slices)
+        self._valid: dict[int, Digests] = {}  # the slices that hold real weights
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._incoming: dict[int, bytes] = {}  # the new digest of each slice touched; BLANK until known
-        self._unquantized: dict[int, tuple[np.ndarray, int]] = {}  # slices on their way, and bytes missing
+        self._incoming: dict[int, Digests] = defaultdict(dict)  # of each part touched; BLANK until known
+        self._verified: dict[int, Digests] = defaultdict(dict)
+        self._arriving: dict[tuple[int, Box], tuple[np.ndarray, int]] = {}  # parts on their way, and bytes missing
         self._undo_log: list[int | Changes] = []
         self._backup: np.ndarray | None = None
         self._saved: set[int] = set()
 
-    def bytes_of(self, index: int) -> np.ndarray:
-        return self.data[self._span(index)]
+    def bytes_of(self, number: int) -> np.ndarray:
+        return self.data[self._span(number)]
 
-    def _span(self, index: int) -> slice:
-        return slice(*self.needs.offsets[index : index + 2])
+    def _span(self, number: int) -> slice:
+        return slice(*self.needs.offsets[number : number + 2])
 
-    def trust(self, index: int) -> None:
-        """Declares valid a slice that the caller has filled."""
-        self.digests[index] = digest(self.bytes_of(index))
+    def trust(self, number: int, known: bytes | None = None) -> None:
+        """Declares valid a slice that the caller has filled. `known` is its digest."""
+        self._valid[number] = {self.needs.slices[number].box: known or digest(self.bytes_of(number))}
+
+    def distrust(self) -> None:
+        self._valid.clear()
 
     @property
     def complete(self) -> bool:
-        return BLANK not in self.digests
+        return len(self._valid) == len(self.needs.slices)
 
     @property
     def touched(self) -> list[int]:
@@ -53,70 +62,103 @@ class Mirror:
     def staged(self) -> tuple[list[int], list[np.ndarray]]:
         """The slices that were overwritten, and the positions of each patch."""
         patches = [step[0] for step in self._undo_log if not isinstance(step, int)]
-        return [index for index in self._incoming if index in self._saved or self.digests[index] == BLANK], patches
+        return [number for number in self._incoming if number in self._saved or number not in self._valid], patches
 
     @property
     def pinnable(self) -> np.ndarray | None:
         return self.data if in_ram(self.data) else None
 
-    def write(self, piece: Piece, payload: np.ndarray) -> None:
+    def held(self, number: int, part: Slice) -> bytes:
+        """The digest that a part of a slice has before this update."""
+        if (digests := self._valid.get(number)) is None:
+            return BLANK
+        if part.box not in digests:  # the trainer is sharded in a new way
+            digests[part.box] = self._digest(number, part)
+        return digests[part.box]
+
+    def _digest(self, number: int, part: Slice) -> bytes:
+        if part.box == self.needs.slices[number].box:
+            return digest(self.bytes_of(number))
+        data = part.allocate()
+        for loose, own in self._pairs(number, part, data):
+            loose.copy_(own)
+        return digest(data)
+
+    def _pairs(self, number: int, part: Slice, data: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """A part's values and its scales: in its bytes `data`, and in the mirror."""
+        piece, own = self.needs.slices[number], self.bytes_of(number)
+        pairs = [(part.values(data), part.part_of(piece.values(own), piece.box))]
+        if part.scheme:
+            pairs.append((part.scales(data), piece.scales(own)[index(part.scale_box, piece.scale_box)]))
+        return pairs
+
+    def write(self, parts: Parts, piece: Piece, payload: np.ndarray) -> None:
         """Pieces may come in any order."""
-        index, end = piece.slice, piece.offset + len(payload)
-        target = self.needs.slices[index]
-        form = target.unquantized() if piece.unquantized else target
+        number, part, end = parts.numbers[piece.part], parts.slices[piece.part], piece.offset + len(payload)
+        form = part.unquantized() if piece.unquantized else part
         if end > form.nbytes:
-            raise ReplicaError(f"A chunk reaches past the end of {target.name}.")
-        self._save(index)
-        if not piece.unquantized:
-            self.bytes_of(index)[piece.offset : end] = payload
+            raise ReplicaError(f"A chunk reaches past the end of {part.name}.")
+        self._save(number)
+        self._incoming[number][part.box] = BLANK
+        is_slice = part.box == self.needs.slices[number].box
+        if is_slice and not piece.unquantized:
+            self.bytes_of(number)[piece.offset : end] = payload
             return
 
-        data, missing = self._unquantized.pop(index) if index in self._unquantized else (form.allocate(), form.nbytes)
+        key = number, part.box
+        data, missing = self._arriving.pop(key) if key in self._arriving else (form.allocate(), form.nbytes)
         data[piece.offset : end] = payload
         if missing > len(payload):
-            self._unquantized[index] = data, missing - len(payload)
+            self._arriving[key] = data, missing - len(payload)
             return
-        assert target.scheme
-        own = self.bytes_of(index)
-        if not quantize_into(form.values(data), target.scheme, target.values(own), target.scales(own)):
-            raise ReplicaError(f"{target.name} arrived with NaN or infinity in it.")
-        self._incoming[index] = digest(data)
+        if piece.unquantized:
+            assert part.scheme
+            self._incoming[number][part.box] = digest(data)
+            values, data = form.values(data), self.bytes_of(number) if is_slice else part.allocate()
+            if not quantize_into(values, part.scheme, part.values(data), part.scales(data)):
+                raise ReplicaError(f"{part.name} arrived with NaN or infinity in it.")
+        for loose, own in () if is_slice else self._pairs(number, part, data):
+            own.copy_(loose)
 
-    def _save(self, index: int) -> None:
-        self._incoming[index] = BLANK
-        if index in self._saved or self.digests[index] == BLANK:
+    def _save(self, number: int) -> None:
+        if number in self._saved or number not in self._valid:
             return
         if self._backup is None:
             self._backup = allocate(len(self.data), self._sharers)  # costs only the pages that get written
-        self._backup[self._span(index)] = self.bytes_of(index)
-        self._saved.add(index)
-        self._undo_log.append(index)
+        self._backup[self._span(number)] = self.bytes_of(number)
+        self._saved.add(number)
+        self._undo_log.append(number)
 
-    def patch(self, changes: Changes) -> None:
-        positions, differences = changes
-        self.data[positions] += differences
-        self._undo_log.append(changes)
-        hits = np.diff(np.searchsorted(positions, self.needs.offsets))
-        self._incoming.update(dict.fromkeys(np.flatnonzero(hits).tolist(), BLANK))
+    def patch(self, parts: Parts, changes: Changes) -> None:
+        positions, hit = parts.locate(changes[0])
+        self.data[positions] += changes[1]
+        self._undo_log.append((positions, changes[1]))
+        for at in hit:
+            self._incoming[parts.numbers[at]][parts.slices[at].box] = BLANK
 
-    def verify(self, target: bytes) -> None:
-        """Checks that the changes so far give exactly the publisher's version, or else rolls them back."""
-        for index, known in self._incoming.items():
-            if known == BLANK:
-                self._incoming[index] = digest(self.bytes_of(index))
-        digests = [self._incoming.get(index, held) for index, held in enumerate(self.digests)]
+    def verify(self, parts: Parts, target: bytes) -> None:
+        """Checks that these parts now are exactly the publisher's version, or else rolls everything back."""
+        digests, changed = [], []
+        for number, part in zip(parts.numbers, parts.slices, strict=True):
+            if (now := self._incoming.get(number, {}).get(part.box)) is None:
+                now = self.held(number, part)
+            elif now == BLANK:
+                now = self._digest(number, part)
+                changed.append((number, part))
+            digests.append(now)
+            self._verified[number][part.box] = now
         if combine(digests) == target and BLANK not in digests:
             return
-        patched = self._incoming.keys() - self._saved
+        patched = [(number, part) for number, part in changed if number not in self._saved]
         self.roll_back()
-        for index in patched:  # if the base was at fault, the next update must send it whole
-            if digest(self.bytes_of(index)) != self.digests[index]:
-                self.digests[index] = BLANK
+        for number, part in patched:  # if the base was at fault, the next update must send it whole
+            if self._digest(number, part) != self.held(number, part):
+                self._valid.pop(number, None)
         raise ReplicaError("The weights that arrived do not match the publisher's digest. Publish again.")
 
     def accept(self) -> None:
-        for index, new in self._incoming.items():
-            self.digests[index] = new
+        for number in self._incoming:
+            self._valid[number] = self._verified[number]
         self._start_afresh()
 
     def roll_back(self) -> None:

@@ -2,34 +2,35 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Protocol, TypedDict
 
-import numpy as np
 from torch import nn
 
 from ckptsync.errors import ReplicaError, SyncError, describe
 from ckptsync.receive import pointers
-from ckptsync.receive.connection import converse
+from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.mirror import Mirror
+from ckptsync.receive.staging import Staging
 from ckptsync.transport import Endpoint
-from ckptsync.wire import delta
-from ckptsync.wire.digests import combine
+from ckptsync.transport.siblings import reachable
 from ckptsync.wire.messages import (
     Abort,
-    Ack,
     Begin,
     End,
     Failed,
     Frames,
+    Gone,
     Message,
     Patch,
     Pieces,
-    Staged,
+    Share,
     Version,
     Welcome,
     WorkerHello,
 )
+from ckptsync.wire.parts import Parts
 
 log = logging.getLogger("ckptsync")
 
@@ -43,6 +44,7 @@ class Vote(TypedDict):
     usable: bool  # the live model holds one whole, real version
     version: Version | None
     recompute: bool  # the update makes the cache of running requests unreadable
+    stale: list[str]
 
 
 class LiveModel(Protocol):
@@ -51,6 +53,7 @@ class LiveModel(Protocol):
     model: nn.Module
     mirror: Mirror
     forward_rebinds: bool  # forward passes may replace tensors that are outside the state dict
+    stale: tuple[str, ...]  # what the worker runs that no sync reaches
 
     def review(self) -> bool:
         """Refuses a staged mirror that cannot be committed. Returns whether it forces a recompute."""
@@ -74,55 +77,66 @@ class Receiver:
         self._baseline: pointers.Survey | None = None
         self._network: tuple[threading.Thread, threading.Event] | None = None
 
+        self._endpoint: Endpoint | None = None
+        self.senders: frozenset[str] = frozenset()
+        self._shares: dict[str, Parts] = {}
+
         self._turn = threading.Condition()
-        self._attempt: int | None = None
-        self._phase: Literal["idle", "staging", "staged", "committing"] = "idle"
-        self._chunks: set[int] = set()
-        self._recompute = False
+        self._staging: Staging | None = None
+        self._committing = self._recompute = False
         self._before_write: pointers.Survey | None = None
 
-    def handle(self, message: Message, payload: Frames) -> Message | None:
+    def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         """Stages. The live model is not touched, and goes on serving."""
         with self._turn:
-            if self._phase == "committing" and not isinstance(message, Welcome | Begin):
-                return None
-            self._turn.wait_for(lambda: self._phase != "committing")
+            if sender == LEAD and isinstance(message, Welcome | Begin):
+                self._turn.wait_for(lambda: not self._committing)
+                return self._start_over() if isinstance(message, Welcome) else self._reset() + self._begin(message)
+            if (staging := self._staging) is None or self._committing:
+                return []
+            if isinstance(message, Welcome) and sender in staging.pending:  # a rank is connected, or connected anew
+                return self._start_over() if staging.pending[sender].chunks else staging.fetch(sender)
+            if getattr(message, "attempt", None) != staging.attempt:
+                return []
             match message:
-                case Begin(attempt, base) if base == combine(self._mirror.digests):
-                    self._reset()
-                    self._attempt, self._phase = attempt, "staging"
-                case Welcome() | Begin():  # the publisher does not know what is held here
-                    self._reset()
-                    return WorkerHello(self._replica, self._rank, self._mirror.needs, list(self._mirror.digests))
-                case Abort(attempt) if attempt == self._attempt:
-                    self._reset()
-                case Pieces() | Patch() | End() if message.attempt == self._attempt and self._phase == "staging":
-                    try:
-                        return self._stage(message, payload)
-                    except Exception as error:
-                        self._reset()
-                        return Failed(message.attempt, self._explain(error))
-            return None
+                case Abort() if sender == LEAD:
+                    return self._reset()
+                case Gone() | Failed() if sender in staging.pending:
+                    return [*self._reset(), (LEAD, message)]
+                case Share() | Pieces() | Patch() | End() if sender in staging.pending:
+                    return self._guarded(staging.attempt, partial(staging.handle, sender, message, payload))
+            return []
 
-    def _stage(self, message: Pieces | Patch | End, payload: Frames) -> Message:
-        if isinstance(message, End):
-            self._mirror.verify(message.target)
-            self._phase = "staged"
-            return Staged(message.attempt)
-        if message.chunk not in self._chunks:
-            self._chunks.add(message.chunk)
-            if isinstance(message, Patch):
-                self._mirror.patch(delta.decode(payload, message.first, message.count, len(self._mirror.data)))
-            else:
-                for piece, frame in zip(message.pieces, payload, strict=True):
-                    self._mirror.write(piece, np.frombuffer(frame, np.uint8))
-        return Ack(message.attempt, message.chunk)
+    def idle(self, now: float) -> Replies:
+        with self._turn:
+            staging = self._staging
+            return self._guarded(staging.attempt, partial(staging.check_progress, now)) if staging else []
 
-    def _reset(self) -> None:
+    def _begin(self, begin: Begin) -> Replies:
+        def fetch() -> Replies:
+            self.senders = frozenset(reachable(self._endpoint, begin.senders) if self._endpoint else begin.senders)
+            self._staging = staging = Staging(self._mirror, begin, self.senders, self._shares)
+            return [reply for sender in staging.pending for reply in staging.fetch(sender)]
+
+        return self._guarded(begin.attempt, fetch)
+
+    def _guarded(self, attempt: int, work: Callable[[], Replies | None]) -> Replies:
+        try:
+            return work() or []
+        except Exception as error:
+            return [*self._reset(), (LEAD, Failed(attempt, self._explain(error)))]
+
+    def _start_over(self) -> Replies:
+        """A hello makes the lead begin a new attempt."""
+        return [*self._reset(), (LEAD, WorkerHello(self._replica, self._rank, self._mirror.needs))]
+
+    def _reset(self) -> Replies:
+        """Returns what to tell the ranks that are still sending."""
         self._mirror.roll_back()
-        self._attempt, self._phase, self._chunks = None, "idle", set()
-        self._recompute, self._before_write = False, None
+        staging, self._staging = self._staging, None
+        self._committing, self._recompute, self._before_write = False, False, None
         self._turn.notify_all()
+        return staging.abort() if staging else []
 
     def _explain(self, error: Exception) -> str:
         if not isinstance(error, SyncError):
@@ -136,13 +150,15 @@ class Receiver:
             getattr(self, f"_{step}")(*args)
         except Exception as error:
             failure = self._explain(error)
-        return Vote(error=failure, usable=self._usable, version=self._version, recompute=self._recompute)
+        stale = list(self._live.stale)
+        return Vote(error=failure, usable=self._usable, version=self._version, recompute=self._recompute, stale=stale)
 
     def _connect(self, address: str, token: str | None, replica: str) -> None:
         self._disconnect()
         self.hold_pointers()
-        self._replica, stop = replica, threading.Event()
-        run = partial(converse, Endpoint(address, token), self.handle, stop)
+        self._replica, self._endpoint, stop = replica, Endpoint(address, token), threading.Event()
+        self.senders = frozenset()
+        run = partial(converse, self._endpoint, self, stop)
         self._network = threading.Thread(target=run, name="ckptsync-receiver", daemon=True), stop
         self._network[0].start()
 
@@ -164,16 +180,16 @@ class Receiver:
 
     def _prepare(self, attempt: int) -> None:
         with self._turn:
-            if (self._attempt, self._phase) != (attempt, "staged"):
+            if not self._staging or self._staging.attempt != attempt or self._staging.pending or self._committing:
                 raise ReplicaError("The staged update was dropped when the connection broke. Publish again.")
-            self._phase = "committing"
+            self._committing = True
         self._recompute = self._live.review()
         assert self._baseline is not None
         cure = "Something replaced them since the replica attached. Update tensors with copy_(), or start anew."
         pointers.check(self._baseline, pointers.survey(self._live.model), cure)
 
     def _write(self) -> None:
-        assert self._phase == "committing"
+        assert self._committing
         assert self._baseline is not None
         self._before_write = pointers.survey(self._live.model) | self._baseline
         self._usable = False
@@ -184,7 +200,7 @@ class Receiver:
 
     def _undo(self) -> None:
         with self._turn:
-            if self._phase != "committing":
+            if not self._committing:
                 return
             try:
                 self._mirror.roll_back()

@@ -10,7 +10,7 @@ import time
 from typing import Any, Protocol, Self
 
 from ckptsync.errors import ReplicaError, describe, printable
-from ckptsync.receive.connection import converse
+from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.receiver import Step, Vote
 from ckptsync.transport import Endpoint
 from ckptsync.wire.messages import AgentHello, Commit, Failed, Frames, Message, Serving, Version, Welcome
@@ -54,17 +54,22 @@ def _errors(votes: list[Vote]) -> str | None:
 class Agent:
     """The commit protocol, free of sockets and threads."""
 
+    senders: frozenset[str] = frozenset()  # it talks to the lead alone
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
         self.version: Version | None = None
         self.workers = 0
 
-    def handle(self, message: Message, payload: Frames) -> Message | None:
+    def idle(self, now: float) -> Replies:
+        return []
+
+    def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         if isinstance(message, Welcome):
-            return AgentHello(self.name, self.workers, self.version)
+            return [(LEAD, AgentHello(self.name, self.workers, self.version))]
         if not isinstance(message, Commit):
-            return None
+            return []
         try:
             reply = self._commit(message)
         except Exception as error:
@@ -72,7 +77,7 @@ class Agent:
             reply = Failed(message.attempt, f"The engine failed: {describe(error)}", stopped=True)
         if isinstance(reply, Failed):
             log.error("Version %r was not committed. %s", message.version, printable(reply.reason))
-        return reply
+        return [(LEAD, reply)]
 
     def _commit(self, commit: Commit) -> Serving | Failed:
         engine = self.engine
@@ -93,7 +98,7 @@ class Agent:
 
         self.version = commit.version
         engine.step("accept", commit.version)
-        return Serving(commit.attempt, pause_s)
+        return Serving(commit.attempt, pause_s, tuple(sorted({part for vote in votes for part in vote["stale"]})))
 
     def _undo(self, attempt: int, failure: str) -> Failed:
         votes = self.engine.step("undo")
@@ -129,7 +134,7 @@ class Replica:
                 raise ReplicaError(failure)
             agent.workers = len(votes)
             agent.version = votes[0]["version"] if all(vote["usable"] for vote in votes) else None
-            converse(endpoint, agent.handle, self._stop)
+            converse(endpoint, agent, self._stop)
         except Exception:
             log.exception("The replica no longer follows %s", endpoint.address)
         try:

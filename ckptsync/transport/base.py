@@ -1,6 +1,6 @@
 """What a transport provides. It moves frames, in order for each connection, and knows no tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +14,9 @@ class Payload:
 
     frames: Frames
     stored: Any = None  # the transport's own handle on them, which lasts as long as the payload
+
+
+Send = Callable[[Peer, bytes, Payload | None], object]  # as `Listener.send`
 
 
 class Listener(Protocol):

@@ -42,6 +42,17 @@ def find_changes(old: np.ndarray, new: np.ndarray, origin: int, limit: int) -> C
     return None if count < 0 else (positions[:count].copy(), differences[:count].copy())
 
 
+def compose(steps: Sequence[Changes]) -> Changes:
+    """The changes that several steps make together."""
+    positions, differences = (np.concatenate(column) for column in zip(*steps, strict=True))
+    if len(steps) > 1:
+        positions, slots = np.unique(positions, return_inverse=True)
+        totals = np.zeros(len(positions), np.uint8)
+        np.add.at(totals, slots, differences)
+        positions, differences = positions[totals != 0], totals[totals != 0]
+    return positions.astype(np.int64), differences
+
+
 def encode(changes: Changes) -> list[bytes]:
     """The first position travels beside the frames."""
     positions, differences = changes

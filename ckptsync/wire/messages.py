@@ -10,10 +10,11 @@ from typing import Annotated, Any
 import msgspec
 
 from ckptsync.errors import ReplicaError
+from ckptsync.wire.parts import Listing
 from ckptsync.wire.slices import Needs
 
 MAGIC = b"CKS"
-PROTOCOL = 1
+PROTOCOL = 2
 _PREFIX = MAGIC + bytes([PROTOCOL])
 
 Version = int | str
@@ -43,11 +44,6 @@ class WorkerHello(_Message, frozen=True):
     replica: str
     rank: Count
     needs: Needs
-    digests: list[bytes]
-
-    def __post_init__(self) -> None:
-        if len(self.digests) != len(self.needs.slices):
-            raise ValueError("there must be a digest for each slice")
 
 
 class Bye(_Message, frozen=True):
@@ -55,12 +51,36 @@ class Bye(_Message, frozen=True):
 
 
 class Begin(_Message, frozen=True):
+    """Tells a worker to fetch a version: from the lead, which sends this, and from the trainer's other ranks."""
+
     attempt: int
-    base: bytes  # what the publisher believes the worker to hold
+    serial: int  # counts the publisher's versions, whatever their labels
+    senders: tuple[str, ...]
+
+
+class Fetch(_Message, frozen=True):
+    attempt: int
+    serial: int
+    layout: bytes  # `Needs.key`
+    parts: bytes  # `Parts.key`: what the worker expects of this sender
+    held: bytes  # the digests that those parts have now
+
+
+class Share(_Message, frozen=True):
+    """The parts that this sender has, if the worker expected others. It then fetches again."""
+
+    attempt: int
+    parts: Listing
+
+
+class Gone(_Message, frozen=True):
+    """A newer version has displaced this one. The worker passes that on to the lead."""
+
+    attempt: int
 
 
 class Piece(msgspec.Struct, array_like=True, frozen=True):
-    slice: Count
+    part: Count
     offset: Count
     unquantized: bool
 
@@ -74,7 +94,7 @@ class Pieces(_Message, frozen=True):
 
 
 class Patch(_Message, frozen=True):
-    """A chunk of changed bytes, at positions in the worker's mirror."""
+    """A chunk of changed bytes, at positions in the sender's parts."""
 
     attempt: int
     chunk: Count
@@ -89,13 +109,25 @@ class Ack(_Message, frozen=True):
     chunk: Count
 
 
+class Traffic(msgspec.Struct, array_like=True, frozen=True):
+    wire_bytes: Count = 0
+    patched: Count = 0  # bytes of weights that patches stood for
+    whole: Count = 0
+
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.wire_bytes + other.wire_bytes, self.patched + other.patched, self.whole + other.whole)
+
+
 class End(_Message, frozen=True):
     attempt: int
-    target: bytes  # what the worker must hold now
+    target: bytes  # what the sender's parts must hold now
+    traffic: Traffic
 
 
 class Staged(_Message, frozen=True):
     attempt: int
+    traffic: Traffic
+    kept: dict[Count, bytes]  # the digests of slices that no rank sent, by their numbers
 
 
 class Abort(_Message, frozen=True):
@@ -110,6 +142,7 @@ class Commit(_Message, frozen=True):
 class Serving(_Message, frozen=True):
     attempt: int
     pause_s: float
+    stale: tuple[str, ...] = ()  # what the engine runs that no sync reaches, such as a drafter
 
 
 class Failed(_Message, frozen=True):
@@ -119,15 +152,17 @@ class Failed(_Message, frozen=True):
 
 
 Message = (
-    Welcome | Ping | Begin | Pieces | Patch | End | Abort | Commit  # from the publisher
-    | AgentHello | WorkerHello | Bye | Ack | Staged | Serving | Failed  # from a replica
+    Welcome | Ping | Begin | Share | Pieces | Patch | End | Commit  # from the publisher
+    | AgentHello | WorkerHello | Bye | Fetch | Ack | Staged | Serving  # from a replica
+    | Abort | Gone | Failed  # from either
 )  # fmt: skip
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
-def pack(message: Message, payload: Frames = ()) -> list[Any]:
-    return [_PREFIX + msgspec.msgpack.encode(message), *payload]
+def pack(message: Message) -> bytes:
+    """The first frame."""
+    return _PREFIX + msgspec.msgpack.encode(message)
 
 
 def unpack(frames: Frames) -> tuple[Message, Frames]:

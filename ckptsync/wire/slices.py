@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from typing import Literal
 
 import msgspec
@@ -47,7 +48,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
@@ -110,16 +111,16 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         return math.prod(self.extent) * self.torch_dtype.itemsize
 
     @functools.cached_property
-    def _scale_span(self) -> slice:
-        start = _aligned(self.value_bytes)
+    def scale_span(self) -> slice:
+        start = aligned(self.value_bytes)
         return slice(start, start + (4 * math.prod(self.scheme.grid(self.extent)) if self.scheme else 0))
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return _aligned(self._scale_span.stop)
+        return aligned(self.scale_span.stop)
 
     def allocate(self) -> np.ndarray:
-        data, scales = empty_bytes(self.nbytes), self._scale_span
+        data, scales = empty_bytes(self.nbytes), self.scale_span
         data[self.value_bytes : scales.start] = data[scales.stop :] = 0
         return data
 
@@ -128,15 +129,19 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
 
     def scales(self, data: Bytes) -> torch.Tensor:
         assert self.scheme
-        return _as_tensor(data[self._scale_span]).view(torch.float32).view(self.scheme.grid(self.extent))
+        return _as_tensor(data[self.scale_span]).view(torch.float32).view(self.scheme.grid(self.extent))
 
 
-class Needs(msgspec.Struct, frozen=True, dict=True):
+class Needs(msgspec.Struct, frozen=True, dict=True, weakref=True):
     """What one worker asks of a source. Its mirror is these slices, end to end."""
 
     slices: tuple[Slice, ...]
     aliases: dict[str, str] = {}  # another name of a tensor, such as a tied lm_head -> its name here
     ignored: tuple[str, ...] = ()  # part of the model, but of no use to this worker
+
+    def __post_init__(self) -> None:
+        # Under expert parallelism, each worker of a large model ignores much the same 90,000 names.
+        msgspec.structs.force_setattr(self, "ignored", tuple(map(sys.intern, self.ignored)))
 
     @functools.cached_property
     def key(self) -> bytes:
@@ -148,7 +153,7 @@ class Needs(msgspec.Struct, frozen=True, dict=True):
         """Where each slice starts in the mirror, and then where the mirror ends."""
         return [0, *itertools.accumulate(piece.nbytes for piece in self.slices)]
 
-    @functools.cached_property
+    @property
     def names(self) -> frozenset[str]:
         """Every name that a source may hold."""
         quantized = {piece.name for piece in self.slices if piece.scheme}

@@ -9,13 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptsync.engines.module import ModuleEngine
-from ckptsync.publish.fleet import WINDOW, Fleet
+from ckptsync.publish.alone import take_snapshot
+from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.fleet import Fleet, Offer
 from ckptsync.publish.resident import Residents
-from ckptsync.publish.snapshot import take_snapshot
+from ckptsync.publish.sender import WINDOW, Sender
 from ckptsync.publish.sources import stream
 from ckptsync.publish.update import Report, Update
+from ckptsync.receive.connection import LEAD
 from ckptsync.receive.replica import Agent
-from ckptsync.wire.messages import Ack, Patch, Pieces, Serving, Welcome, pack, unpack
+from ckptsync.wire.messages import Abort, Ack, Fetch, Patch, Pieces, Serving, Staged, Welcome, pack, unpack
 from tests.support.modules import Served, assert_holds, nudged, weights
 
 A, B = weights(1), weights(2)
@@ -28,22 +31,32 @@ class Wire:
         self.receiver, agent = engine._receiver, Agent(engine)
         self.receiver._replica, agent.workers = agent.name, 1
         self.peers = {b"agent": agent.handle, b"worker": self.receiver.handle}
-        self.fleet = Fleet(lambda peer, frames: self.queue.append((peer, *unpack(frames))), chunk_bytes)
+        self.fleet, self.sender = Fleet(self.send), Sender(self.send, "auto", chunk_bytes)
         self.replies, self.most_in_flight = [], 0
         for peer in self.peers:
             self.deliver(peer, Welcome(), ())
 
+    def send(self, peer, head, payload):
+        self.queue.append((peer, *unpack([head, *(payload.frames if payload else ())])))
+
     def deliver(self, peer, message, payload):
-        if reply := self.peers[peer](message, payload):
+        for _, reply in self.peers[peer](LEAD, message, payload):
             self.replies.append((peer, reply))
-            self.fleet.handle(peer, unpack(pack(reply))[0])
+            self.answer(peer, unpack([pack(reply)])[0])
+
+    def answer(self, peer, reply):
+        (self.sender if isinstance(reply, Fetch | Ack | Abort) else self.fleet).handle(peer, reply)
 
     def offer(self, state, encoding="auto"):
         self.serial += 1
         [member] = self.fleet.members.values()
-        snapshot = take_snapshot(stream(state), [member.workers[0].needs], None, False, encoding != "bf16", Residents())
+        catalog = Catalog([member.workers[0].needs])
+        snapshot = take_snapshot(stream(state), catalog, None, False, encoding != "bf16", Residents())
+        self.sender.add(self.serial, snapshot)
+        self.sender._encoding = encoding
         settings = dict(started=0, timeout=10, stall_s=None, waiting={member.name}, min_replicas=None)
-        self.fleet.offer(Update(serial=self.serial, version=self.serial, encoding=encoding, **settings), snapshot)
+        update = Update(serial=self.serial, version=self.serial, encoding=encoding, **settings)
+        self.fleet.offer(Offer(update, snapshot, (), None))
 
     def run(self, rng=None, tamper=lambda payload: payload):
         """With `rng`, chunks overtake each other and some come twice."""
@@ -109,11 +122,11 @@ def test_a_delta_onto_a_corrupted_mirror_is_refused_and_the_next_sync_heals_it()
 def test_replies_to_an_earlier_update_do_not_count_for_a_later_one():
     wire = Wire()
     wire.publish(A)
-    stale = [(peer, reply) for peer, reply in wire.replies if isinstance(reply, Ack | Serving)]
+    stale = [(peer, reply) for peer, reply in wire.replies if isinstance(reply, Ack | Staged | Serving)]
     wire.offer(B)
     queued = len(wire.queue)
     for peer, reply in stale:
-        wire.fleet.handle(peer, reply)
+        wire.answer(peer, reply)
     assert (len(wire.queue), wire.fleet.settle(now=1)) == (queued, [])
     assert wire.run()[0].version == 2
 

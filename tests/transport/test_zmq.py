@@ -85,8 +85,8 @@ def test_a_peer_of_another_protocol_is_named_and_does_no_harm():
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, zmq.Context() as context:
         with context.socket(zmq.DEALER) as peer:
             peer.connect(publisher.address)
-            peer.send(b"CKS\x02")
-            with pytest.raises(TimeoutError, match="speaks protocol 2"):
+            peer.send(b"CKS\x01")
+            with pytest.raises(TimeoutError, match="speaks protocol 1"):
                 publisher.wait_for(1, timeout=1)
         with ckptsync.attach(Served(), publisher.address):
             assert publisher.publish(weights(1)).replicas == 1

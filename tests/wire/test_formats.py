@@ -52,21 +52,21 @@ def test_a_patch_that_does_not_fit_is_refused(frames, first, count):
 
 def test_a_hello_survives_the_wire():
     needs = Needs((Slice("w", (300, 256), ((128, 300), (0, 256)), "float8_e4m3fn", Scheme()),), {"tied": "w"}, ("x",))
-    hello = WorkerHello("replica", 1, needs, [bytes(16)])
-    assert unpack(pack(hello)) == (hello, [])
+    hello = WorkerHello("replica", 1, needs)
+    assert unpack([pack(hello)]) == (hello, [])
     assert needs.slices[0].scale_box == ((1, 3), (0, 2))
 
 
-def test_protocol_1_keeps_its_bytes():
-    assert pack(Begin(7, b"ab")) == [b"CKS\x01\x93\xa5Begin\x07\xc4\x02ab"]
+def test_protocol_2_keeps_its_bytes():
+    assert pack(Begin(7, 3, ("ab",))) == b"CKS\x02\x94\xa5Begin\x07\x03\x91\xa2ab"
 
 
 @pytest.mark.parametrize(
     ("head", "message"),
     [
         (b"GET /", "does not speak"),
-        (MAGIC + b"\x63", "protocol 99 and this side 1"),
-        (MAGIC + b"\x01\xc1", "malformed"),
+        (MAGIC + b"\x63", "protocol 99 and this side 2"),
+        (MAGIC + b"\x02\xc1", "malformed"),
     ],
 )
 def test_a_foreign_message_is_refused_with_its_cause(head, message):

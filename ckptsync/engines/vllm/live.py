@@ -93,10 +93,13 @@ class LiveVllm:
         tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names)
         catalog = Catalog([mirror.needs])
         encoder = Encoder(catalog, allocate=lambda piece: mirror.bytes_of(numbers[piece]))
-        entries, _ = encoder.encode(shards(stream(tensors), catalog), partial=dummy)
+        names = encoder.take_all(shards(stream(tensors), catalog))
+        entries, _ = encoder.finish()
+        if not dummy:
+            catalog.check_complete(names)
         for piece, number in numbers.items():
             if piece in entries:
-                mirror.digests[number] = entries[piece].digest
+                mirror.trust(number, entries[piece].digest)
             elif piece.role == "kv_scale":
                 mirror.trust(number)
 

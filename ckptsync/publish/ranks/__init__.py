@@ -1,0 +1,1 @@
+"""Publishing from several ranks of one trainer, none of which holds the whole model."""

@@ -1,0 +1,90 @@
+"""Moving the rows and columns of cut blocks to the ranks that quantize them, over the trainer's own process group."""
+
+import math
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ckptsync.errors import ReplicaError
+from ckptsync.publish.ranks.plan import Join, Move
+from ckptsync.publish.ranks.team import Team
+from ckptsync.publish.shard import Shard
+from ckptsync.wire.slices import Slice, aligned, extent, index
+
+Cargo = list[list[tuple[Join, Move]]]  # for each rank
+
+
+def _nbytes(join: Join, move: Move) -> int:
+    return math.prod(extent(move.box)) * join.dtype.itemsize
+
+
+class _Hold:
+    """One buffer, with a stretch for each rank."""
+
+    def __init__(self, cargo: Cargo, device: torch.device) -> None:
+        self.splits = [sum(aligned(_nbytes(*item)) for item in items) for items in cargo]
+        self.buffer = torch.empty(sum(self.splits), dtype=torch.uint8, device=device)
+        self.slots, at = {}, 0
+        for join, move in (item for items in cargo for item in items):
+            nbytes = _nbytes(join, move)
+            self.slots[join.part, move] = self.buffer[at : at + nbytes].view(join.dtype).view(extent(move.box))
+            at += aligned(nbytes)
+
+
+def exchange(
+    team: Team, rounds: list[list[Join]], shards: Sequence[Shard | None], take: Callable[[Shard, list[Slice]], None]
+) -> None:
+    """Passes each part that this rank owns to `take`. A rank that fails still sits through every round."""
+    failure: Exception | None = None
+    accelerated = not set(dist.get_backend_config(team.group).replace(",", ":").split(":")).isdisjoint({"nccl", "xccl"})
+    device = torch.device(torch.accelerator.current_accelerator() or "cpu") if accelerated else torch.device("cpu")
+    for joins in rounds:
+        outgoing: Cargo = [[] for _ in range(team.size)]
+        incoming: Cargo = [[] for _ in range(team.size)]
+        for join in joins:
+            for move in join.moves:
+                outgoing[join.owner] += [(join, move)] * (move.source.rank == team.rank)
+                incoming[move.source.rank] += [(join, move)] * (join.owner == team.rank)
+        sent, received = _Hold(outgoing, device), _Hold(incoming, device)
+        try:
+            _load(sent, shards)
+        except Exception as error:
+            failure = failure or error
+        _swap(team, sent, received)
+        try:
+            for join in (join for join in joins if join.owner == team.rank and not failure):
+                take(_assembled(join, received), [join.part])
+        except Exception as error:
+            failure = error
+    if failure:
+        raise failure
+
+
+def _load(hold: _Hold, shards: Sequence[Shard | None]) -> None:
+    number, shard = None, None
+    for (_, move), slot in sorted(hold.slots.items(), key=lambda item: item[0][1].source):
+        if move.source.shard != number:
+            number = move.source.shard
+            shard = shards[number]
+            shard = shard and shard.merged()
+        assert shard
+        slot.copy_(shard.tensor[index(move.box, shard.box)])
+
+
+def _swap(team: Team, sent: _Hold, received: _Hold) -> None:
+    try:
+        work = dist.all_to_all_single(received.buffer, sent.buffer, received.splits, sent.splits, team.group, True)
+        assert work
+        work.wait(timedelta(seconds=team.seconds_left))
+    except RuntimeError as error:
+        raise ReplicaError(f"Exchanging the edges of shards between the trainer's ranks failed: {error}") from error
+
+
+def _assembled(join: Join, hold: _Hold) -> Shard:
+    part = join.part
+    tensor = torch.empty(part.extent, dtype=join.dtype, device=hold.buffer.device)
+    for move in join.moves:
+        tensor[index(move.box, part.box)] = hold.slots[part, move]
+    return Shard(part.name, part.shape, part.box, tensor, lasting=False)

@@ -1,0 +1,191 @@
+"""What a process does in a call of `publish`: it leads, alone or with other ranks, or else it follows."""
+
+import itertools
+import numbers
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ckptsync.errors import DeadlineError, InputError
+from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.fleet import Offer
+from ckptsync.publish.hub import Connected, Hub
+from ckptsync.publish.ranks.board import wait_until
+from ckptsync.publish.ranks.team import Team
+from ckptsync.publish.snapshot import Snapshot
+from ckptsync.publish.transfer import Encoding
+from ckptsync.publish.update import Report, Update
+from ckptsync.receive.replica import caller_runs_a_replica
+from ckptsync.wire.messages import Version
+
+MAX_LABEL = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of one call."""
+
+    version: Version | None
+    partial: bool
+    wait: bool
+    timeout: float
+    min_replicas: int | None
+    encoding: Encoding
+    started: float
+
+
+class Terms(NamedTuple):
+    """What the lead decides for every rank."""
+
+    serial: int
+    version: Version
+    previous: int | None  # the serial of the version that this one builds on
+    in_use: set[int]
+    unsent: str  # the state that a refusal leaves
+
+
+def refuse_deadlock(address: str) -> None:
+    if caller_runs_a_replica(address):
+        raise InputError(
+            "This thread runs an attached engine (its event loop, or a forward pass), so it cannot wait for a "
+            "sync. In a coroutine, use `await asyncio.to_thread(publisher.publish, model)`."
+        )
+
+
+def _too_few(count: int, replicas: int, address: str, timeout: float, complaint: str | None = None) -> DeadlineError:
+    cure = complaint or "Check that they run, and that they dial this address with the same token."
+    return DeadlineError(f"{count} of {replicas} replica(s) connected to {address} in {timeout:g} s. {cure}")
+
+
+class Call(NamedTuple):
+    """A call of `publish` whose terms are settled."""
+
+    terms: Terms
+    catalog: Catalog
+    previous: Snapshot | None
+    submit: Callable[[Snapshot, tuple[str, ...]], Future[Report]]  # takes the other ranks' addresses
+
+
+class Lead:
+    def __init__(self, hub: Hub, address: str) -> None:
+        self._hub, self._address = hub, address
+        self._serials = itertools.count(secrets.randbits(31))  # unlike those of ranks left over from an earlier job
+        self._catalog = Catalog(())
+        self._open: set[Future[Report]] = set()
+
+    def wait_for(self, replicas: int, timeout: float) -> dict[str, Connected]:
+        hub = self._hub
+        hub.call_roll()
+        if len(hub.roster) < replicas:
+            refuse_deadlock(self._address)
+        with hub.changed:
+            hub.changed.wait_for(lambda: hub.ended or len(hub.roster) >= replicas, min(timeout, threading.TIMEOUT_MAX))
+            hub.check_running()
+            if len(hub.roster) < replicas:
+                raise _too_few(len(hub.roster), replicas, self._address, timeout, hub.complaint)
+            return hub.roster
+
+    def open_call(self, request: Request) -> Call:
+        if request.partial and self._open:  # it must not build on a version that may yet be refused
+            refuse_deadlock(self._address)
+            futures.wait(list(self._open))
+        # The replicas decide the format, so one must be there first.
+        roster = self.wait_for(1 if request.min_replicas is None else request.min_replicas, request.timeout)
+        with self._hub.changed:
+            previous, in_use = self._hub.head, self._hub.in_use
+        version = _label(request.version, previous, roster)
+        serving = sorted({repr(replica.version) for replica in roster.values() if replica.version is not None})
+        state = f"still serve {', '.join(serving)}" if serving else "are unchanged"
+        unsent = f"Version {version!r} was not sent; replicas {state}."
+        terms = Terms(next(self._serials), version, previous.update.serial if previous else None, in_use, unsent)
+
+        # With no worker connected, it is made for those of the previous version, which may be restarting.
+        before = previous.snapshot.catalog.layouts if previous else {}
+        layouts = {needs.key: needs for replica in roster.values() for needs in replica.workers} or before
+        if request.partial and previous and not layouts.keys() <= before.keys():
+            raise InputError(
+                "A replica with a new layout or format has joined, and lacks the version that this partial "
+                f"update builds on. Publish the whole model once. {unsent}"
+            )
+        if layouts.keys() != self._catalog.layouts.keys():
+            self._catalog = Catalog(layouts.values())
+        assumed = previous.assumed if previous else {}
+        assumed = dict(assumed) if request.partial and assumed is not None else None
+
+        def submit(snapshot: Snapshot, senders: tuple[str, ...]) -> Future[Report]:
+            update = Update(
+                serial=terms.serial,
+                version=version,
+                encoding=request.encoding,
+                started=request.started,
+                timeout=request.timeout,
+                stall_s=None if request.wait else time.monotonic() - request.started,
+                waiting=set(roster),
+                min_replicas=request.min_replicas,
+            )
+            self._hub.submit(Offer(update, snapshot, senders, assumed))
+            self._open.add(update.future)
+            update.future.add_done_callback(self._open.discard)
+            return update.future
+
+        return Call(terms, self._catalog, previous.snapshot if previous else None, submit)
+
+    def finish(self) -> None:
+        futures.wait(list(self._open))
+
+
+class Follower:
+    def __init__(self, hub: Hub, team: Team) -> None:
+        self._hub, self._team = hub, team
+        self._watcher = ThreadPoolExecutor(1, thread_name_prefix="ckptsync-verdicts")
+
+    def wait_for(self, replicas: int, timeout: float) -> None:
+        self._hub.check_running()
+        if self._team.count_replicas() < replicas:
+            refuse_deadlock(self._team.address)
+        if not wait_until(lambda: self._team.count_replicas() >= replicas, time.monotonic() + timeout):
+            raise _too_few(self._team.count_replicas(), replicas, self._team.address, timeout)
+
+    def join_call(self, request: Request, terms: Terms, catalog: Catalog) -> Call:
+        sender = self._hub.sender
+        sender.keep_only(terms.in_use)
+
+        def submit(snapshot: Snapshot, senders: tuple[str, ...]) -> Future[Report]:
+            read = self._team.verdict_reader(stopped=lambda: self._hub.ended is not None)
+            stall_s = time.monotonic() - request.started
+
+            def report() -> Report:
+                try:
+                    theirs = read()
+                finally:
+                    sender.close(terms.serial)
+                return replace(theirs, stall_s=time.monotonic() - request.started if request.wait else stall_s)
+
+            return self._watcher.submit(report)
+
+        return Call(terms, catalog, None if terms.previous is None else sender.snapshots[terms.previous], submit)
+
+    def finish(self) -> None:
+        self._watcher.shutdown()
+
+
+def check_label(version: object) -> Version | None:
+    if isinstance(version, numbers.Integral) and abs(int(version)) < 1 << 63:
+        return int(version)
+    if version is None or (isinstance(version, str) and 0 < len(version) <= MAX_LABEL and version.isprintable()):
+        return version
+    raise InputError(f"version must be an integer, or up to {MAX_LABEL} printable characters, not {version!r:.80}.")
+
+
+def _label(version: Version | None, previous: Offer | None, roster: dict[str, Connected]) -> Version:
+    if version is not None:
+        return version
+    last = [previous.update.version] if previous else [r.version for r in roster.values() if r.version is not None]
+    if any(isinstance(label, str) for label in last):
+        raise InputError(f"Cannot count on from version {last[0]!r}. Pass version=.")
+    return max(map(int, last), default=0) + 1

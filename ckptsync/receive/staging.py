@@ -1,0 +1,90 @@
+"""One attempt at bringing a worker's mirror to a version, from every rank of the trainer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ckptsync.errors import ReplicaError, printable
+from ckptsync.receive.connection import LEAD, Replies
+from ckptsync.receive.mirror import Mirror
+from ckptsync.wire import delta
+from ckptsync.wire.digests import BLANK
+from ckptsync.wire.messages import Abort, Ack, Begin, End, Fetch, Frames, Patch, Pieces, Share, Staged, Traffic
+from ckptsync.wire.parts import Parts, left_out
+
+CONNECT_S = 30.0
+SILENCE_S = 120.0
+
+
+@dataclass
+class _Intake:
+    """What has come from one rank."""
+
+    chunks: set[int] = field(default_factory=set)
+    answered: bool = False
+    quiet_since: float | None = None
+
+
+class Staging:
+    def __init__(self, mirror: Mirror, begin: Begin, senders: Iterable[str], shares: dict[str, Parts]) -> None:
+        """`shares` remembers each sender's parts from one attempt to the next."""
+        self.attempt, self._serial, self._mirror, self._shares = begin.attempt, begin.serial, mirror, shares
+        self.pending = {sender: _Intake() for sender in (LEAD, *senders)}
+        self._traffic = Traffic()
+        for sender in shares.keys() - self.pending.keys():
+            del shares[sender]
+
+    def fetch(self, sender: str) -> Replies:
+        mirror, parts = self._mirror, self._shares.get(sender)
+        held = b"".join(map(mirror.held, parts.numbers, parts.slices)) if parts else b""
+        return [(sender, Fetch(self.attempt, self._serial, mirror.needs.key, parts.key if parts else b"", held))]
+
+    def handle(self, sender: str, message: Share | Pieces | Patch | End, payload: Frames) -> Replies:
+        intake = self.pending[sender]
+        intake.answered, intake.quiet_since = True, None
+        if isinstance(message, Share):
+            if intake.chunks:
+                return []
+            self._shares[sender] = Parts(self._mirror.needs, message.parts)
+            return self.fetch(sender)
+        parts = self._shares[sender]
+        if isinstance(message, End):
+            self._mirror.verify(parts, message.target)
+            self._traffic += message.traffic
+            del self.pending[sender]
+            return [] if self.pending else [(LEAD, Staged(self.attempt, self._traffic, self._kept()))]
+        if message.chunk not in intake.chunks:
+            intake.chunks.add(message.chunk)
+            if isinstance(message, Patch):
+                self._mirror.patch(parts, delta.decode(payload, message.first, message.count, parts.offsets[-1]))
+            else:
+                for piece, frame in zip(message.pieces, payload, strict=True):
+                    self._mirror.write(parts, piece, np.frombuffer(frame, np.uint8))
+        return [(sender, Ack(self.attempt, message.chunk))]
+
+    def _kept(self) -> dict[int, bytes]:
+        mirror, kept = self._mirror, {}
+        for number in left_out(mirror.needs, self._shares.values()):
+            if (piece := mirror.needs.slices[number]).role != "kv_scale":
+                kept[number] = mirror.held(number, piece)
+                if kept[number] == BLANK:
+                    raise ReplicaError(
+                        f"It holds no real {piece.name}, and this partial update has none. Publish the whole model."
+                    )
+        return kept
+
+    def check_progress(self, now: float) -> None:
+        """The lead has a deadline of its own, and its loss is noticed. The other ranks are watched here."""
+        for sender, intake in self.pending.items():
+            if intake.quiet_since is None:
+                intake.quiet_since = now
+            limit = SILENCE_S if intake.answered else CONNECT_S
+            if sender != LEAD and now - intake.quiet_since > limit:
+                raise ReplicaError(
+                    f"The trainer's rank at {printable(sender)} sent nothing for {limit:g} s. Check that it runs, and "
+                    "that replicas can reach every rank's host (CKPTSYNC_HOST chooses the address that a rank uses)."
+                )
+
+    def abort(self) -> Replies:
+        return [(sender, Abort(self.attempt)) for sender in self.pending]
