@@ -58,11 +58,24 @@ class _Outcomes:
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._closed = False
 
     def watch(self, ref: Any, then: Callable[[Future[Any]], None]) -> Future[Any]:
-        future, put = ref.future(), self._queue.put
-        future.add_done_callback(partial(_hand_over, put, [then]))
+        (future := ref.future()).add_done_callback(partial(self._hand_over, [then]))
         return future
+
+    def _hand_over(self, then: list[Any], future: Future[Any]) -> None:
+        # A future keeps its callbacks, so `then` is popped: it may hold a reference, and with that the object.
+        self._queue.put(partial(then.pop(), future))
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """Drops all outcomes from now on, with the references in them."""
+        self._closed = True
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._queue.get_nowait()
 
     def interrupt(self) -> None:
         self._queue.put(None)
@@ -78,11 +91,6 @@ class _Outcomes:
                     interrupted = True
                 timeout = 0
         return interrupted
-
-
-def _hand_over(put: Callable[[Any], None], then: list[Any], future: Future[Any]) -> None:
-    # A future keeps its callbacks. Popping breaks the cycle that would hold a payload until garbage is collected.
-    put(partial(then.pop(), future))
 
 
 @functools.cache
@@ -192,6 +200,7 @@ class RayListener:
         self._outcomes.interrupt()
 
     def close(self) -> None:
+        self._outcomes.close()
         with contextlib.suppress(Disconnected):
             if self._peers and self._session.is_open:
                 futures.wait([self._last_post], LINGER_S)
@@ -271,7 +280,7 @@ class RayDialer:
             self.hang_up(address)
         if self._session.is_open:
             futures.wait(self._farewells, LINGER_S)
-        self._outcomes = _Outcomes()
+        self._outcomes.close()
 
     def _redial(self) -> None:
         if not self._session.is_open:

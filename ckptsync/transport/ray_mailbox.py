@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-SPREAD_BYTES = 1 << 20  # for smaller payloads, waiting for a turn costs more than it saves
+SPREAD_BYTES = 64 << 10  # for smaller payloads, waiting for a turn costs more than it saves
 PATIENCE_S = 0.5  # a node that takes longer over a fetch no longer holds up the others
 
 Letter = tuple[bytes, Any, list[int]]  # a head, and its payload's reference (or None) and frame sizes

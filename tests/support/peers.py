@@ -45,7 +45,8 @@ def remote(role, address):
     command = [sys.executable, "-m", __name__, role, address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            assert (address := process.stdout.readline().strip())
+            address = process.stdout.readline().strip()
+            assert address
             yield process, address
         finally:
             process.kill()
