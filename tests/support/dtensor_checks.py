@@ -1,22 +1,26 @@
 """What each of four ranks checks of DTensor sources."""
 
 import copy
+import functools
 import itertools
 
+import peft  # noqa: F401 (once, before the ranks fork)
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.parallel import DistributedDataParallel
 
 from ckptsync import SyncError
 from ckptsync.publish.sources import stream
-from tests.support.trainers import assert_gives, published
+from tests.support.trainers import assert_gives, fused_experts, merged, published, with_lora
 
 
 def counting(*shape):
@@ -86,3 +90,56 @@ def placements_that_do_not_fix_the_values_are_refused():
     for message, tensor in refused.items():
         with pytest.raises(SyncError, match=message):
             published({"w": tensor}, {"w": full})
+
+
+def fused_experts_may_be_sharded_on_any_dimension():
+    line, grid = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    cases = [(line, [Shard(dim)]) for dim in range(3)] + [(line, [_StridedShard(1, split_factor=2)])]
+    cases += [(grid, [Shard(1), Shard(2)]), (grid, [_StridedShard(0, split_factor=2), Shard(0)])]
+    for (mesh, placements), sizes, transposed in itertools.product(cases, [(10, 5), (7, 7)], [False, True]):
+        fused, served = fused_experts(*sizes, transposed, count=6)
+        spread = {name: distribute_tensor(t, mesh, placements, src_data_rank=None) for name, t in fused.items()}
+        assert_gives(iter(spread.items()), served)
+
+
+def placed_on(dim, parameter):
+    """FSDP2 shards unevenly only on the first dimension."""
+    return Shard(0 if parameter.shape[dim] % 4 else dim % parameter.ndim)
+
+
+def lora_is_merged_into_each_shard_and_only_factors_are_gathered():
+    mesh = init_device_mesh("cpu", (4,))
+    targets = dict(target_modules=["embed", "wide", "thin"], target_parameters=["gate_up_proj", "down_proj"])
+    for dtype, dim in itertools.product([torch.float32, torch.bfloat16], [0, -1]):
+        torch.manual_seed(0)
+        fused, _ = fused_experts(1100, 300, count=3)
+        layers = dict(embed=nn.Embedding(1025, 600), wide=nn.Linear(1100, 1537), thin=nn.Linear(600, 3))
+        model = nn.ModuleDict(layers | dict(experts=nn.Module()))
+        for name, stack in fused.items():
+            model.experts.register_parameter(name.rpartition(".")[2], nn.Parameter(stack))
+        model = with_lora(model.to(dtype), upcast=False, r=16, **targets)
+        whole = merged(model).state_dict()
+        split = {name: tensor for name, tensor in whole.items() if "experts" not in name}
+        for expert, (gate_up, down) in enumerate(
+            zip(whole["experts.gate_up_proj"], whole["experts.down_proj"], strict=True)
+        ):
+            parts = zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True)
+            split |= {f"experts.{expert}.{part}_proj.weight": tensor for part, tensor in parts}
+
+        for layer in (model.wide, model):
+            fully_shard(layer, mesh=mesh, shard_placement_fn=functools.partial(placed_on, dim))
+        with CommDebugMode() as traffic:
+            published(model, split)
+        assert traffic.get_total_counts() == sum("lora_" in name for name in model.state_dict())
+        assert_gives(model, split)
+        assert_gives(model, whole)
+
+
+def lora_is_merged_under_ddp_and_both_fsdps():
+    torch.manual_seed(0)
+    model = with_lora(nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 7)), target_modules=["0"], lora_bias=True)
+    expected = merged(model).state_dict()
+    assert_gives(DistributedDataParallel(copy.deepcopy(model)), expected)
+    assert_gives(fully_shard(copy.deepcopy(model), mesh=init_device_mesh("cpu", (4,))), expected)
+    options = dict(device_id=torch.device("cpu"), use_orig_params=True, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]))
+    assert_gives(FullyShardedDataParallel(model, **options), expected)

@@ -1,11 +1,14 @@
 """Trainer ranks on gloo, and the shards that a source gives."""
 
+import copy
 import datetime
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.shard import Shard
 from ckptsync.publish.sources import shards, stream
 from ckptsync.wire.slices import Needs, Slice, dtype_name, index, whole
 
@@ -24,7 +27,7 @@ def published(source, like, ignored=()):
 def assert_gives(source, expected):
     """Each shard has its box of the expected bits, and the ranks together cover every tensor."""
     covered = {name: torch.zeros(tensor.shape, dtype=torch.int32) for name, tensor in expected.items()}
-    for shard in published(source, expected):
+    for shard in map(Shard.merged, shards(stream(source), catalog_of(expected))):
         full = expected[shard.name]
         assert (shard.shape, shard.tensor.dtype) == (full.shape, full.dtype), shard.name
         assert torch.equal(shard.tensor, full[index(shard.box)]), shard.name
@@ -38,7 +41,12 @@ def assert_gives(source, expected):
 
 def on_ranks(count, folder, *checks):
     """Runs the checks, one after another, on each rank of a new group."""
-    torch.multiprocessing.start_processes(_rank, (count, folder / "store", checks), count, start_method="spawn")
+    torch.multiprocessing.start_processes(_fork_ranks, (count, folder / "store", checks), start_method="spawn")
+
+
+def _fork_ranks(_, count, store, checks):
+    """From a fresh process that has imported the checks, so that the ranks need not each do so."""
+    torch.multiprocessing.start_processes(_rank, (count, store, checks), count, start_method="fork")
 
 
 def _rank(rank, count, store, checks):
@@ -49,3 +57,40 @@ def _rank(rank, count, store, checks):
         check()
     dist.barrier()
     dist.destroy_process_group()
+
+
+def saved(model, folder):
+    """The checkpoint that transformers writes."""
+    model.save_pretrained(folder)
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
+def with_lora(model, upcast=True, **config):
+    """A peft model whose adapters have been trained away from zero."""
+    import peft
+
+    config = peft.LoraConfig(**dict(r=8, lora_alpha=11) | config)
+    return trained(peft.get_peft_model(model, config, autocast_adapter_dtype=upcast))
+
+
+def trained(model):
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name or "modules_to_save" in name:
+            parameter.data.copy_(0.1 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def merged(model):
+    return copy.deepcopy(model).merge_and_unload()
+
+
+def fused_experts(hidden, width, transposed=False, count=4):
+    """A layer's experts as a trainer stacks them, and as a checkpoint has them."""
+    generator = torch.Generator().manual_seed(0)
+    gate, up = torch.randn(2, count, width, hidden, generator=generator)
+    down = torch.randn(count, hidden, width, generator=generator)
+    parts = {"gate_proj": gate, "up_proj": up, "down_proj": down}
+    served = {f"mlp.experts.{i}.{part}.weight": stack[i] for part, stack in parts.items() for i in range(count)}
+    fused = {"mlp.experts.gate_up_proj": torch.cat([gate, up], 1), "mlp.experts.down_proj": down}
+    return {name: (stack.mT if transposed else stack).contiguous().clone() for name, stack in fused.items()}, served

@@ -1,5 +1,6 @@
-"""Whatever a trainer hands over, as a stream of named tensors."""
+"""Whatever a trainer hands over, as shards under the served model's names."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,11 +10,16 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors, weight_files
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
-from ckptsync.publish.names import canonical
+from ckptsync.publish.names import speller
 from ckptsync.publish.shard import Shard
-from ckptsync.publish.sources import dtensors
+from ckptsync.publish.sources import dtensors, lora
+from ckptsync.publish.sources.adapters import refuse_factor
+from ckptsync.publish.sources.experts import Experts
+from ckptsync.publish.sources.leftovers import Leftovers
+from ckptsync.publish.sources.modules import read_module
+from ckptsync.publish.sources.named import Named
 
 Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
@@ -24,17 +30,20 @@ class Stream(NamedTuple):
     tensors: Iterator[tuple[str, torch.Tensor]]
     stable: bool = False  # no memory is reused along the way, so equal addresses mean equal tensors
     sharded: bool = False  # known to hold DTensors
-    buffers: frozenset[str] = frozenset()
+    module: nn.Module | None = None  # whose state dict it is
 
 
 def stream(source: Source) -> Stream:
     if isinstance(source, nn.Module):
         state = source.state_dict(keep_vars=True)  # includes trained buffers, such as a router's bias
         state = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
-        held = {id(buffer) for buffer in source.buffers()}
-        buffers = frozenset(name for name, value in state.items() if id(value) in held)
-        return stream(state)._replace(buffers=buffers)
+        return stream(state)._replace(module=source)
     if isinstance(source, str | os.PathLike):
+        if (Path(source) / "adapter_config.json").exists():
+            raise UnsupportedError(
+                f"{source} holds a peft adapter, which is not merged into any weights there. Publish the peft model "
+                "itself, or the folder that merge_and_unload().save_pretrained() writes."
+            )
         return Stream(read_tensors(weight_files(Path(source))))
     if isinstance(source, Mapping):
         sharded = dtensors.may_exist() and any(map(dtensors.is_dtensor, source.values()))
@@ -45,19 +54,56 @@ def stream(source: Source) -> Stream:
 
 
 def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
-    """What this process holds of the source, under the served model's names."""
-    seen: set[str] = set()
-    for given, tensor in source.tensors:
-        name = given if given in catalog.wanted else canonical(given)
+    """What this process holds of the source, under the served model's names.
+
+    It gathers LoRA factors that are DTensors, so all ranks must go through it together. Some faults show only at
+    its end, so nothing may be committed before then.
+    """
+    seen: dict[str, str] = {}
+
+    def claim(given: str, name: str) -> None:
         if name in seen:
-            raise InputError(f"{given} comes twice in the source. Give each tensor once.")
-        seen.add(name)
+            other = "" if seen[name] == given else f", the first time as {seen[name]}"
+            raise InputError(f"{given} comes twice in the source{other}. Give each tensor once.")
+        seen[name] = given
         catalog.check_known(given, name)
+
+    names = speller(catalog.names)
+    experts, leftovers = Experts(catalog, names, claim), Leftovers(catalog, names)
+    for named in _read(source, catalog):
+        if named.converted and named.saved and names.find(named.saved):
+            raise UnsupportedError(
+                f"transformers rearranges the values of {named.name} when it saves them as {named.saved}. "
+                "Publish the folder that save_pretrained() writes."
+            )
+        name = names.find(named.name, named.saved)
+        if not named.persistent and (name in seen or name not in catalog.wanted):
+            continue
+        lasting = source.stable or dtensors.is_dtensor(named.tensor)
+        if name is None:
+            refuse_factor(named.name)
+            if stack := experts.recognize(named, lasting):
+                yield from experts.split(stack)
+                continue
+            if leftovers.takes(named):
+                continue
+            name = named.name
+        claim(named.name, name)
+        tensor = named.values()
         if catalog.shape_of(name) == () and tensor.numel() == 1:  # as some tools save a kv scale
             tensor = tensor.reshape(())
-        lasting = source.stable or dtensors.is_dtensor(tensor)
-        for box, part in dtensors.local_parts(given, tensor):
-            yield Shard(name, tuple(tensor.shape), box, part, lasting, given in source.buffers)
+        shape = tuple(tensor.shape)
+        merger = lora.mergers(named.adapters, shape)
+        for box, part in dtensors.local_parts(named.name, tensor):
+            yield Shard(name, shape, box, part, lasting, named.buffer, merger(box))
+    experts.finish()
+    leftovers.finish(seen.keys())
+
+
+def _read(source: Stream, catalog: Catalog) -> Iterator[Named]:
+    if source.module is None:
+        return itertools.starmap(Named, source.tensors)
+    return read_module(source.module, source.tensors, catalog.names)
 
 
 def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -67,6 +113,4 @@ def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
         name, tensor = item
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor.")
-        if tensor.is_meta or tensor.layout != torch.strided:
-            raise InputError(f"{name} is a meta or sparse tensor. Publish it dense, with its values loaded.")
-        yield name, tensor.detach()
+        yield name, tensor

@@ -1,4 +1,4 @@
-"""Which boxes of a DTensor this rank holds, worked out without communication."""
+"""Which boxes of a DTensor this rank holds."""
 
 import itertools
 import math
@@ -31,8 +31,15 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def gathered(tensor: Any) -> torch.Tensor:
+    """A collective, for small tensors only."""
+    if not is_dtensor(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP may have offloaded it to the CPU
+
+
 def local_parts(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
-    """Views of what this rank holds, each with its place in the whole tensor. A plain tensor is all here."""
+    """Views of what this rank holds, each with its box, found without communication. A plain tensor is all here."""
     if not is_dtensor(tensor):
         return [(whole(tensor.shape), tensor)]
     splits = _splits(name, tensor)

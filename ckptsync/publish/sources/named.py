@@ -1,0 +1,27 @@
+"""One tensor of a source, before it has a served name."""
+
+from typing import NamedTuple
+
+import torch
+
+from ckptsync.errors import InputError
+from ckptsync.publish.sources.lora import Adapter
+
+
+class Named(NamedTuple):
+    """Only a module can tell more than the first two fields."""
+
+    name: str
+    tensor: torch.Tensor  # may be a DTensor
+    buffer: bool = False
+    persistent: bool = True
+    adapters: tuple[Adapter, ...] = ()  # still to be added, in this order
+    saved: str | None = None  # its name in a transformers checkpoint, where that differs
+    converted: bool = False  # transformers rearranges its values when it saves them
+    transposed: bool | None = None  # fused experts: [expert, in, out] rather than [expert, out, in]
+    interleaved: bool = False  # fused experts: gate and up alternate
+
+    def values(self) -> torch.Tensor:
+        if self.tensor.is_meta or self.tensor.layout != torch.strided:
+            raise InputError(f"{self.name} is a meta or sparse tensor. Publish it dense, with its values loaded.")
+        return self.tensor.detach()
