@@ -13,4 +13,5 @@ def test_each_rank_gives_exactly_the_boxes_that_it_holds(tmp_path):
         checks.fused_experts_may_be_sharded_on_any_dimension,
         checks.lora_is_merged_into_each_shard_and_only_factors_are_gathered,
         checks.lora_is_merged_under_ddp_and_both_fsdps,
+        checks.a_replica_gets_sharded_lora_and_experts_as_if_they_were_merged_first,
     )

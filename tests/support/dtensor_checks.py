@@ -1,5 +1,6 @@
 """What each of four ranks checks of DTensor sources."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -18,8 +19,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
+import ckptsync
 from ckptsync import SyncError
 from ckptsync.publish.sources import stream
+from tests.support.modules import Fp8Linear, assert_holds
 from tests.support.trainers import assert_gives, fused_experts, merged, published, with_lora
 
 
@@ -102,6 +105,14 @@ def fused_experts_may_be_sharded_on_any_dimension():
         assert_gives(iter(spread.items()), served)
 
 
+def per_expert(state):
+    split = {name: tensor for name, tensor in state.items() if "experts" not in name}
+    stacks = (*state["experts.gate_up_proj"].chunk(2, dim=1), state["experts.down_proj"])
+    for part, stack in zip(("gate", "up", "down"), stacks, strict=True):
+        split |= {f"experts.{expert}.{part}_proj.weight": matrix for expert, matrix in enumerate(stack)}
+    return split
+
+
 def placed_on(dim, parameter):
     """FSDP2 shards unevenly only on the first dimension."""
     return Shard(0 if parameter.shape[dim] % 4 else dim % parameter.ndim)
@@ -119,12 +130,7 @@ def lora_is_merged_into_each_shard_and_only_factors_are_gathered():
             model.experts.register_parameter(name.rpartition(".")[2], nn.Parameter(stack))
         model = with_lora(model.to(dtype), upcast=False, r=16, **targets)
         whole = merged(model).state_dict()
-        split = {name: tensor for name, tensor in whole.items() if "experts" not in name}
-        for expert, (gate_up, down) in enumerate(
-            zip(whole["experts.gate_up_proj"], whole["experts.down_proj"], strict=True)
-        ):
-            parts = zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True)
-            split |= {f"experts.{expert}.{part}_proj.weight": tensor for part, tensor in parts}
+        split = per_expert(whole)
 
         for layer in (model.wide, model):
             fully_shard(layer, mesh=mesh, shard_placement_fn=functools.partial(placed_on, dim))
@@ -143,3 +149,23 @@ def lora_is_merged_under_ddp_and_both_fsdps():
     assert_gives(fully_shard(copy.deepcopy(model), mesh=init_device_mesh("cpu", (4,))), expected)
     options = dict(device_id=torch.device("cpu"), use_orig_params=True, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]))
     assert_gives(FullyShardedDataParallel(model, **options), expected)
+
+
+def a_replica_gets_sharded_lora_and_experts_as_if_they_were_merged_first():
+    torch.manual_seed(0)
+    model = nn.ModuleDict(dict(wide=nn.Linear(256, 300, bias=False), experts=nn.Module()))
+    for name, stack in fused_experts(256, 192, count=3)[0].items():
+        model.experts.register_parameter(name.rpartition(".")[2], nn.Parameter(stack))
+    model = with_lora(model, target_modules=["wide"], target_parameters=["gate_up_proj", "down_proj"])
+    expected = per_expert(merged(model).state_dict())
+    mesh = init_device_mesh("cpu", (4,))
+    fully_shard(model, mesh=mesh, shard_placement_fn=lambda parameter: Shard(int(parameter.ndim == 3)))
+
+    shapes = {"gate_proj": (192, 256), "up_proj": (192, 256), "down_proj": (256, 192)}
+    experts = nn.ModuleList(nn.ModuleDict({part: Fp8Linear(s) for part, s in shapes.items()}) for _ in range(3))
+    served = nn.ModuleDict(dict(wide=Fp8Linear((300, 256)), experts=experts))
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:
+        with ckptsync.attach(served, publisher.address) if dist.get_rank() == 0 else contextlib.nullcontext():
+            publisher.publish(model, timeout=120)
+    if dist.get_rank() == 0:
+        assert_holds(served, expected)
