@@ -41,7 +41,8 @@ class Witness:
         return {piece.name: piece.box for piece in self.weight_transfer_engine._live.mirror.needs.slices}
 
     def parameter_bytes(self):
-        return sum(parameter.nbytes for parameter in self.get_model().parameters())
+        """Of those that vLLM has marked as coming from the checkpoint, unlike MLA's derived matrices."""
+        return sum(parameter.nbytes for parameter in self.get_model().parameters() if hasattr(parameter, "_ckpt"))
 
     def is_ray_actor(self):
         import ray

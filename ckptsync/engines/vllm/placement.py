@@ -172,7 +172,7 @@ def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[
         got = written[tensor.untyped_storage().data_ptr()]
         padded = isinstance(module, VocabParallelEmbedding) or getattr(tensor, "fill_on_reload", False)
         constant = not isinstance(tensor, nn.Parameter) and not (dummy and tensor.is_floating_point())
-        if got < tensor.nbytes and not (padded and (got or internals.holds_only_padding(module))) and not constant:
+        if got < tensor.nbytes and not (padded and got) and not constant and not internals.holds_only_padding(module):
             raise InputError(
                 f"The checkpoint fills {got} of the {tensor.nbytes} bytes of {name}. A tensor or a whole file is "
                 "missing, or config.json is another model's."
