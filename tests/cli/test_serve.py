@@ -1,15 +1,19 @@
 """`ckptsync serve` and `ckptsync push`, as a user runs them."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import ckptsync
+from ckptsync.cli.serve import _split_flags
 from tests.support.engines import Server, Setup, served_logprobs
 
 SETUP = Setup("dense")
@@ -104,3 +108,62 @@ def test_plain_vllm_serve_does_the_same_with_the_documented_settings(zoo, tmp_pa
             assert served_logprobs(server.complete()) == zoo.cold(SETUP, "A").logprobs
             publisher.publish(zoo.bf16(SETUP, "B"))
             assert served_logprobs(server.complete()) == zoo.cold(SETUP, "B").logprobs
+
+
+def test_the_block_is_chosen_for_the_parallelism_on_the_command_line(zoo):
+    def block(*flags):
+        known, others = _split_flags([*flags, "-dpl", "4"])
+        assert others == ["-dpl", "4"]
+        args = ckptsync.vllm_args(zoo.bf16(Setup("narrow"), "A"), **known)
+        return args["hf_overrides"]["quantization_config"]["weight_block_size"]
+
+    assert block("--data_parallel_size=8") == [16, 16]  # shards of 48
+    assert block("-dp", "8", "-ep") == [128, 128]
+
+
+def ask_each_api_server(server, ask):
+    """The kernel deals connections out among the API servers, so this asks on new ones until both have answered."""
+    answers, deadline = {}, time.monotonic() + 120
+    while len(answers) < 2:
+        assert time.monotonic() < deadline, "Only one API server answers."
+        with httpx.Client(base_url=server.http.base_url, timeout=120, trust_env=False) as client:
+            process = client.get("/process").raise_for_status().text
+            if process not in answers:
+                answers[process] = ask(client)
+    return list(answers.values())
+
+
+@pytest.mark.long
+def test_every_api_server_of_a_data_parallel_replica_knows_whether_it_serves(zoo, tmp_path):
+    setup = Setup("moe", dp=2, ep=True, relayout=True)
+    cold = zoo.cold(setup, "B").logprobs
+    flags = ["--data-parallel-size", "2", "--enable-expert-parallel", "--load-format", "dummy"]
+    flags += ["--worker-cls", setup.args["worker_cls"], "--worker-extension-cls", setup.args["worker_extension_cls"]]
+    flags += ["--middleware", "tests.support.process_route.process_route", "--no-enable-prefix-caching"]
+
+    def statuses(client):
+        return client.get("/health").status_code, client.post("/v1/completions", json=server.request()).status_code
+
+    def logprobs(client):
+        headers = [{"X-data-parallel-rank": engine} for engine in "01"]
+        responses = [client.post("/v1/completions", json=server.request(), headers=each) for each in headers]
+        return [step for response in responses for step in served_logprobs(response)]
+
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:
+        env = {"VLLM_SERVER_DEV_MODE": "1"}  # to plant a fault
+        with Server.ckptsync(zoo.bf16(setup, "A"), publisher.address, tmp_path / "log", *flags, env=env) as server:
+            server.wait_for(publisher)
+            assert ask_each_api_server(server, statuses) == [(503, 503)] * 2
+            assert publisher.publish(zoo.bf16(setup, "A")).replicas == 1
+            assert ask_each_api_server(server, statuses) == [(200, 200)] * 2
+
+            # The commit, the return to version 1, and the undo of each.
+            server.http.post("/collective_rpc", json={"method": "plant", "args": ["raise", 1, 4]}).raise_for_status()
+            with pytest.raises(ckptsync.SyncError, match=r"Rank 1: .* serves nothing"):
+                publisher.publish(zoo.bf16(setup, "B"))
+            assert ask_each_api_server(server, statuses) == [(503, 503)] * 2
+
+            for _ in range(2):  # the first may overtake the return to version 1, and meet the fault in its place
+                with contextlib.suppress(ckptsync.SyncError):
+                    publisher.publish(zoo.bf16(setup, "B"))
+            assert ask_each_api_server(server, logprobs) == [cold] * 2
