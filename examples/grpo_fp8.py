@@ -8,6 +8,7 @@ The model learns to answer a question about a short text. The reward is SQuAD's 
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import random
@@ -176,22 +177,22 @@ def plot(rows, path):
     figure.savefig(path, dpi=120)
 
 
-def train(args, publisher, client):
-    """Yields a row of metrics for each step."""
+def train(args, publisher, generate, replicas=1):
+    """Yields a row of metrics for each step. `generate(prompts, seed)` returns what `roll_out` does."""
     rng = random.Random(args.seed)
     torch.manual_seed(args.seed)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     dither(model)
 
-    publisher.wait_for(replicas=1, timeout=900)
+    publisher.wait_for(replicas, timeout=900)
     model.to("cuda" if torch.cuda.is_available() else "cpu")  # Only now: the server has measured the GPU.
     optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
     publisher.publish(model, version=0)
     for step in range(args.steps):
         questions, answers = zip(*(make_question(rng) for _ in range(PROMPTS)), strict=True)
         prompts = [encode(tokenizer, question) for question in questions]
-        samples, version = roll_out(client, prompts, seed=rng.getrandbits(31))
+        samples, version = generate(prompts, seed=rng.getrandbits(31))
         rewards = [score(sample["text"], answers[i // GROUP]) for i, sample in enumerate(samples)]
         gap = train_step(model, optimizer, prompts, samples, rewards)
         report = None if args.no_sync else publisher.publish(model, version=step + 1)
@@ -209,38 +210,51 @@ def train(args, publisher, client):
         }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a BF16 chat model")
-    parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("out/grpo"), help="folder for metrics, plot and log")
-    parser.add_argument("--no-sync", action="store_true", help="train, but leave the server on version 0")
-    args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-    args.out.mkdir(parents=True, exist_ok=True)
-    if not torch.cuda.is_available():
-        print("There is no GPU, so vLLM runs on ckptsync's CPU platform (CKPTSYNC_CPU=1).")
-    print(f"Starting the server, which takes about a minute. Its log is {args.out / 'server.log'}.", flush=True)
-
+def record(steps, out):
+    """Prints and saves each row as it comes, and then plots them."""
     rows = []
-    with (
-        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
-        fp8_server(args.model, publisher, args.out / "server.log") as client,
-        (args.out / "metrics.jsonl").open("w") as metrics,
-    ):
-        for row in train(args, publisher, client):
+    with (out / "metrics.jsonl").open("w") as metrics:
+        for row in steps:
             if not rows:
                 print(f"\nA question: {row['question']}\n\n{HEADER}")
             rows.append(row)
             print(json.dumps(row), file=metrics, flush=True)
             print(ROW.format(**row, bar="#" * round(10 * row["reward"])), flush=True)
 
-    plot(rows, args.out / "plot.png")
+    plot(rows, out / "plot.png")
     quarter = max(1, len(rows) // 4)
     first, last = (statistics.mean(row["reward"] for row in part) for part in (rows[:quarter], rows[-quarter:]))
-    print(f"\nMean reward: {first:.2f} in the first quarter, {last:.2f} in the last. See {args.out}.")
+    print(f"\nMean reward: {first:.2f} in the first quarter, {last:.2f} in the last. See {out}.")
+
+
+def positive(text):
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number
+
+
+def make_parser(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a BF16 chat model")
+    parser.add_argument("--steps", type=positive, default=24)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("out/grpo"), help="folder for metrics, plot and log")
+    parser.add_argument("--no-sync", action="store_true", help="train, but leave the server on version 0")
+    return parser
+
+
+def main():
+    args = make_parser(__doc__).parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    if not torch.cuda.is_available():
+        print("There is no GPU, so vLLM runs on ckptsync's CPU platform (CKPTSYNC_CPU=1).")
+    print(f"Starting the server, which takes about a minute. Its log is {args.out / 'server.log'}.", flush=True)
+
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        fp8_server(args.model, publisher, args.out / "server.log") as client,
+    ):
+        record(train(args, publisher, functools.partial(roll_out, client)), args.out)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import itertools
 import logging
 import queue
 import secrets
+import textwrap
 import time
 from collections import deque
 from collections.abc import Callable
@@ -51,6 +52,11 @@ def _store(frames: Frames) -> tuple[Any, list[int]]:
 def _split(data: bytes, sizes: list[int]) -> list[memoryview]:
     starts = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
     return [memoryview(data)[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _brief(error: BaseException) -> str:
+    """Some of Ray's errors run to pages."""
+    return textwrap.shorten(describe(error), 500)
 
 
 class _Outcomes:
@@ -186,7 +192,7 @@ class RayListener:
 
     def _on_posted(self, call: Future[Any]) -> None:
         if (error := call.exception()) and not self._failure:
-            self._failure = f"its Ray actor died ({' '.join(describe(error).split())})"
+            self._failure = f"its Ray actor died ({_brief(error)})"
 
     def _on_news(self, call: Future[list[News]]) -> None:
         self._on_posted(call)
@@ -315,7 +321,7 @@ class RayDialer:
         def settle(call: Future[Any]) -> None:
             if error := call.exception():
                 if not isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OwnerDiedError):
-                    self._complain(f"Ray lost a message from the publisher, so dialling starts anew. {describe(error)}")
+                    self._complain(f"Ray lost a message, so dialling starts anew. {_brief(error)}")
                 self._end(connection)
             elif then and not connection.has_ended:
                 with self._session.held():
