@@ -16,7 +16,7 @@ from benchmarks.workload import STEP, Trainer
 from ckptsync.engines.module import LiveModule
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.quant.scheme import Scheme
-from tests.support.modules import Served, assert_holds, nudged, weights
+from tests.support.modules import Served, Stuck, assert_holds, nudged, wait_until, weights
 
 A, B = weights(1), weights(2)
 
@@ -40,32 +40,6 @@ def join(publisher):
             return module, replicas[-1]
 
         yield join
-
-
-class Stuck(Served):
-    """Holds up its commits for as long as `busy` is open."""
-
-    def forward(self, entered, leave):
-        entered.set()
-        leave.wait()
-
-    @contextlib.contextmanager
-    def busy(self):
-        entered, leave = threading.Event(), threading.Event()
-        threading.Thread(target=self, args=(entered, leave)).start()
-        entered.wait()
-        try:
-            yield leave.set
-        finally:
-            leave.set()
-
-
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        threading.Event().wait(0.01)
-    raise AssertionError("it did not come true within 30 s")
 
 
 def test_on_the_standard_workload_a_delta_is_a_thousand_times_smaller_than_bf16():

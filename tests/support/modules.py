@@ -1,5 +1,8 @@
 """Plain modules in checkpoint form, and their oracle."""
 
+import contextlib
+import threading
+
 import torch
 from torch import nn
 
@@ -70,3 +73,29 @@ def assert_holds(module, state, scheme=None):
     live, expected = as_bytes(module.state_dict()), as_bytes(checkpoint(state, module, scheme))
     assert live.keys() == expected.keys()
     assert [name for name in live if live[name] != expected[name]] == []
+
+
+class Stuck(Served):
+    """Holds up its commits for as long as `busy` is open."""
+
+    def forward(self, entered, leave):
+        entered.set()
+        leave.wait()
+
+    @contextlib.contextmanager
+    def busy(self):
+        entered, leave = threading.Event(), threading.Event()
+        threading.Thread(target=self, args=(entered, leave)).start()
+        entered.wait()
+        try:
+            yield leave.set
+        finally:
+            leave.set()
+
+
+def wait_until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        threading.Event().wait(0.01)
+    raise AssertionError("it did not come true within 30 s")

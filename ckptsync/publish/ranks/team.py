@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import torch.distributed as dist
 
-from ckptsync import errors
 from ckptsync.errors import DeadlineError, InputError, SyncError, describe
 from ckptsync.publish.ranks.board import Board, wait_until
 from ckptsync.publish.update import Report
@@ -37,7 +36,7 @@ class Fault(NamedTuple):
         return cls(type(error).__name__ if isinstance(error, SyncError) else "SyncError", prefix + describe(error))
 
     def error(self) -> SyncError:
-        return getattr(errors, self.kind, SyncError)(self.text)
+        return next((kind for kind in SyncError.__subclasses__() if kind.__name__ == self.kind), SyncError)(self.text)
 
 
 class _Lead(NamedTuple):

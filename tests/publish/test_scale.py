@@ -1,0 +1,40 @@
+"""Memory and work, measured as ranks and replicas grow in number."""
+
+import pytest
+
+import ckptsync
+from benchmarks import replicas, sharded
+from benchmarks.workload import served_module
+from tests.support.modules import assert_holds, wait_until
+
+FIXED_MIB = 256
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [2, 3])
+def test_no_rank_takes_more_than_one_and_a_half_times_its_share_and_a_fixed_buffer(size):
+    result = sharded.measure(size, layers=40 * size)
+    assert {"delta", "fp8"} == set(result["encodings"])
+    for rank in result["ranks"]:
+        assert rank["FP8 share MiB"] > 2 * FIXED_MIB  # or holding the share twice would pass
+        assert rank["FP8 share MiB"] < rank["extra MiB"] < 1.5 * rank["FP8 share MiB"] + FIXED_MIB
+
+
+def test_64_replicas_cost_the_publisher_no_more_encoding_or_memory_than_one_and_latecomers_catch_up():
+    versions = replicas.versions(hidden=512)
+    modules = [served_module(versions[0]) for _ in range(66)]
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as earlier, ckptsync.attach(modules[65], earlier.address):
+        earlier.publish(versions[0])  # it then misses three versions
+
+    def come_late(address):
+        for module in modules[64:]:
+            with ckptsync.attach(module, address) as replica:
+                wait_until(lambda: replica.version == 4)
+
+    one, many = replicas.measure([served_module(versions[0])], 512), replicas.measure(modules[:64], 512, come_late)
+    assert (many["replicas"], many["calls"]) == (64, one["calls"])
+    assert one["calls"]["encode"] == 3
+    model_mib = sum(weight.numel() for weight in versions[0].values()) / 2**20
+    assert many["extra MiB"] < one["extra MiB"] + model_mib  # a copy for each would be 64 times that
+    for module in modules:
+        assert_holds(module, versions[-1])

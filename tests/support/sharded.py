@@ -1,0 +1,153 @@
+"""What the ranks of a trainer do in tests. Each function runs on every rank, through `benchmarks.ranks`."""
+
+import time
+import types
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import ckptsync
+from ckptsync.publish.ranks import plan, team
+
+here = types.SimpleNamespace(publisher=None, model=None, meshes={}, futures=[])
+
+
+def open_publisher(address, ranks=None, **options):
+    if ranks:
+        options["group"] = dist.new_group(ranks)
+        if dist.get_rank() not in ranks:
+            return None
+    here.publisher = ckptsync.Publisher(address, **options)
+    return here.publisher.address
+
+
+def close_publisher():
+    if here.publisher:
+        here.publisher.close()
+    here.publisher = None
+
+
+def set_limits(join_s=10.0, grace_s=30.0, part_bytes=8 << 20, round_bytes=16 << 20):
+    team.JOIN_S, team.GRACE_S, plan.PART_BYTES, plan.ROUND_BYTES = join_s, grace_s, part_bytes, round_bytes
+
+
+def wait_for(replicas, timeout=60):
+    here.publisher.wait_for(replicas, timeout)
+
+
+def mesh(*shape):
+    if shape not in here.meshes:
+        here.meshes[shape] = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[: len(shape)])
+    return here.meshes[shape]
+
+
+def _distributed(state, shape, dims):
+    def place(tensor):
+        placements = [Shard(dim) if dim is not None and dim < tensor.dim() else Replicate() for dim in dims]
+        return distribute_tensor(tensor, mesh(*shape), placements, src_data_rank=None)
+
+    return {name: place(tensor) for name, tensor in state.items()}
+
+
+def held(state, layout):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    own = {name: tensor for number, (name, tensor) in enumerate(state.items()) if number % size == rank}
+    match layout:
+        case "rows" | "columns":
+            return _distributed(state, (size,), [("rows", "columns").index(layout)])
+        case "rows, one by one":
+            return iter(held(state, "rows").items())
+        case "grid":
+            return _distributed(state, (2, size // 2), [0, 1])
+        case "replicated rows":
+            return _distributed(state, (2, size // 2), [None, 0])
+        case "copies":
+            return state
+        case "copies, one by one":
+            return iter(state.items())
+        case "disjoint":
+            return own
+        case "disjoint, one by one":
+            return iter(own.items())
+
+
+def publish(state, layout="rows", **options):
+    return here.publisher.publish(held(state, layout), **{"timeout": 60} | options)
+
+
+def publish_each(states, versions=None, **options):
+    """Each rank has its own source."""
+    rank = dist.get_rank()
+    return here.publisher.publish(states[rank], versions and versions[rank], **{"timeout": 60} | options)
+
+
+def publish_without_waiting(states):
+    source = held({name: tensor.clone() for name, tensor in states[0].items()}, "rows")
+    futures = []
+    for state in states:
+        for name, tensor in held(state, "rows").items():
+            source[name].to_local().copy_(tensor.to_local())
+        futures.append(here.publisher.publish(source, wait=False, timeout=60))
+    source["up.weight"].to_local().fill_(torch.nan)
+    here.futures = futures
+    return [future.done() for future in futures]
+
+
+def results():
+    return [future.result() for future in here.futures]
+
+
+def bytes_exchanged(state, layout):
+    sent, swap = [], dist.all_to_all_single
+    dist.all_to_all_single = lambda *args: (sent.append(args[1].nbytes - args[3][dist.get_rank()]), swap(*args))[1]
+    try:
+        publish(state, layout)
+    finally:
+        dist.all_to_all_single = swap
+    return sum(sent)
+
+
+def store_keys():
+    time.sleep(0.2)
+    return dist.group.WORLD.get_group_store().num_keys()
+
+
+def stop_sending():
+    here.publisher._hub.sender.handle = lambda peer, message: None
+
+
+def wrap(kind, seed, how):
+    """A real model, sharded as trainers do it."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    from tests.support.models import make_model
+
+    model, size = make_model(kind, seed).train(), dist.get_world_size()
+    if how == "ddp":
+        here.model = torch.nn.parallel.DistributedDataParallel(model)
+        return
+    outer = mesh(size) if how == "fsdp" else mesh(2, size // 2)["dp"]
+    for layer in model.model.layers:
+        if how == "fsdp and tp":
+            styles = dict(gate_proj=ColwiseParallel(), up_proj=ColwiseParallel(), down_proj=RowwiseParallel())
+            parallelize_module(layer.mlp, mesh(2, size // 2)["tp"], styles)
+        fully_shard(layer, mesh=outer)
+    here.model = fully_shard(model, mesh=outer)
+
+
+def train_step():
+    tokens = torch.randint(500, (2, 16), generator=torch.Generator().manual_seed(dist.get_rank()))
+    here.model(tokens, labels=tokens).loss.backward()
+    torch.optim.SGD(here.model.parameters(), lr=1e-3).step()
+    here.model.zero_grad()
+
+
+def gathered():
+    return {name: tensor.full_tensor().clone() for name, tensor in here.model.state_dict().items()}
+
+
+def publish_model():
+    return here.publisher.publish(here.model, timeout=240)
