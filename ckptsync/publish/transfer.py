@@ -107,6 +107,7 @@ def _chunks(cuts: Iterator[Cut], chunk_bytes: int) -> Iterator[Chunk]:
     patches: list[delta.Changes] = []
     piece_bytes = changed = 0
     reach = min(PATCH_REACH * chunk_bytes, delta.MAX_GAP)
+    most = chunk_bytes // 16  # changes: making a patch takes about 40 bytes for each
     for piece, part, changes in cuts:
         if changes is None:
             if piece_bytes + len(part) > chunk_bytes:
@@ -115,7 +116,7 @@ def _chunks(cuts: Iterator[Cut], chunk_bytes: int) -> Iterator[Chunk]:
             pieces[piece] = part
             piece_bytes += len(part)
         elif len(positions := changes[0]):
-            if patches and (changed + len(positions) > chunk_bytes or positions[-1] - patches[0][0][0] > reach):
+            if patches and (changed + len(positions) > most or positions[-1] - patches[0][0][0] > reach):
                 yield _patch_chunk(patches)
                 patches, changed = [], 0
             patches.append(changes)
