@@ -200,6 +200,8 @@ class Fleet:
     def _succeed(self, member: Member, attempt: Attempt, serving: Serving) -> None:
         update = attempt.offer.update
         update.pause_s = max(update.pause_s, serving.pause_s)
+        update.write_s = max(update.write_s, serving.write_s)
+        update.reloaded = update.reloaded or (serving.reloaded and printable(serving.reloaded))
         for waiting in self.open:
             waiting.stale.update(map(printable, serving.stale))
         member.attempt, member.version, member.serves = None, update.version, update.serial

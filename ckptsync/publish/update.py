@@ -20,6 +20,9 @@ class Report:
     total_s: float  # from the call until the replicas served
     replicas: int  # how many serve it
     stale: tuple[str, ...] = ()  # what replicas run that no sync reaches, such as a drafter
+    write_s: float = 0.0  # the longest that a worker spent on writing, within the pause
+    commit: str = "patch"  # or "reload", if any worker wrote all of its weights
+    commit_reason: str | None = None  # why it reloaded
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,6 +43,8 @@ class Update:
     failures: dict[str, str] = field(default_factory=dict)
     traffic: Traffic = field(default_factory=Traffic)
     pause_s: float = 0.0
+    write_s: float = 0.0
+    reloaded: str | None = None
     stale: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -89,4 +94,7 @@ class Update:
             total_s=total_s,
             replicas=self.served,
             stale=tuple(sorted(self.stale)),
+            write_s=self.write_s,
+            commit="reload" if self.reloaded else "patch",
+            commit_reason=self.reloaded,
         )

@@ -143,6 +143,8 @@ class Serving(_Message, frozen=True):
     attempt: int
     pause_s: float
     stale: tuple[str, ...] = ()  # what the engine runs that no sync reaches, such as a drafter
+    write_s: float = 0.0  # of the pause, what the slowest worker spent on writing
+    reloaded: str | None = None  # why a worker reloaded everything; None if all wrote a patch
 
 
 class Failed(_Message, frozen=True):
