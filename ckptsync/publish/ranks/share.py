@@ -1,11 +1,11 @@
 """Encoding one rank's share of a version."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import msgspec
 import torch
 
-from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.errors import InputError, SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder, untied
 from ckptsync.publish.ranks.exchange import exchange
@@ -38,10 +38,15 @@ class Share:
         self._plan = Plan(set())
 
     def encode(
-        self, source: Iterable[Shard], encoder: Encoder, catalog: Catalog, partial: bool
+        self, source: Iterator[Shard], encoder: Encoder, catalog: Catalog, partial: bool
     ) -> tuple[Plan, Checksums]:
         """Pass the checksums of all ranks to `compare`."""
-        holdings, shards, sums = _read(source, encoder, catalog)
+        try:
+            holdings, shards, sums = _read(source, encoder, catalog)
+        except SyncError:
+            for _ in source:  # it may run collectives, in which the other ranks would wait for this one
+                pass
+            raise
         plan = self._agree(catalog, holdings)
         if not partial:
             catalog.check_complete(plan.names)
@@ -86,7 +91,7 @@ def _settled(checksum: Checksum) -> tuple[str, bytes]:
 
 
 def _read(
-    source: Iterable[Shard], encoder: Encoder, catalog: Catalog
+    source: Iterator[Shard], encoder: Encoder, catalog: Catalog
 ) -> tuple[list[Holding], list[Shard | None], dict[int, Checksum]]:
     """Sets aside the shards that can wait for the plan. The others are encoded now, and stand as None."""
     holdings, shards, sums, views = [], list[Shard | None](), {}, set()
