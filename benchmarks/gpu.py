@@ -77,7 +77,7 @@ def measure_sync(device, layers, hidden, rounds):
                 weights = trainer.version()
                 torch.get_device_module(device).synchronize()
                 reports.append(publisher.publish(weights, wait=False).result())
-            in_host_memory = sum(r.data.device != device for r in publisher._residents._residents.values())
+            in_host_memory = sum(r.data.device != device for r in publisher._tools.residents._residents.values())
 
     state = module.state_dict()
     for name, weight in weights.items():  # a fast sync that is wrong is worth nothing

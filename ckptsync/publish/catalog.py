@@ -22,6 +22,7 @@ class Catalog:
             for name, source in (*zip(own, own, strict=True), *needs.aliases.items()):
                 wanted[name].update(dict.fromkeys(own.get(source, ())))
         self.wanted = {name: list(pieces) for name, pieces in wanted.items() if pieces}  # aliases included
+        self.tied = {name for needs in self.layouts.values() for pair in needs.aliases.items() for name in pair}
         self.names = self._common = frozenset[str]()
         for number, needs in enumerate(self.layouts.values()):
             names = needs.names
@@ -59,8 +60,7 @@ class Catalog:
         """A tied tensor may come under either of its names."""
         if not (absent := [name for name in self.wanted if name not in names]):
             return
-        tied = {name for needs in self.layouts.values() for pair in needs.aliases.items() for name in pair}
-        covered = {piece for name in tied if name in names for piece in self.wanted.get(name, ())}
+        covered = {piece for name in self.tied if name in names for piece in self.wanted.get(name, ())}
         lacking = (piece for name in absent for piece in self.wanted[name] if piece not in covered)
         if missing := list(dict.fromkeys(piece.name for piece in lacking if piece.role != "kv_scale")):
             more = f" and {len(missing) - NAMED_IN_ERROR} more" if len(missing) > NAMED_IN_ERROR else ""

@@ -1,8 +1,10 @@
 """Encoding a source's shards as the slices that workers need, in one pass."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,15 +12,17 @@ import torch
 from ckptsync.errors import InputError
 from ckptsync.publish.catalog import Catalog, held_unquantized
 from ckptsync.publish.entry import Entries, Entry
-from ckptsync.publish.resident import Residents
 from ckptsync.publish.shard import Shard
+from ckptsync.publish.tools import Tools
 from ckptsync.quant import quantize_into
-from ckptsync.quant.checks import check_kv_scale, check_quantized, is_finite
+from ckptsync.quant.checks import check_kv_scale, check_quantized
+from ckptsync.quant.cpu import copy_checked
 from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX
+from ckptsync.receive.memory import available_bytes
 from ckptsync.wire.digests import digest
 from ckptsync.wire.slices import Slice, index, whole
 
-Encoded = tuple[Entries, Future[Entries] | None]  # those that are ready, and those still on their way from a GPU
+DEFER_SHARE = 0.25  # of the free memory: the most that copies awaiting quantization may take
 
 
 @dataclass
@@ -37,17 +41,26 @@ class Encoder:
         self,
         catalog: Catalog,
         quantize: bool = True,
-        allocate: Callable[[Slice], np.ndarray] = Slice.allocate,
-        residents: Residents | None = None,
+        tools: Tools | None = None,
+        *,
+        allocate: Callable[[Slice], np.ndarray] | None = None,
         keep: Callable[[Slice, Entry], Entry] = lambda piece, entry: entry,
+        defer: bool = False,
     ) -> None:
-        """`keep` sees each entry as soon as it is made, and returns the one to hold on to."""
-        self._catalog, self._quantize, self._allocate, self._keep = catalog, quantize, allocate, keep
-        self._entries: Entries = {}
+        """`keep` sees each entry as soon as it is made, and returns the one to hold on to.
+
+        With `defer`, host tensors are only copied and checked, which is quicker, and quantized in the background.
+        """
+        self._catalog, self._quantize, self._keep = catalog, quantize, keep
+        self._tools = tools = tools or Tools()
+        self._allocate = allocate or (lambda piece: piece.allocate(tools.pool))
+        self.entries: Entries = {}
         self._origins: dict[Slice, str] = {}
         self._halves: dict[tuple[str, Slice], _Halves] = {}
         self._views: set[tuple[object, ...]] = set()
-        self._residents = residents or Residents()
+        self._deferred: deque[tuple[str, Slice, np.ndarray]] = deque()
+        self._room = available_bytes() * DEFER_SHARE + tools.pool.idle_bytes if defer else 0
+        self._residents = tools.residents
         self._residents.begin(catalog.wants)
 
     def take_all(self, shards: Iterable[Shard]) -> set[str]:
@@ -80,11 +93,10 @@ class Encoder:
                 self._views.add(view)
             self._take_values(piece, shard)
 
-    def finish(self) -> Encoded:
-        """After this, the source's tensors may change."""
+    def check(self) -> None:
+        """Once all is taken. After this, the source's tensors may change."""
         self._residents.drain()
-        on_device = self._residents.names
-        pending = self._residents.read_back(self._keep)
+        self._residents.check()
         for (name, _), halves in self._halves.items():
             if halves.values:
                 raise InputError(
@@ -92,10 +104,28 @@ class Encoder:
                     "or publish the weight unquantized."
                 )
             raise InputError(f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out.")
-        for piece in on_device.keys() & self._entries.keys():  # given under two names, which must agree
-            assert pending
-            self._add(on_device[piece], piece, pending.result()[piece])
-        return self._entries, pending
+
+    def finish(self) -> Future[None] | None:
+        """Call it after `check`. Leaves to the background what does not need the source."""
+        on_device = self._residents.hand_over()
+        if not (on_device or self._deferred):
+            return None
+
+        def rest() -> None:
+            for piece in list(on_device):
+                name, parent = on_device.pop(piece)
+                self._residents.read_back(piece, parent, partial(self._add, name, piece))
+            while self._deferred:
+                name, piece, data = self._deferred.popleft()
+                if piece.scheme:
+                    data = self._quantized(piece, piece.unquantized().values(data))[0]
+                self._add(name, piece, Entry(data, digest(data)))
+
+        twice = not self.entries.keys().isdisjoint(on_device)  # under two names, which must agree
+        if not twice:
+            return self._tools.later(rest)
+        rest()
+        return None
 
     def _take_values(self, piece: Slice, shard: Shard) -> None:
         name, part = shard.name, piece.part_of(shard.tensor, shard.box)
@@ -106,14 +136,29 @@ class Encoder:
             piece.values(halves.data).copy_(part)
             halves.values = True
             self._join(name, piece)
+        elif self._quantize and self._can_defer(piece, part):
+            self._deferred.append(
+                (name, piece, self._cast(piece.unquantized() if piece.scheme else piece, part, shard))
+            )
         elif piece.scheme and self._quantize and part.dtype in FLOATS:
-            data = self._allocate(piece)
-            if not quantize_into(part, piece.scheme, piece.values(data), piece.scales(data)):
+            data, finite = self._quantized(piece, part)
+            if not finite:
                 shard.refuse_non_finite(piece.unquantized().torch_dtype)
             self._add(name, piece, Entry(data, digest(data)))
         else:
             data = self._cast(piece.unquantized() if piece.scheme else piece, part, shard)
             self._add(name, piece, Entry(data, digest(data), unquantized=bool(piece.scheme)))
+
+    def _can_defer(self, piece: Slice, part: torch.Tensor) -> bool:
+        if self._room <= 0 or not part.is_cpu or piece.role != "weight" or piece.name in self._catalog.tied:
+            return False
+        self._room -= 2 * piece.value_bytes
+        return self._room >= 0
+
+    def _quantized(self, piece: Slice, part: torch.Tensor) -> tuple[np.ndarray, bool]:
+        assert piece.scheme
+        data = self._allocate(piece)
+        return data, quantize_into(part, piece.scheme, piece.values(data), piece.scales(data))
 
     def _cast(self, piece: Slice, part: torch.Tensor, shard: Shard) -> np.ndarray:
         name, dtype = shard.name, piece.torch_dtype
@@ -122,10 +167,12 @@ class Encoder:
                 raise held_unquantized(name)
             raise InputError(f"{name} is {part.dtype}, which the served model cannot take. Publish it as {dtype}.")
         data = self._allocate(piece)
-        values = piece.values(data).copy_(part)
+        values = piece.values(data)
         if piece.role == "kv_scale":
-            check_kv_scale(name, values)
-        elif dtype in (*FLOATS, torch.float64) and not is_finite(values):
+            check_kv_scale(name, values.copy_(part))
+        elif dtype not in (*FLOATS, torch.float64):
+            values.copy_(part)
+        elif not copy_checked(part, values):
             shard.refuse_non_finite(dtype, allow_inf=piece.role == "buffer")
         return data
 
@@ -157,11 +204,12 @@ class Encoder:
             self._add(name, piece, Entry(halves.data, digest(halves.data)))
             del self._halves[name, piece]
 
-    def _add(self, name: str, piece: Slice, entry: Entry) -> None:
-        if piece not in self._entries:
-            self._entries[piece], self._origins[piece] = self._keep(piece, entry), name
-        elif self._entries[piece].digest != entry.digest:
+    def _add(self, name: str, piece: Slice, entry: Entry) -> Entry:
+        if piece not in self.entries:
+            self.entries[piece], self._origins[piece] = self._keep(piece, entry), name
+        elif self.entries[piece].digest != entry.digest:
             raise untied(name, self._origins[piece])
+        return self.entries[piece]
 
 
 def untied(name: str, other: str) -> InputError:

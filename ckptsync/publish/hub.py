@@ -1,6 +1,7 @@
 """The thread that connects a `Fleet` and a `Sender` to a transport and a clock."""
 
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report, Update
 from ckptsync.transport import Listener
 from ckptsync.transport.base import Frames, Peer
+from ckptsync.transport.shared import Ring
 from ckptsync.wire.messages import Abort, Ack, Fetch, Ping, Version, Welcome, pack, unpack
 from ckptsync.wire.slices import Needs
 
@@ -38,7 +40,11 @@ class Hub:
     def __init__(self, listener: Listener, encoding: Encoding, tell_replicas: Callable[[int], None] | None) -> None:
         """The lead passes `tell_replicas`, which hears of each change in their number."""
         self._listener, self._fleet, self._tell_replicas = listener, Fleet(listener.send), tell_replicas
-        self.sender = Sender(listener.send, encoding)
+        # Ray has shared memory of its own.
+        shares = listener.address.startswith(("tcp://", "ipc://")) and os.environ.get("CKPTSYNC_SHARED_MEMORY") != "0"
+        self._ring = Ring() if shares else None
+        self.sender = Sender(listener.send, encoding, ring=self._ring)
+        self.wake = listener.wake
         self._inbox: deque[Offer] = deque()
         self._stopping = False
         self._roll_calls: deque[threading.Event] = deque()
@@ -58,8 +64,6 @@ class Hub:
             self.head = offer
             self.in_use = self.in_use | {offer.update.serial}
             self._inbox.append(offer)
-        if pending := offer.snapshot.pending:
-            pending.add_done_callback(lambda _: self._listener.wake())
         self._listener.wake()
 
     def call_roll(self) -> None:
@@ -91,11 +95,13 @@ class Hub:
                 if roll_calls or time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
                     checked = time.monotonic()
                     self._find_lost_peers()
-                while self._inbox and self._inbox[0].snapshot.is_settled():
+                # A version that may yet be refused must not displace one that replicas are still to get.
+                while self._inbox and (self._inbox[0].snapshot.done.done() or not self._fleet.open):
                     self._offer_next()
                 if news or roll_calls or time.monotonic() - announced >= TICK_S:
                     announced = time.monotonic()
                     self._announce()
+                self.sender.resume()
                 for done in roll_calls:
                     done.set()
         except Exception as error:
@@ -107,24 +113,26 @@ class Hub:
                 self.changed.notify_all()
             self._listener.close()
             self.sender.keep_only(())
+            if self._ring:
+                self._ring.close()
             for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
                 _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
 
     def _offer_next(self) -> None:
         update, snapshot, *_ = offer = self._inbox[0]
-        if (failure := snapshot.failure()) is None:
+        failed = snapshot.done.done() and snapshot.done.exception()
+        if not failed:
             self.sender.add(update.serial, snapshot)
             self._fleet.offer(offer)
         self._inbox.popleft()
-        if failure:
+        if failed and (verdict := update.verdict(0, {})):
             self._announce()
-            message = f"Version {update.version!r} was not sent, because reading it from the GPU failed: "
-            _resolve(update, ReplicaError(f"{message}{describe(failure)}"))
+            _resolve(update, verdict)
 
     def _dispatch(self, peer: Peer, frames: Frames) -> bool:
         """Returns whether the fleet may have changed."""
         if not frames:
-            self._listener.send(peer, pack(Welcome()))
+            self._listener.send(peer, pack(Welcome(self._ring.door if self._ring else None)))
             return False
         try:
             message, _ = unpack(frames)

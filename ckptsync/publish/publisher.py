@@ -4,6 +4,7 @@ import atexit
 import numbers
 import threading
 import time
+from concurrent import futures
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
@@ -12,9 +13,10 @@ from ckptsync.publish.alone import Alone
 from ckptsync.publish.hub import Hub
 from ckptsync.publish.ranks.collective import Collective
 from ckptsync.publish.ranks.team import Team, has_ranks
-from ckptsync.publish.resident import Residents
 from ckptsync.publish.roles import Follower, Lead, Request, check_label, refuse_deadlock
+from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources import Source, stream
+from ckptsync.publish.tools import Tools
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
@@ -59,8 +61,8 @@ class Publisher:
         else:
             self._hub = Hub(listener, encoding, team.tell_replicas if team else lambda count: None)
             self._role = Lead(self._hub, self._address)
-        self._residents = Residents()
-        self._collective = Collective(team, self._role, self._hub, self._residents) if team else None
+        self._tools = Tools()
+        self._collective = Collective(team, self._role, self._hub, self._tools) if team else None
         self._one_at_a_time = threading.Lock()
         atexit.register(self._stop)
 
@@ -133,16 +135,30 @@ class Publisher:
             way = self._collective
         else:
             self._hub.check_running()
-            way = Alone(cast(Lead, self._role), self._residents)
+            way = Alone(cast(Lead, self._role), self._tools)
+        self._tools.wait()
+        self._tools.pool.next_round()
         call = way.open_call(request)
+        snapshot, offered = Snapshot(call.catalog, way.history, self._hub.wake), list[Future[Report]]()
+
+        def offer() -> None:
+            """Sending while encoding ends a sync sooner, but would hold up a trainer that does not wait for it."""
+            if request.wait:
+                offered.append(call.submit(snapshot, call.senders))
+
         try:
-            snapshot = way.take_snapshot(tensors, call, request)
-        except SyncError as error:
+            snapshot.finish(way.encode(tensors, call, request, snapshot, offer))
+        except BaseException as error:
+            snapshot.fail(error)
+            self._tools.residents.drain()
+            futures.wait(offered)  # until it is withdrawn
+            if not isinstance(error, SyncError):
+                raise
             reason = str(error).removesuffix(f" {call.terms.unsent}")  # another rank may have said so already
             raise type(error)(f"{reason} {call.terms.unsent}") from None
-        finally:
-            self._residents.drain()
-        return way.submit(call, snapshot)
+        future = offered[0] if offered else call.submit(snapshot, call.senders)
+        way.conclude(future)
+        return future
 
     def close(self) -> None:
         """Lets versions published with `wait=False` finish, then frees the address. Replicas go on serving."""
@@ -155,7 +171,7 @@ class Publisher:
     def _stop(self) -> None:
         atexit.unregister(self._stop)
         self._hub.stop()
-        self._residents.close()
+        self._tools.close()
         if team := self._team:
             self._team = None
             team.close()

@@ -5,7 +5,6 @@ changed to the host, and applies them to a copy of the host's previous version.
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 
 from ckptsync.device import SideStream, byte_limit, has_kernels
 from ckptsync.errors import InputError
-from ckptsync.publish.entry import RELEASED, Entries, Entry, Step
+from ckptsync.publish.entry import RELEASED, Entry, Step
 from ckptsync.publish.shard import Shard
 from ckptsync.quant import uses_triton
 from ckptsync.quant.checks import is_finite
@@ -52,13 +51,9 @@ class Residents:
         self._streams: dict[torch.device, SideStream] = {}
         self._room: dict[torch.device, int] = {}
         self._taken: dict[Slice, _Taken] = {}
-        self._reader = ThreadPoolExecutor(1, thread_name_prefix="ckptsync-readback")
-        self._reading: Future[Entries] | None = None
 
     def begin(self, wanted: Callable[[Slice], bool]) -> None:
-        if self._reading:
-            self._reading.exception()  # waits: it reads the bytes that are about to be overwritten
-        self._taken, self._reading = {}, None
+        self._taken = {}
         for piece in [piece for piece in self._residents if not wanted(piece)]:
             self._release(piece)
 
@@ -123,40 +118,32 @@ class Residents:
         if resident.data.device == resident.stream.device:
             self._room[resident.stream.device] += resident.data.nbytes + resident.bitmap.nbytes
 
-    @property
-    def names(self) -> dict[Slice, str]:
-        """The slices taken since `begin`, and the tensors that they came from."""
-        return {piece: taken.name for piece, taken in self._taken.items()}
-
     def drain(self) -> None:
         """After this, the source's tensors may change."""
         for stream in self._streams.values():
             stream.finish()
 
-    def read_back(self, keep: Callable[[Slice, Entry], Entry]) -> Future[Entries] | None:
-        """Call it after `drain`. Refuses NaN and infinity now, and leaves the rest to the background."""
-        taken, self._taken = self._taken, {}
+    def check(self) -> None:
+        """Call it after `drain`. Refuses NaN and infinity."""
+        taken = self._taken
         for device in {item.extremes.device for item in taken.values()}:
             if not is_finite(torch.cat([item.extremes for item in taken.values() if item.extremes.device == device])):
                 piece, item = next((piece, item) for piece, item in taken.items() if not is_finite(item.extremes))
                 if item.source is not None:
                     item.source.refuse_non_finite((piece.unquantized() if piece.scheme else piece).torch_dtype)
                 raise InputError(f"{item.name} has NaN or infinite values. Check the training step for divergence.")
-        parents = {piece: item.parent for piece, item in taken.items()}
-        if parents:
-            self._reading = self._reader.submit(self._read_all, parents, keep)
-        return self._reading
 
-    def _read_all(self, parents: dict[Slice, Entry | None], keep: Callable[[Slice, Entry], Entry]) -> Entries:
-        entries = {}
-        for piece in list(parents):
-            resident = self._residents[piece]
-            with resident.stream.use():
-                entries[piece] = resident.entry = keep(piece, _read(piece, resident, parents.pop(piece)))
-        return entries
+    def hand_over(self) -> dict[Slice, tuple[str, Entry | None]]:
+        """For `read_back`: the slices taken since `begin`, each with its tensor's name and its earlier entry."""
+        taken, self._taken = self._taken, {}
+        return {piece: (item.name, item.parent) for piece, item in taken.items()}
+
+    def read_back(self, piece: Slice, parent: Entry | None, keep: Callable[[Entry], Entry]) -> None:
+        resident = self._residents[piece]
+        with resident.stream.use():
+            resident.entry = keep(_read(piece, resident, parent))
 
     def close(self) -> None:
-        self._reader.shutdown()
         self._residents.clear()
 
 

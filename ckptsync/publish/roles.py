@@ -68,7 +68,8 @@ class Call(NamedTuple):
     terms: Terms
     catalog: Catalog
     previous: Snapshot | None
-    submit: Callable[[Snapshot, tuple[str, ...]], Future[Report]]  # takes the other ranks' addresses
+    submit: Callable[[Snapshot, tuple[str, ...]], Future[Report]]  # takes `senders`
+    senders: tuple[str, ...] = ()  # the other ranks' addresses
 
 
 class Lead:
@@ -127,6 +128,7 @@ class Lead:
                 stall_s=None if request.wait else time.monotonic() - request.started,
                 waiting=set(roster),
                 min_replicas=request.min_replicas,
+                encoded=snapshot.done,
             )
             self._hub.submit(Offer(update, snapshot, senders, assumed))
             self._open.add(update.future)

@@ -1,14 +1,16 @@
 """Sending this process's share of a version to the workers that fetch it, free of sockets, threads and clocks."""
 
+import contextlib
 import logging
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ckptsync.errors import ReplicaError, SyncError, describe
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.transfer import CHUNK_BYTES, Encoding, Transfer
 from ckptsync.transport.base import Payload, Peer, Send
+from ckptsync.transport.shared import Ring
 from ckptsync.wire.digests import SIZE, digest
 from ckptsync.wire.messages import Abort, Ack, End, Failed, Fetch, Gone, Message, Share, Traffic, pack
 
@@ -26,13 +28,17 @@ class Feed:
     sent: int = 0
     unacknowledged: set[int] = field(default_factory=set)
     wire_bytes: int = 0
+    ring: Ring | None = None
+    starved: bool = False  # the version was still being encoded at the last look
 
 
 class Sender:
     """One thread handles messages. A second may `add` and `keep_only`, and a third may `close`."""
 
-    def __init__(self, send: Send, encoding: Encoding, chunk_bytes: int = CHUNK_BYTES) -> None:
-        self._send, self._encoding, self._chunk_bytes = send, encoding, chunk_bytes
+    def __init__(
+        self, send: Send, encoding: Encoding, chunk_bytes: int = CHUNK_BYTES, ring: Ring | None = None
+    ) -> None:
+        self._send, self._encoding, self._chunk_bytes, self._ring = send, encoding, chunk_bytes, ring
         self.snapshots: dict[int, Snapshot] = {}  # by serial
         self.feeds: dict[Peer, Feed] = {}
         # Workers in the same state share a transfer: for as long as any uses it, and while its update is open.
@@ -52,15 +58,18 @@ class Sender:
             self.close(serial)
 
     def drop(self, peer: Peer) -> None:
-        self.feeds.pop(peer, None)
+        if (feed := self.feeds.pop(peer, None)) and feed.ring:
+            for chunk in feed.unacknowledged:
+                feed.ring.release((peer, chunk))
 
     def handle(self, peer: Peer, message: Fetch | Ack | Abort) -> None:
         feed = self.feeds.get(peer)
         if feed is None or feed.attempt != message.attempt:
             if not isinstance(message, Fetch):
                 return
+            self.drop(peer)
             feed = self.feeds[peer] = Feed(message.attempt)
-        try:
+        with self._answering_failure(peer, feed):
             match message:
                 case Abort():
                     self.drop(peer)
@@ -68,7 +77,21 @@ class Sender:
                     self._start(peer, feed, message)
                 case Ack(chunk=chunk) if feed.transfer:
                     feed.unacknowledged.discard(chunk)
+                    if feed.ring:
+                        feed.ring.release((peer, chunk))
                     self._pump(peer, feed, feed.transfer)
+
+    def resume(self) -> None:
+        """Goes on with versions that are still being encoded."""
+        for peer, feed in [(peer, feed) for peer, feed in self.feeds.items() if feed.starved]:
+            with self._answering_failure(peer, feed):
+                assert feed.transfer
+                self._pump(peer, feed, feed.transfer)
+
+    @contextlib.contextmanager
+    def _answering_failure(self, peer: Peer, feed: Feed) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if not isinstance(error, SyncError):
                 log.exception("Sending a version failed")
@@ -86,21 +109,26 @@ class Sender:
         key = fetch.serial, parts.key, digest(fetch.held)
         if (transfer := self._transfers.get(key)) is None:
             held = [fetch.held[at : at + SIZE] for at in range(0, len(fetch.held), SIZE)]
-            bases = [other for other in self.snapshots.values() if other.is_settled() and not other.failure()]
-            transfer = Transfer(parts, held, bases, snapshot, self._encoding, self._chunk_bytes)
-            if transfer.lost:
-                return self._finish(peer, Gone(feed.attempt))
-            self._transfers[key] = transfer
+            bases = list(self.snapshots.values())
+            transfer = self._transfers[key] = Transfer(parts, held, bases, snapshot, self._encoding, self._chunk_bytes)
             self._open.get(fetch.serial, []).append(transfer)
-        feed.transfer = transfer
+        feed.transfer, feed.ring = transfer, self._ring if fetch.shared else None
         self._pump(peer, feed, transfer)
 
     def _pump(self, peer: Peer, feed: Feed, transfer: Transfer) -> None:
+        transfer.catch_up()
+        if transfer.lost:
+            return self._finish(peer, Gone(feed.attempt))
+        feed.starved = transfer.target is None
         while len(feed.unacknowledged) < WINDOW and (chunk := transfer.chunk(feed.sent)):
-            self._post(peer, feed, chunk.header(feed.attempt, feed.sent), chunk.payload)
+            if feed.ring and chunk.is_plain and (spans := feed.ring.put(chunk.payload, (peer, feed.sent))):
+                feed.wire_bytes += sum(map(len, chunk.payload.frames))
+                self._post(peer, feed, chunk.header(feed.attempt, feed.sent, spans=spans))
+            else:
+                self._post(peer, feed, chunk.header(feed.attempt, feed.sent), chunk.payload)
             feed.unacknowledged.add(feed.sent)
             feed.sent += 1
-        if not feed.unacknowledged:
+        if transfer.target is not None and not feed.unacknowledged:
             traffic = Traffic(feed.wire_bytes, transfer.patched, transfer.whole)
             size = len(pack(End(feed.attempt, transfer.target, traffic)))
             self._finish(peer, End(feed.attempt, transfer.target, traffic + Traffic(size)))

@@ -1,39 +1,64 @@
 """This process's share of one published version, kept as the base of deltas and for replicas that come late."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import cached_property
 
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, ReplicaError, describe
 from ckptsync.publish.catalog import Catalog
-from ckptsync.publish.entry import Entries
+from ckptsync.publish.entry import Entries, Entry
 from ckptsync.publish.history import History
 from ckptsync.wire.parts import Parts
 from ckptsync.wire.slices import Slice
 
 Division = dict[Slice, tuple[Slice, ...]]  # a worker's slice -> the parts of it that this process sends
 
+NEWS_BYTES = 8 << 20  # of new entries, for each time that the sender is woken
 
-@dataclass(eq=False)
+
 class Snapshot:
-    catalog: Catalog  # of the workers that it was checked against and encoded for
-    division: Division
-    ready: Entries
-    pending: Future[Entries] | None  # still on their way from a GPU
-    history: History
-    _parts: dict[bytes, Parts] = field(default_factory=dict)
+    """It may be sent while it is still being made. No worker is told that it has all before `done` has succeeded."""
 
-    def is_settled(self) -> bool:
-        return self.pending is None or self.pending.done()
+    def __init__(self, catalog: Catalog, history: History, wake: Callable[[], None] = lambda: None) -> None:
+        self.catalog, self.history, self._wake = catalog, history, wake
+        self.division: Division = {}  # fixed before any worker can fetch it
+        self.entries: Entries = {}
+        self.made: list[Slice] = []  # the keys of `entries`, for another thread to follow
+        self.done: Future[None] = Future()
+        self.done.add_done_callback(lambda _: wake())
+        self._parts: dict[bytes, Parts] = {}
+        self._untold = 0
 
-    def failure(self) -> BaseException | None:
-        return self.pending.exception() if self.pending else None
+    def add(self, part: Slice, entry: Entry) -> Entry:
+        """The first entry for a part stands."""
+        if part not in self.entries:
+            self.entries[part] = entry
+            self.made.append(part)
+            self._untold += len(entry.data)
+            if self._untold >= NEWS_BYTES:
+                self._untold = 0
+                self._wake()
+        return entry
 
-    @cached_property
-    def entries(self) -> Entries:
-        """Waits for those that are pending."""
-        return self.ready | self.pending.result() if self.pending else self.ready
+    def drop_all_but(self, parts: Collection[Slice]) -> None:
+        """Before any worker can fetch it."""
+        self.made = [part for part in self.made if part in parts]
+        self.entries = {part: self.entries[part] for part in self.made}
+
+    def finish(self, rest: Future[None] | None) -> None:
+        """`rest` is work that goes on in the background."""
+        if rest is None:
+            self.done.set_result(None)
+        else:
+            rest.add_done_callback(lambda _: self.fail(error) if (error := rest.exception()) else self.finish(None))
+
+    def fail(self, error: BaseException) -> None:
+        # Without its traceback, which would keep the source's tensors and this snapshot alive.
+        self.done.set_exception(ReplicaError(f"encoding it failed: {describe(error)}"))
+
+    def divide(self, division: Division, previous: "Snapshot | None") -> None:
+        self.division = division
+        if previous and self.catalog is previous.catalog and division == previous.division:
+            self._parts = previous._parts
 
     def parts_for(self, layout: bytes) -> Parts:
         if layout not in self._parts:
@@ -46,21 +71,23 @@ class Snapshot:
             self._parts[layout] = Parts(needs, listing)
         return self._parts[layout]
 
-    def build_on(self, previous: "Snapshot", given: Collection[str], partial: bool) -> None:
+    def build_on(self, previous: "Snapshot | None", given: Collection[str], partial: bool) -> Division:
         """Takes over what no rank was `given` this time: the kv scales, and in a partial update all the rest."""
-        wanted = self.catalog.wanted
+        wanted, division = self.catalog.wanted, Division()
+        if previous is None:
+            return division
         absent = (piece for name in wanted if name not in given for piece in wanted[name])
-        if kept := [p for p in absent if (partial or p.role == "kv_scale") and p in previous.division]:
-            renewed = {piece for name in given for piece in wanted.get(name, ())}  # under another name, if tied
-            before = previous.entries if partial else previous.ready  # kv scales never wait on a GPU
-            for piece in (piece for piece in kept if piece not in renewed):
-                self.division[piece] = previous.division[piece]
-                for part in previous.division[piece]:
-                    if (entry := self.history.renewed(part, before[part])) is None:
-                        raise InputError(
-                            f"The last {part.name} was overwritten by a version that then failed, so this partial "
-                            "update has nothing to build on. Publish the whole model once."
-                        )
-                    self.ready[part] = entry
-        if self.catalog is previous.catalog and self.division == previous.division:
-            self._parts = previous._parts
+        kept = [piece for piece in absent if (partial or piece.role == "kv_scale") and piece in previous.division]
+        renewed = {piece for name in given for piece in wanted.get(name, ())} if kept else ()  # if tied
+        for piece in kept:
+            if piece in renewed or previous.division[piece][0] not in previous.entries:
+                continue
+            division[piece] = previous.division[piece]
+            for part in division[piece]:
+                if (entry := self.history.renewed(part, previous.entries[part])) is None:
+                    raise InputError(
+                        f"The last {part.name} was overwritten by a version that then failed, so this partial "
+                        "update has nothing to build on. Publish the whole model once."
+                    )
+                self.add(part, entry)
+        return division

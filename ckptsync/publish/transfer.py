@@ -1,12 +1,14 @@
 """The chunks that bring one worker's parts from what it holds to a snapshot."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ckptsync.errors import ReplicaError
 from ckptsync.publish.entry import RELEASED, Entry
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.transport.base import Payload
@@ -20,13 +22,14 @@ Encoding = Literal["auto", "delta", "fp8", "bf16"]
 Cut = tuple[Piece, np.ndarray, delta.Changes | None]
 
 CHUNK_BYTES = 8 << 20
-PATCH_REACH = 32  # a patch spans at most this many chunks of weights, so that sending overlaps diffing
+PATCH_REACH = 4  # a patch stands for about this many chunks of weights, so that sending overlaps diffing
 DENSE = 0.25  # past this share of changed bytes, a patch saves too little to pay for making it
 
 
 class Chunk(NamedTuple):
-    header: Callable[[int, int], Message]  # of (attempt, chunk number)
+    header: Callable[..., Message]  # of (attempt, chunk number)
     payload: Payload
+    is_plain: bool = False
 
 
 class Transfer:
@@ -41,43 +44,64 @@ class Transfer:
         encoding: Encoding,
         chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
-        self._offsets, self._held, self._encoding, self._chunk_bytes = parts.offsets, held, encoding, chunk_bytes
-        entries = [snapshot.entries[part] for part in parts.slices]
-        self.target = combine(entry.digest for entry in entries)
-        # The bytes are taken hold of now, since the next version may release them.
-        self._differing: list[tuple[int, Entry, np.ndarray | None]] = []
+        self._parts, self._held, self._encoding, self._chunk_bytes = parts, held, encoding, chunk_bytes
+        self._source: tuple[Snapshot, Sequence[Snapshot]] | None = snapshot, bases
+        self._seen, self._digests = 0, list(held)  # a kv scale that was never given stays as it is
+        self._differing: deque[tuple[int, Entry, np.ndarray | None]] = deque()
+        self.target: bytes | None = None  # once the snapshot is done
         self.lost = False
-        for number, (part, entry, old) in enumerate(zip(parts.slices, entries, held, strict=True)):
-            if entry.digest != old and not self.lost:
-                if new := snapshot.history.restored(part, entry):
-                    self._differing.append((number, new, _bytes_of(part, old, bases)))
-                self.lost = new is None
-        self.size = sum(len(new.data) for _, new, _ in self._differing)
-        self.patched = self.whole = 0  # bytes of weights that each encoding has carried so far
+        self.size = self.patched = self.whole = 0  # bytes of weights: in all, and carried by each encoding so far
         self._made: list[Chunk] = []
         # Through a proxy, because a reference cycle would keep an abandoned version alive.
         self._rest = _chunks(Transfer._cuts(weakref.proxy(self)), chunk_bytes)
 
+    def catch_up(self) -> None:
+        """Takes hold of the snapshot's new entries, since the next version may release their bytes."""
+        if self._source is None or self.lost:
+            return
+        snapshot, bases = self._source
+        if (done := snapshot.done.done()) and (failure := snapshot.done.exception()):
+            raise ReplicaError(str(failure))
+        made = snapshot.made[self._seen :]
+        self._seen += len(made)
+        for part in made:
+            for number in self._parts.places.get(part, ()):
+                if (entry := snapshot.entries[part]).digest == self._held[number]:
+                    continue
+                if (new := snapshot.history.restored(part, entry)) is None:
+                    self.lost = True
+                    return
+                self._differing.append((number, new, _bytes_of(part, self._held[number], bases)))
+                self._digests[number] = new.digest
+                self.size += len(new.data)
+        if done:
+            if any(part not in snapshot.entries and part.role != "kv_scale" for part in self._parts.slices):
+                raise ReplicaError("the version lacks some of this worker's weights.")
+            self.target, self._source = combine(self._digests), None
+
     def chunk(self, number: int) -> Chunk | None:
-        """None past the last."""
+        """None if there is none yet, or none left once there is a `target`."""
         while number >= len(self._made):
             if (chunk := next(self._rest, None)) is None:
                 return None
             self._made.append(chunk)
         return self._made[number]
 
-    def _cuts(self) -> Iterator[Cut]:
+    def _cuts(self) -> Iterator[Cut | None]:
         """The parts that differ, cut to at most a chunk each, with their changes where a patch is cheaper."""
         as_delta = self._encoding in ("auto", "delta")
-        for number, new, old in self._differing:
-            known = new.changes_since(self._held[number]) if as_delta else None
+        while self._differing or self.target is None:
+            if not self._differing:
+                yield None
+                continue
+            number, new, old = self._differing.popleft()
+            origin, known = self._parts.offsets[number], new.changes_since(self._held[number]) if as_delta else None
             for offset in range(0, len(new.data), self._chunk_bytes):
                 data = new.data[offset : offset + self._chunk_bytes]
-                changes = self._changes(self._offsets[number], offset, data, known, old) if as_delta else None
+                changes = self._changes(origin, offset, data, known, old) if as_delta else None
                 self.patched += len(data) if changes else 0
                 self.whole += 0 if changes else len(data)
                 yield Piece(number, offset, new.unquantized), data, changes
-        self._differing = []
 
     def _changes(
         self, origin: int, offset: int, data: np.ndarray, known: delta.Changes | None, old: np.ndarray | None
@@ -101,37 +125,43 @@ def _bytes_of(part: Slice, digest: bytes, snapshots: Sequence[Snapshot]) -> np.n
     return None
 
 
-def _chunks(cuts: Iterator[Cut], chunk_bytes: int) -> Iterator[Chunk]:
+def _chunks(cuts: Iterator[Cut | None], chunk_bytes: int) -> Iterator[Chunk | None]:
     """Batches small tensors: compressed one by one, their patches would take twice the bytes."""
     pieces: dict[Piece, np.ndarray] = {}
     patches: list[delta.Changes] = []
-    piece_bytes = changed = 0
-    reach = min(PATCH_REACH * chunk_bytes, delta.MAX_GAP)
+    piece_bytes = changed = covered = 0
     most = chunk_bytes // 16  # changes: making a patch takes about 40 bytes for each
-    for piece, part, changes in cuts:
+    for cut in cuts:
+        if cut is None:
+            yield None
+            continue
+        piece, data, changes = cut
         if changes is None:
-            if piece_bytes + len(part) > chunk_bytes:
+            if piece_bytes + len(data) > chunk_bytes:
                 yield _pieces_chunk(pieces)
                 pieces, piece_bytes = {}, 0
-            pieces[piece] = part
-            piece_bytes += len(part)
-        elif len(positions := changes[0]):
-            if patches and (changed + len(positions) > most or positions[-1] - patches[0][0][0] > reach):
-                yield _patch_chunk(patches)
-                patches, changed = [], 0
+            pieces[piece] = data
+            piece_bytes += len(data)
+        elif len(changes[0]):
             patches.append(changes)
-            changed += len(positions)
+            changed, covered = changed + len(changes[0]), covered + len(data)
+            if changed >= most or covered >= PATCH_REACH * chunk_bytes:
+                yield from _patch_chunks(patches)
+                patches, changed, covered = [], 0, 0
     if pieces:
         yield _pieces_chunk(pieces)
     if patches:
-        yield _patch_chunk(patches)
+        yield from _patch_chunks(patches)
 
 
 def _pieces_chunk(pieces: dict[Piece, np.ndarray]) -> Chunk:
-    return Chunk(partial(Pieces, pieces=list(pieces)), Payload(list(pieces.values())))
+    return Chunk(partial(Pieces, pieces=list(pieces)), Payload(list(pieces.values())), is_plain=True)
 
 
-def _patch_chunk(patches: list[delta.Changes]) -> Chunk:
+def _patch_chunks(patches: list[delta.Changes]) -> Iterator[Chunk]:
+    """One, unless the source's order has brought together tensors that lie far apart."""
+    patches.sort(key=lambda changes: changes[0][0])
     positions, differences = (np.concatenate(column) for column in zip(*patches, strict=True))
-    header = partial(Patch, first=int(positions[0]), count=len(positions))
-    return Chunk(header, Payload(delta.encode((positions, differences))))
+    breaks = np.flatnonzero(np.diff(positions) > delta.MAX_GAP) + 1
+    for changes in zip(np.split(positions, breaks), np.split(differences, breaks), strict=True):
+        yield Chunk(partial(Patch, first=int(changes[0][0]), count=len(changes[0])), Payload(delta.encode(changes)))

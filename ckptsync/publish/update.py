@@ -37,6 +37,7 @@ class Update:
     stall_s: float | None  # None where the trainer waits for the whole of it
     waiting: set[str]  # replicas that were connected at the call and have no outcome yet
     min_replicas: int | None
+    encoded: Future[None]  # replicas may be fetching before that is done
     future: Future[Report] = field(default_factory=Future)
 
     served: int = 0
@@ -60,13 +61,17 @@ class Update:
 
     def verdict(self, now: float, doing: dict[str, str]) -> Report | SyncError | None:
         """None while it is still open. `doing` says what each replica is busy with."""
+        if not self.encoded.done():
+            return None
+        if failure := self.encoded.exception():
+            return ReplicaError(f"Version {self.version!r} was not sent, because {failure}")
         if self.min_replicas is None:
             if self.served and not self.waiting and not self.failures:
                 return self._report(now)
         elif self.served >= self.min_replicas:
             return self._report(now)
 
-        lines = [f"Replica {name}: {failure}" for name, failure in self.failures.items()]
+        lines = [f"Replica {name}: {reason}" for name, reason in self.failures.items()]
         others = f" {self.served} other replica(s) serve it." if self.served else ""
         if not self.waiting:
             causes = "\n".join(lines) or "Replicas left before they took it."

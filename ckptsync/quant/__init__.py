@@ -5,7 +5,7 @@ import torch
 from ckptsync.device import has_kernels
 from ckptsync.errors import InputError
 from ckptsync.quant import cpu, reference
-from ckptsync.quant.buffers import empty_bytes
+from ckptsync.quant.buffers import COMMON
 from ckptsync.quant.checks import is_finite, refuse_non_finite
 from ckptsync.quant.scheme import FLOATS, FP8, ScaleFormat, Scheme, as_block
 
@@ -36,7 +36,7 @@ def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[tor
 
 def _outputs(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     if weight.device.type == "cpu" and weight.numel():
-        values = torch.from_numpy(empty_bytes(weight.numel())).view(FP8).view(weight.shape)
+        values = torch.from_numpy(COMMON.take(weight.numel())).view(FP8).view(weight.shape)
     else:
         values = torch.empty(weight.shape, dtype=FP8, device=weight.device)
     scales = torch.empty(scheme.grid(weight.shape), dtype=torch.float32, device=weight.device)

@@ -13,6 +13,7 @@ from numba import njit
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
+from ckptsync.quant.checks import is_finite
 from ckptsync.quant.scheme import AMAX_FLOOR, FP8_MAX, Scheme
 from ckptsync.quant.threads import run_split
 
@@ -96,6 +97,27 @@ def _kernel(shift: int, to_bf16: bool) -> Any:
 _from_bf16 = _kernel(16, to_bf16=False)
 _from_fp32 = _kernel(0, to_bf16=True)
 _from_rounded_fp32 = _kernel(0, to_bf16=False)
+
+
+@njit(nogil=True, cache=True)
+def _copy_words(src: Any, out: Any, peaks: Any, first: int, last: int) -> None:
+    for row in range(first, last):
+        words, copies, peak = src[row], out[row], np.uint16(0)
+        for c in range(len(words)):
+            copies[c] = words[c]
+            peak = max(peak, np.uint16(words[c] & 0x7FFF))
+        peaks[row] = peak
+
+
+def copy_checked(weight: torch.Tensor, out: torch.Tensor) -> bool:
+    """Copies into a contiguous float tensor on the host. Returns whether all is finite there."""
+    plain = weight.dtype == out.dtype == torch.bfloat16 and weight.is_cpu and weight.is_contiguous()
+    if not (plain and weight.dim() == 2):
+        return is_finite(out.copy_(weight))
+    peaks = np.empty(len(weight), np.uint16)  # looking on the way costs nothing
+    words = (tensor.view(torch.uint16).numpy() for tensor in (weight, out))
+    run_split(partial(_copy_words, *words, peaks), len(peaks), weight.numel())
+    return bool(peaks.max() < INFINITY >> 16)
 
 
 def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor) -> None:

@@ -33,6 +33,7 @@ class Mirror:
         self._incoming: dict[int, Digests] = defaultdict(dict)  # of each part touched; BLANK until known
         self._verified: dict[int, Digests] = defaultdict(dict)
         self._arriving: dict[tuple[int, Box], tuple[np.ndarray, int]] = {}  # parts on their way, and bytes missing
+        self._undigested: dict[tuple[int, Slice], bool] = {}  # whether the chunk in hand has touched it
         self._undo_log: list[int | Changes] = []
         self._backup: np.ndarray | None = None
         self._saved: set[int] = set()
@@ -99,7 +100,7 @@ class Mirror:
         if end > form.nbytes:
             raise ReplicaError(f"A chunk reaches past the end of {part.name}.")
         self._save(number)
-        self._incoming[number][part.box] = BLANK
+        self._touch(number, part, last=not piece.unquantized and piece.offset == 0 and end == form.nbytes)
         is_slice = part.box == self.needs.slices[number].box
         if is_slice and not piece.unquantized:
             self.bytes_of(number)[piece.offset : end] = payload
@@ -134,7 +135,20 @@ class Mirror:
         self.data[positions] += changes[1]
         self._undo_log.append((positions, changes[1]))
         for at in hit:
-            self._incoming[parts.numbers[at]][parts.slices[at].box] = BLANK
+            self._touch(parts.numbers[at], parts.slices[at], last=False)
+
+    def _touch(self, number: int, part: Slice, last: bool) -> None:
+        self._incoming[number][part.box] = BLANK
+        self._undigested[number, part] = not last
+
+    def digest_finished(self) -> None:
+        """After each chunk. A part that it has passed by is most likely complete, and may still be in cache."""
+        for (number, part), fresh in list(self._undigested.items()):
+            self._undigested[number, part] = False
+            if not fresh and (number, part.box) not in self._arriving:
+                del self._undigested[number, part]
+                if self._incoming[number][part.box] == BLANK:
+                    self._incoming[number][part.box] = self._digest(number, part)
 
     def verify(self, parts: Parts, target: bytes) -> None:
         """Checks that these parts now are exactly the publisher's version, or else rolls everything back."""
@@ -142,8 +156,9 @@ class Mirror:
         for number, part in zip(parts.numbers, parts.slices, strict=True):
             if (now := self._incoming.get(number, {}).get(part.box)) is None:
                 now = self.held(number, part)
-            elif now == BLANK:
-                now = self._digest(number, part)
+            else:
+                now = self._digest(number, part) if now == BLANK else now
+                self._undigested.pop((number, part), None)
                 changed.append((number, part))
             digests.append(now)
             self._verified[number][part.box] = now

@@ -14,6 +14,7 @@ from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.staging import Staging
 from ckptsync.transport import Endpoint
+from ckptsync.transport.shared import Door, View
 from ckptsync.transport.siblings import reachable
 from ckptsync.wire.messages import (
     Abort,
@@ -80,6 +81,7 @@ class Receiver:
         self._endpoint: Endpoint | None = None
         self.senders: frozenset[str] = frozenset()
         self._shares: dict[str, Parts] = {}
+        self._views: dict[str, View] = {}
 
         self._turn = threading.Condition()
         self._staging: Staging | None = None
@@ -88,6 +90,10 @@ class Receiver:
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         """Stages. The live model is not touched, and goes on serving."""
+        if isinstance(message, Welcome):
+            self._views.pop(sender, None)
+            if message.door and (view := View.open(Door(*message.door))):
+                self._views[sender] = view
         with self._turn:
             if sender == LEAD and isinstance(message, Welcome | Begin):
                 self._turn.wait_for(lambda: not self._committing)
@@ -115,7 +121,7 @@ class Receiver:
     def _begin(self, begin: Begin) -> Replies:
         def fetch() -> Replies:
             self.senders = frozenset(reachable(self._endpoint, begin.senders) if self._endpoint else begin.senders)
-            self._staging = staging = Staging(self._mirror, begin, self.senders, self._shares)
+            self._staging = staging = Staging(self._mirror, begin, self.senders, self._shares, self._views)
             return [reply for sender in staging.pending for reply in staging.fetch(sender)]
 
         return self._guarded(begin.attempt, fetch)

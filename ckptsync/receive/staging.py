@@ -8,6 +8,7 @@ import numpy as np
 from ckptsync.errors import ReplicaError, printable
 from ckptsync.receive.connection import LEAD, Replies
 from ckptsync.receive.mirror import Mirror
+from ckptsync.transport.shared import View
 from ckptsync.wire import delta
 from ckptsync.wire.digests import BLANK
 from ckptsync.wire.messages import Abort, Ack, Begin, End, Fetch, Frames, Patch, Pieces, Share, Staged, Traffic
@@ -27,18 +28,23 @@ class _Intake:
 
 
 class Staging:
-    def __init__(self, mirror: Mirror, begin: Begin, senders: Iterable[str], shares: dict[str, Parts]) -> None:
+    def __init__(
+        self, mirror: Mirror, begin: Begin, senders: Iterable[str], shares: dict[str, Parts], views: dict[str, View]
+    ) -> None:
         """`shares` remembers each sender's parts from one attempt to the next."""
         self.attempt, self._serial, self._mirror, self._shares = begin.attempt, begin.serial, mirror, shares
         self.pending = {sender: _Intake() for sender in (LEAD, *senders)}
-        self._traffic = Traffic()
+        self._traffic, self._views = Traffic(), views
         for sender in shares.keys() - self.pending.keys():
             del shares[sender]
+        for sender in views.keys() - self.pending.keys():
+            del views[sender]
 
     def fetch(self, sender: str) -> Replies:
         mirror, parts = self._mirror, self._shares.get(sender)
         held = b"".join(map(mirror.held, parts.numbers, parts.slices)) if parts else b""
-        return [(sender, Fetch(self.attempt, self._serial, mirror.needs.key, parts.key if parts else b"", held))]
+        key, shared = parts.key if parts else b"", sender in self._views
+        return [(sender, Fetch(self.attempt, self._serial, mirror.needs.key, key, held, shared))]
 
     def handle(self, sender: str, message: Share | Pieces | Patch | End, payload: Frames) -> Replies:
         intake = self.pending[sender]
@@ -59,8 +65,10 @@ class Staging:
             if isinstance(message, Patch):
                 self._mirror.patch(parts, delta.decode(payload, message.first, message.count, parts.offsets[-1]))
             else:
-                for piece, frame in zip(message.pieces, payload, strict=True):
+                frames = self._views[sender].frames(message.spans) if message.spans else payload
+                for piece, frame in zip(message.pieces, frames, strict=True):
                     self._mirror.write(parts, piece, np.frombuffer(frame, np.uint8))
+            self._mirror.digest_finished()
         return [(sender, Ack(self.attempt, message.chunk))]
 
     def _kept(self) -> dict[int, bytes]:

@@ -16,6 +16,7 @@ from ckptsync.errors import ReplicaError
 MAX_CHANGES = 1 << 25  # in one patch
 MAX_GAP = (1 << 32) - 1
 PLANES = 5
+SAMPLE_STRIDE = 4099  # a prime, so that a sample falls on all columns
 
 Changes = tuple[np.ndarray, np.ndarray]  # rising int64 positions, uint8 differences
 
@@ -34,9 +35,12 @@ def _scan(old: Any, new: Any, origin: int, positions: Any, differences: Any) -> 
 
 
 def find_changes(old: np.ndarray, new: np.ndarray, origin: int, limit: int) -> Changes | None:
-    """Positions count from `origin`. Gives up, with None, once past `limit` changes."""
+    """Positions count from `origin`. Gives up, with None, once past `limit` changes or if a sample shows far more."""
     if old.shape != new.shape or len(old) % 8:
         raise ValueError("a delta compares whole words of equal buffers")
+    sample = slice(None, None, SAMPLE_STRIDE)
+    if len(old) > 256 * SAMPLE_STRIDE and np.count_nonzero(old[sample] != new[sample]) * SAMPLE_STRIDE > 2 * limit:
+        return None
     positions, differences = np.empty(limit + 8, np.int64), np.empty(limit + 8, np.uint8)
     count = _scan(old, new, origin, positions, differences)
     return None if count < 0 else (positions[:count].copy(), differences[:count].copy())

@@ -29,6 +29,8 @@ class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
 class Welcome(_Message, frozen=True):
     """Asks whoever dialled to say hello."""
 
+    door: tuple[Count, Count, str] | None = None  # to the sender's shared memory
+
 
 class Ping(_Message, frozen=True):
     """Finds out whether a peer is still connected. Takes no answer."""
@@ -64,6 +66,7 @@ class Fetch(_Message, frozen=True):
     layout: bytes  # `Needs.key`
     parts: bytes  # `Parts.key`: what the worker expects of this sender
     held: bytes  # the digests that those parts have now
+    shared: bool = False  # the worker has opened the sender's shared memory
 
 
 class Share(_Message, frozen=True):
@@ -91,6 +94,7 @@ class Pieces(_Message, frozen=True):
     attempt: int
     chunk: Count
     pieces: list[Piece]
+    spans: list[tuple[Count, Count]] | None = None  # in shared memory, in place of the frames
 
 
 class Patch(_Message, frozen=True):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
@@ -26,6 +27,14 @@ class Parts:
             raise ReplicaError(f"The publisher offers a part that this worker has no place for: {error}.") from error
         self.key = digest(needs.key + msgspec.msgpack.encode(listing))
         self.offsets = [0, *itertools.accumulate(part.nbytes for part in self.slices)]
+
+    @functools.cached_property
+    def places(self) -> dict[Slice, list[int]]:
+        """Where each part stands. Slices that overlap may share one."""
+        places = defaultdict(list)
+        for at, part in enumerate(self.slices):
+            places[part].append(at)
+        return places
 
     @functools.cached_property
     def _starts(self) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import torch
 
-from ckptsync.quant.buffers import empty_bytes
+from ckptsync.quant.buffers import COMMON, Pool
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme
 from ckptsync.wire.digests import digest
 
@@ -119,8 +119,8 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
     def nbytes(self) -> int:
         return aligned(self.scale_span.stop)
 
-    def allocate(self) -> np.ndarray:
-        data, scales = empty_bytes(self.nbytes), self.scale_span
+    def allocate(self, pool: Pool = COMMON) -> np.ndarray:
+        data, scales = pool.take(self.nbytes), self.scale_span
         data[self.value_bytes : scales.start] = data[scales.stop :] = 0
         return data
 

@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptsync.engines.module import ModuleEngine
-from ckptsync.publish.alone import take_snapshot
 from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.encode import Encoder
 from ckptsync.publish.fleet import Fleet, Offer
-from ckptsync.publish.resident import Residents
+from ckptsync.publish.history import History
 from ckptsync.publish.sender import WINDOW, Sender
-from ckptsync.publish.sources import stream
+from ckptsync.publish.snapshot import Snapshot
+from ckptsync.publish.sources import shards, stream
 from ckptsync.publish.update import Report, Update
 from ckptsync.receive.connection import LEAD
 from ckptsync.receive.replica import Agent
@@ -51,11 +52,14 @@ class Wire:
         self.serial += 1
         [member] = self.fleet.members.values()
         catalog = Catalog([member.workers[0].needs])
-        snapshot = take_snapshot(stream(state), catalog, None, False, encoding != "bf16", Residents())
+        snapshot = Snapshot(catalog, History())
+        snapshot.divide({piece: (piece,) for piece in member.workers[0].needs.slices}, None)
+        Encoder(catalog, encoding != "bf16", keep=snapshot.add).take_all(shards(stream(state), catalog))
+        snapshot.finish(None)
         self.sender.add(self.serial, snapshot)
         self.sender._encoding = encoding
         settings = dict(started=0, timeout=10, stall_s=None, waiting={member.name}, min_replicas=None)
-        update = Update(serial=self.serial, version=self.serial, encoding=encoding, **settings)
+        update = Update(serial=self.serial, version=self.serial, encoding=encoding, encoded=snapshot.done, **settings)
         self.fleet.offer(Offer(update, snapshot, (), None))
 
     def run(self, rng=None, tamper=lambda payload: payload):

@@ -17,11 +17,20 @@ def test_memory_is_recycled_only_once_no_view_of_it_is_left():
 
 
 def test_a_slice_of_a_buffer_keeps_it_from_being_recycled():
-    part = buffers.empty_bytes(1_234_567)[10:][10:]
-    assert buffers.empty_bytes(1_234_567).ctypes.data != part.ctypes.data - 20
+    part = buffers.COMMON.take(1_234_567)[10:][10:]
+    assert buffers.COMMON.take(1_234_567).ctypes.data != part.ctypes.data - 20
 
 
 def test_idle_memory_is_bounded():
     for extra in range(20):
-        buffers.empty_bytes((64 << 20) + extra)
-    assert buffers.MAX_IDLE_BYTES / 2 < sum(map(len, buffers._idle)) <= buffers.MAX_IDLE_BYTES
+        buffers.COMMON.take((64 << 20) + extra)
+    assert buffers.MAX_IDLE_BYTES / 2 < buffers.COMMON.idle_bytes <= buffers.MAX_IDLE_BYTES
+
+
+def test_a_pool_frees_what_a_whole_round_had_no_use_for():
+    pool, size = buffers.Pool(), 1 << 20
+    for count, left in [(3, 3), (1, 1), (0, 0)]:
+        held = [pool.take(size) for _ in range(count)]
+        del held
+        pool.next_round()
+        assert pool.idle_bytes == left * size

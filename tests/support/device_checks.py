@@ -217,7 +217,7 @@ def syncs_like_a_cold_start(device, encoding, room):
             publisher.publish(on(device, state))
             assert_holds(module, state)
         if encoding != "bf16" and device == "cuda":
-            places = {(r.data.is_cuda, r.data.is_pinned()) for r in publisher._residents._residents.values()}
+            places = {(r.data.is_cuda, r.data.is_pinned()) for r in publisher._tools.residents._residents.values()}
             assert places == {(True, False) if int(limit) else (False, True)}
 
 

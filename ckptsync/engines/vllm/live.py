@@ -94,7 +94,8 @@ class LiveVllm:
         catalog = Catalog([mirror.needs])
         encoder = Encoder(catalog, allocate=lambda piece: mirror.bytes_of(numbers[piece]))
         names = encoder.take_all(shards(stream(tensors), catalog))
-        entries, _ = encoder.finish()
+        encoder.check()
+        entries = encoder.entries
         if not dummy:
             catalog.check_complete(names)
         for piece, number in numbers.items():

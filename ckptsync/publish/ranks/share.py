@@ -36,20 +36,22 @@ class Share:
         self._planned: tuple[Catalog, list[bytes]] | None = None
         self._holdings: list[list[Holding]] = []
         self._plan = Plan(set())
+        self._taken: tuple[list[Shard | None], dict[int, Checksum]] = [], {}
 
-    def encode(
-        self, source: Iterator[Shard], encoder: Encoder, catalog: Catalog, partial: bool
-    ) -> tuple[Plan, Checksums]:
-        """Pass the checksums of all ranks to `compare`."""
+    def plan(self, source: Iterator[Shard], encoder: Encoder, catalog: Catalog) -> Plan:
+        """Reads the source, and agrees with the other ranks on who sends what."""
         try:
             holdings, shards, sums = _read(source, encoder, catalog)
         except SyncError:
             for _ in source:  # it may run collectives, in which the other ranks would wait for this one
                 pass
             raise
-        plan = self._agree(catalog, holdings)
-        if not partial:
-            catalog.check_complete(plan.names)
+        self._taken = shards, sums
+        return self._agree(catalog, holdings)
+
+    def encode(self, encoder: Encoder) -> Checksums:
+        """Carries out the plan. Pass the checksums of all ranks to `compare`."""
+        plan, (shards, sums), self._taken = self._plan, self._taken, ([], {})
         exchange(self._team, plan.rounds, shards, encoder.take)
         copies = {number for holders in plan.copies for rank, number in holders if rank == self._team.rank}
         for number, shard in enumerate(shards):
@@ -57,7 +59,7 @@ class Share:
                 encoder.take(shard := shard.merged(), plan.local.get(number, ()))
                 if number in copies:
                     sums[number] = _checksum(shard.tensor)
-        return plan, {number: _settled(sums[number]) for number in copies}
+        return {number: _settled(sums[number]) for number in copies}
 
     def _agree(self, catalog: Catalog, own: list[Holding]) -> Plan:
         team = self._team

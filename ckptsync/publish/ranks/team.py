@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 import torch.distributed as dist
@@ -50,7 +50,7 @@ class Team:
 
     def __init__(self, endpoint: Endpoint, group: Any) -> None:
         self._is_certain = group is not None
-        self.group: Any = group or dist.group.WORLD
+        self.group = group = group or cast(Any, dist.group.WORLD)
         self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
         store, prefix = self.group.get_group_store(), f"ckptsync/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         self._registry, self._name = Board(store, prefix), endpoint.address
@@ -172,10 +172,12 @@ class Team:
 
     def verdict_reader(self, stopped: Callable[[], bool]) -> Callable[[], Report]:
         """For the other ranks. What it returns may be called from any thread, and waits."""
-        board, key, deadline = self._board, f"{self.call}/verdict", self._deadline
+        board, key, failed, deadline = self._board, f"{self.call}/verdict", f"{self.call}/failed", self._deadline
 
         def read() -> Report:
-            wait_until(lambda: stopped() or board.has(key), deadline)
+            wait_until(lambda: stopped() or board.has(key) or board.has(failed), deadline)
+            if fault := board.peek(failed):
+                raise msgspec.msgpack.decode(fault, type=Fault).error()
             if (note := board.peek(key)) is None:
                 raise DeadlineError(f"The rank that listens on {self.address} did not say how the sync went.")
             if board.count(f"{key}/read", 1) == self.size - 1:
