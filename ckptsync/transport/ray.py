@@ -37,7 +37,7 @@ NAME_WAIT_S = 3.0  # Ray takes a moment to free the name of a publisher that has
 REDIAL_S = 0.5
 LINGER_S = 0.5
 
-_PING = pack(Ping())[0]
+_PING: bytes = pack(Ping())
 
 log = logging.getLogger("ckptsync")
 

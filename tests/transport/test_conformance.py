@@ -17,7 +17,7 @@ from ckptsync.wire.messages import Ping, pack
 from tests.support.modules import Served, assert_holds, nudged, weights
 from tests.support.peers import accept, eventually, heard, remote
 
-PING = pack(Ping())[0]
+PING = pack(Ping())
 
 
 @pytest.fixture(params=["tcp", "ipc", "ray"])

@@ -26,7 +26,7 @@ from tests.support.modules import Served, assert_holds, weights
 from tests.support.peers import accept, eventually, heard, remote
 
 MIB = 1 << 20
-PING = pack(Ping())[0]
+PING = pack(Ping())
 
 
 @pytest.fixture
