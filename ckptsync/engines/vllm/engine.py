@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm import internals, prefix_cache
 from ckptsync.engines.vllm.core import core_of
 from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
 from ckptsync.errors import ReplicaError
@@ -33,8 +33,11 @@ class VllmEngine:
         was_paused = all(self._core.call("is_scheduler_paused"))
         if not was_paused:  # noted on the client, because a halted engine may be repaired after attaching again
             self._core.client.ckptsync_paused = True
+        if self._in_flight == "keep" and not recompute:
+            self._core.call(prefix_cache.PAUSE_CALL)
+            return
         mode = self._in_flight if self._in_flight in ("wait", "abort") and not was_paused else "keep"
-        self._pause(mode, clear_cache=recompute or self._in_flight != "keep")
+        self._pause(mode, clear_cache=True)
 
     def _pause(self, mode: str, clear_cache: bool) -> None:
         # Unlike pause_generation, this queues new requests in every mode, and does not sleep for 20 ms.
@@ -42,10 +45,9 @@ class VllmEngine:
         self._core.call("pause_scheduler", mode, clear_cache, True, False)
 
     def resume(self, version: Version | None) -> None:
-        self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
+        paused_here = vars(self._core.client).pop("ckptsync_paused", False)
+        self._core.call(internals.SERVING_CALL, True, None if version is None else str(version), paused_here)
         internals.mark_serving(self._core.client, True)
-        if vars(self._core.client).pop("ckptsync_paused", False):
-            self._core.call("resume_scheduler")
 
     def halt(self) -> None:
         internals.mark_serving(self._core.client, False)

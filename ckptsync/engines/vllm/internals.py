@@ -1,4 +1,4 @@
-"""Every place where ckptsync adds to vLLM's classes or steps around its checks. All of it is for vLLM 0.35."""
+"""Where ckptsync adds to vLLM's classes or steps around its checks, `prefix_cache` aside. All is for vLLM 0.35."""
 
 import contextlib
 import functools
@@ -68,12 +68,13 @@ def guard_admission() -> None:
         """The core replies once the future is done, and goes on working meanwhile."""
         return vars(core).setdefault("ckptsync_halt", Future()) if is_serving(core, core.vllm_config) else None
 
-    def set_serving(core: Any, serving: bool, label: str | None) -> None:
+    def set_serving(core: Any, serving: bool, label: str | None, resume: bool = False) -> Any:
         mark_serving(core, serving)
         if label is not None:
             core.set_weight_version(label)
         if not serving and (halt := vars(core).pop("ckptsync_halt", None)):
             halt.set_result(None)
+        return core.resume_scheduler() if resume else None  # spares the pause a round trip
 
     EngineCore.preprocess_add_request, LLMEngine.add_request = admit_if_serving, add_if_serving
     EngineCoreProc.execute_dummy_batch = dummy_batch_if_serving
@@ -133,6 +134,13 @@ def quiet_loaders() -> Iterator[None]:
 def waive_load_record(model: nn.Module) -> None:
     """`finish_reload` wants each parameter reported by name. Placement has already checked their every byte."""
     vars(model).pop("_loaded_params", None)
+
+
+def ready_for_reload(twin: nn.Parameter, like: Any) -> None:
+    """Does to a scratch parameter what `start_reload` does to the live one."""
+    vars(twin)["_ckpt"] = like._ckpt  # `replace_parameter` then puts any new layout into the same storage
+    if getattr(like, "fill_on_reload", False):
+        twin.data.zero_()
 
 
 def live_block(layer: nn.Module, block: tuple[int, int]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from ckptsync.checkpoint.files import read_tensors
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
 from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission
+from ckptsync.engines.vllm.prefix_cache import add_pause_call
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.quant.scheme import SCALE_SUFFIX
 
@@ -28,6 +29,7 @@ def register() -> None:
 
     WeightTransferEngineFactory.register_engine(NAME, "ckptsync.engines.vllm.worker", "Backend")
     guard_admission()
+    add_pause_call()
 
     @register_model_loader(NAME)
     class Loader(BaseModelLoader):

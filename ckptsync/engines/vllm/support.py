@@ -84,10 +84,16 @@ def check_front_end(config: Any, engines: int, in_process: bool) -> None:
 
 
 def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
-    if in_flight == "keep" and (config.cache_config.enable_prefix_caching or config.model_config.is_multimodal_model):
+    scheduler = config.scheduler_config.scheduler_cls
+    other_caches = {
+        "a multimodal model's encoder cache": config.model_config.is_multimodal_model,
+        "the routing that --enable-return-routed-experts stores": config.aux_output_config.enabled,
+        f"the prefix cache of --scheduler-cls {scheduler}": scheduler and config.cache_config.enable_prefix_caching,
+    }
+    if in_flight == "keep" and (refused := [cache for cache, is_on in other_caches.items() if is_on]):
         raise UnsupportedError(
-            "With in-flight setting 'keep', later requests could hit prefix or encoder cache from the old weights. "
-            "Use 'recompute', or a text-only model with --no-enable-prefix-caching."
+            f"With in-flight setting 'keep', later requests could reuse {' and '.join(refused)} from the old "
+            "weights. Use 'recompute'."
         )
     if in_flight in ("wait", "abort") and in_process:
         raise UnsupportedError(

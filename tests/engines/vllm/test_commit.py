@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.config import MultiModalConfig
 
 import ckptsync
 from tests.support.engines import PROMPT, Setup, assert_same, observe
@@ -184,6 +185,15 @@ def test_an_engine_that_was_paused_stays_paused(rig, llm):
     rig.assert_serves(2, "B")
 
 
-def test_keeping_cache_is_refused_while_later_requests_could_hit_it(llm):
-    with pytest.raises(ckptsync.SyncError, match="--no-enable-prefix-caching"):
+@pytest.mark.parametrize(
+    ("part", "field", "value", "name"),
+    [
+        ("model_config", "multimodal_config", MultiModalConfig(), "encoder cache"),
+        ("aux_output_config", "enable_return_routed_experts", True, "--enable-return-routed-experts"),
+        ("scheduler_config", "scheduler_cls", "their.Scheduler", "--scheduler-cls their.Scheduler"),
+    ],
+)
+def test_keeping_cache_is_refused_while_later_requests_could_hit_it(llm, monkeypatch, part, field, value, name):
+    monkeypatch.setattr(getattr(llm.llm_engine.vllm_config, part), field, value)
+    with pytest.raises(ckptsync.SyncError, match=name):
         ckptsync.attach(llm, "tcp://127.0.0.1:1", in_flight="keep")

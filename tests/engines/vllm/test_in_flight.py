@@ -1,18 +1,26 @@
-"""Requests that run across a sync, on an AsyncLLM."""
+"""Requests that run across a sync, on an AsyncLLM and on an engine that is stepped by hand."""
 
 import asyncio
 import contextlib
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import LLM, AsyncEngineArgs, SamplingParams
+from vllm.distributed.kv_events import AllBlocksCleared
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import ckptsync
 from tests.support.engines import PROMPT, Setup, use_fork_server
+from tests.support.models import save_model
 
 SETUP = Setup("dense")
 TOKENS = 300
+BLOCK = 16
+CACHED_PROMPT = len(PROMPT) // BLOCK * BLOCK
 
 
 @pytest.fixture(scope="module")
@@ -21,17 +29,27 @@ def loop():
         yield runner
 
 
-@pytest.fixture(scope="module")
-def engine(loop, zoo):
+def run_engine(loop, zoo, **settings):
     async def start():
         use_fork_server()
-        args = ckptsync.vllm_args(zoo.bf16(SETUP, "A"), **SETUP.args, enable_prefix_caching=False)
+        args = ckptsync.vllm_args(zoo.bf16(SETUP, "A"), **SETUP.args | settings)
         return AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
 
     engine = loop.run(start())
     yield engine
     engine.shutdown()
     loop.run(asyncio.sleep(0.1))
+
+
+@pytest.fixture(scope="module")
+def engine(loop, zoo):
+    yield from run_engine(loop, zoo, enable_prefix_caching=False)
+
+
+@pytest.fixture
+def caching_engine(loop, zoo):
+    """One request at a time, so that the others queue, and their batches are those of a cold start."""
+    yield from run_engine(loop, zoo, enable_prefix_caching=True, max_num_seqs=1)
 
 
 async def generate(engine, name, prompt, max_tokens, started=None):
@@ -124,3 +142,116 @@ def test_a_v_scale_without_its_k_scale_is_refused_by_name(loop, engine):
                 await asyncio.to_thread(publisher.publish, source, "lonely", partial=True)
 
     loop.run(run())
+
+
+def greedy(max_tokens):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=5, detokenize=False)
+
+
+def logprobs_of(output):
+    """In the form that `observe` gives."""
+    return [sorted([token, entry.logprob] for token, entry in step.items()) for step in output.outputs[0].logprobs]
+
+
+def test_only_a_kept_request_uses_cache_from_before_the_commit(loop, caching_engine, zoo):
+    engine, cold = caching_engine, zoo.cold(SETUP, "B").logprobs
+
+    async def complete(name, tokens, max_tokens=4, started=None, **prompt):
+        async for output in engine.generate({"prompt_token_ids": tokens, **prompt}, greedy(max_tokens), name):
+            last = output
+            if started:
+                started.set()
+        return last
+
+    async def run():
+        async with attached(engine, "keep") as publisher:
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "A"), "A")
+            await complete("salted before", PROMPT, cache_salt="theirs")
+            started = asyncio.Event()
+            running = asyncio.create_task(complete("kept", PROMPT, TOKENS, started))
+            await started.wait()
+            waiting = asyncio.create_task(complete("queued", PROMPT))
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "B"), "B")
+            kept, queued = await running, await waiting
+
+        assert [span.version for span in kept.outputs[0].weight_versions] == ["A", "B"]
+        assert (queued.num_cached_tokens, logprobs_of(queued)) == (0, cold)
+        assert (await complete("later", PROMPT)).num_cached_tokens == CACHED_PROMPT
+        salted = await complete("salted", PROMPT, cache_salt="theirs")
+        assert (salted.num_cached_tokens, logprobs_of(salted)) == (0, cold)
+        assert (await complete("salted again", PROMPT, cache_salt="theirs")).num_cached_tokens == CACHED_PROMPT
+
+        # A hit ends at the first missing block, so this turn leads up to those that were filled after the commit.
+        history = [*PROMPT, *kept.outputs[0].token_ids]
+        turn = history[: len(PROMPT) + kept.outputs[0].weight_versions[1].start + BLOCK]
+        assert len(turn) + 2 * BLOCK < len(history)
+        await complete("turn", turn, 1)
+        assert (await complete("next turn", history, 1)).num_cached_tokens == len(turn) // BLOCK * BLOCK
+        return kept.outputs[0]
+
+    assert gap_to_a_fresh_request(loop, engine, loop.run(run())) > 0.05
+
+
+def keep_step_by_step(a, b):
+    """An in-process core leaves torch patched, so this runs in a child process."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    chunk = 4 * BLOCK
+    llm = LLM(**ckptsync.vllm_args(a, **Setup("dense", fp8_kv=True).args, max_num_batched_tokens=chunk))
+    engine, scheduler = llm.llm_engine, llm.llm_engine.engine_core.engine_core.scheduler
+    assert scheduler.kv_cache_manager.num_kv_cache_groups == 2
+    pool = scheduler.kv_cache_manager.block_pool
+    pool.enable_kv_cache_events = True
+
+    def begin(name):
+        engine.add_request(name, {"prompt_token_ids": PROMPT}, greedy(2 * BLOCK))
+        engine.step()
+        return scheduler.running[-1]
+
+    def finish():
+        while engine.has_unfinished_requests():
+            engine.step()
+
+    def complete():
+        [output] = llm.generate([{"prompt_token_ids": PROMPT}], greedy(4), use_tqdm=False)
+        return output.num_cached_tokens, logprobs_of(output)
+
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        ckptsync.attach(llm, publisher.address, in_flight="keep"),
+    ):
+        publisher.publish(b)
+        cold = complete()
+
+        publisher.publish(a)
+        request = begin("two commits in its prefill")
+        for chunks, version in enumerate([a, b], start=1):
+            publisher.publish(version)
+            assert request.num_computed_tokens == chunks * chunk
+            assert pool.take_events() == [AllBlocksCleared()]
+            engine.step()
+        finish()
+        assert (request.num_preemptions, len(pool.cached_block_hash_to_block)) == (0, 0)
+        assert complete() == cold
+        assert complete()[0] == CACHED_PROMPT
+
+        sharing = [begin("one"), begin("other")]
+        assert all(request.num_computed_tokens >= len(PROMPT) for request in sharing)
+        publisher.publish(a)
+        publisher.publish(b)
+        scheduler._preempt_request(scheduler.running.pop(), time.monotonic())
+        engine.step()
+        assert sharing[1].num_computed_tokens < chunk, "it found the blocks that it had shared"
+        finish()
+        assert complete()[0] == CACHED_PROMPT, "it was rebuilt, and should have cached again"
+
+        request = begin("a kv scale changes")
+        publisher.publish({f"model.layers.0.self_attn.{x}_scale": torch.tensor(0.5) for x in "kv"}, partial=True)
+        assert (request.num_preemptions, request.num_computed_tokens) == (1, 0)
+
+
+def test_keep_holds_through_chunked_prefill_sliding_windows_and_preemption(tmp_path):
+    hybrid = dict(sliding_window=48, layer_types=["sliding_attention", "full_attention"])
+    folders = [save_model(tmp_path / name, "transformers", seed, **hybrid) for seed, name in enumerate("AB")]
+    use_fork_server()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        pool.submit(keep_step_by_step, *folders).result()

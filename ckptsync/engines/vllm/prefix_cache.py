@@ -1,0 +1,59 @@
+"""In-flight setting `keep`: running requests hold on to their blocks, and no other request can find them.
+
+vLLM 0.35 resets its prefix cache only when no block is in use. But every hit goes through one index, from hash to
+block, and a request looks there only while it holds no blocks. So it is enough to empty the index, and to let
+kept requests add nothing to it: what they go on to compute rests on the old weights' cache.
+
+No request's hashes or `cache_salt` change, so it does not matter where one is queued, or who hashed it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+PAUSE_CALL = "ckptsync_pause_keeping_cache"
+
+
+def add_pause_call() -> None:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.engine.core import EngineCore
+
+    setattr(EngineCore, PAUSE_CALL, pause_keeping_cache)
+    # Every kind of cache group enters its blocks through these two.
+    BlockPool.cache_full_blocks = _unless_kept(BlockPool.cache_full_blocks)
+    BlockPool.cache_partial_block = _unless_kept(BlockPool.cache_partial_block)
+
+
+def pause_keeping_cache(core: Any) -> Any:
+    """Nothing is scheduled from here on, and the requests of batches still in flight already count as kept."""
+    paused = core.pause_scheduler("keep", clear_cache=False)
+    for request in core.scheduler.requests.values():
+        if request.num_computed_tokens:  # not only running ones: a streaming session waits with its blocks
+            request.ckptsync_kept_in_run = request.num_preemptions
+    _empty_index(core.scheduler.kv_cache_manager)
+    return paused
+
+
+def _empty_index(cache: Any) -> None:
+    """Blocks keep their own note of a hash, which no lookup reads. The pool drops it when it reuses the block."""
+    from vllm.distributed.kv_events import AllBlocksCleared
+
+    pool = cache.block_pool
+    pool.cached_block_hash_to_block.clear()
+    for group in cache.coordinator.single_type_managers:
+        group.reset_prefix_cache()
+    if pool.enable_kv_cache_events:
+        pool.kv_event_queue.append(AllBlocksCleared())
+
+
+def _is_kept(request: Any) -> bool:
+    """Preemption frees a request's blocks and only then counts. Its next run is as clean as a new request's."""
+    return bool(getattr(request, "ckptsync_kept_in_run", None) == request.num_preemptions)
+
+
+def _unless_kept(cache: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(cache)
+    def cache_unless_kept(pool: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if _is_kept(request) else cache(pool, request, *args, **kwargs)
+
+    return cache_unless_kept
