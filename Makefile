@@ -39,6 +39,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.quantize
 	$(BIN)/python -m benchmarks.wire
+	$(BIN)/ckptsync bench $(ARGS)
+	$(BIN)/python -m benchmarks.relayout
+	$(BIN)/python -m benchmarks.scaling
 
 # Pins what is installed now.
 constraints:

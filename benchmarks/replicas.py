@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 import ckptsync
-from benchmarks.memory import Peak
-from benchmarks.workload import Trainer, served_module
+from ckptsync.bench.memory import Peak
+from ckptsync.bench.workload import Trainer, served_module
 from ckptsync.publish import encode
 from ckptsync.wire import delta
 

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ckptsync
-from benchmarks.memory import Peak
 from benchmarks.ranks import Ranks
-from benchmarks.workload import served_module
+from ckptsync.bench.memory import Peak
+from ckptsync.bench.workload import served_module
 
 WIDTH = 4096
 ROWS = (4000, 200)  # shards cut one or two blocks of the first, and every block of the second

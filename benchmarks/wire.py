@@ -3,7 +3,7 @@
 import json
 
 import ckptsync
-from benchmarks.workload import STEP, Trainer, served_module
+from ckptsync.bench.workload import STEP, Trainer, served_module
 
 
 def measure(trainer, step):

@@ -2,6 +2,7 @@
 
 import typer
 
+from ckptsync.cli.bench import bench
 from ckptsync.cli.push import push
 from ckptsync.cli.quantize import quantize
 from ckptsync.cli.serve import serve
@@ -12,6 +13,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 app.command()(push)
 app.command()(quantize)
+app.command()(bench)
 
 
 @app.callback()

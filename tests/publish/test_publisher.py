@@ -12,7 +12,7 @@ import torch
 
 import ckptsync
 from benchmarks.wire import measure
-from benchmarks.workload import STEP, Trainer
+from ckptsync.bench.workload import STEP, Trainer
 from ckptsync.engines.module import LiveModule
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.quant.scheme import Scheme

@@ -1,0 +1,37 @@
+"""Medians and ranges of the syncs of a real run, from the metrics.jsonl that examples/grpo_fp8.py writes."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ckptsync.bench.stats import summarize
+
+NEEDED = ("wire_bytes", "pause_s", "sync_s")
+OPTIONAL = ("stall_s", "write_s", "commit", "commit_reason")
+
+
+def summary(path):
+    rows = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    if not all(isinstance(row, dict) and all(key in row for key in NEEDED) for row in rows):
+        raise ValueError(f"each line must be an object with {', '.join(NEEDED)}")
+    if not (syncs := [{key: row.get(key) for key in NEEDED + OPTIONAL} for row in rows if row["wire_bytes"]]):
+        raise ValueError("it records no sync")
+    measures = summarize(syncs)
+    for measure in measures.values():
+        if isinstance(measure, dict):
+            del measure["samples"]
+    return {"syncs": len(syncs)} | measures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("metrics", type=Path)
+    path = parser.parse_args().metrics
+    try:
+        print(json.dumps(summary(path), indent=2))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot summarize {path}: {error}.") from None
+
+
+if __name__ == "__main__":
+    main()

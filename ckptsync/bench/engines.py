@@ -1,0 +1,70 @@
+"""The trainer's handles on the engines in `host.py`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptsync.bench.child import Child
+from ckptsync.bench.model import POSITIONS, VOCABULARY
+
+ARGS = dict(
+    skip_tokenizer_init=True,
+    max_model_len=POSITIONS,
+    max_num_seqs=8,
+    max_logprobs=VOCABULARY,
+    gpu_memory_utilization=0.25,  # three engines share a device
+    use_tqdm_on_load=False,
+    disable_log_stats=True,
+)
+
+
+def vllm_environment() -> dict[str, str]:
+    defaults = {
+        "CKPTSYNC_CPU": "0" if torch.accelerator.is_available() else "1",
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),  # or sparse_disk patches on one thread
+        "VLLM_LOGGING_LEVEL": "WARNING",
+    }
+    fixed = {
+        "VLLM_RELOAD_MODE": "direct",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    return defaults | dict(os.environ) | fixed
+
+
+@contextlib.contextmanager
+def environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def start_host(scratch: Path) -> Child:
+    variables = vllm_environment() | {"VLLM_RPC_BASE_PATH": str(scratch)}
+    return Child(["-m", "ckptsync.bench.host"], scratch / "engines.log", variables)
+
+
+class Engine:
+    """`follows` is a publisher's address. Without one it is stock vLLM."""
+
+    def __init__(self, host: Child, name: str, args: dict[str, Any], follows: str | None = None) -> None:
+        self._host, self._name = host, name
+        self.pids: list[int] = self.call("start", ARGS | args, follows)
+        self.held = 0  # which of the two versions it serves
+        self.label = 0
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self._host.call(method, self._name, *args)

@@ -1,0 +1,113 @@
+"""The process that holds the front end of every vLLM engine. Each engine's core is a process of its own.
+
+It is apart from the trainer so that neither a replica's agent nor the streaming client waits for the trainer's GIL.
+"""
+
+import asyncio
+import contextlib
+import sys
+import time
+import traceback
+import uuid
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+import ckptsync
+from ckptsync.bench.model import POSITIONS, VOCABULARY
+from ckptsync.errors import ReplicaError, describe
+
+PROMPT = [(7 * i + 3) % VOCABULARY for i in range(20)]  # fills a page of the prefix cache, so stale cache would show
+STREAM_PROMPT = PROMPT[:4]  # short, so that recomputing it hides little of the pause
+SETTLED_TOKENS = 3  # that a stream yields before an update starts, and after it ends
+
+
+class Engine:
+    def __init__(self, args: dict[str, Any], follows: str | None, exits: contextlib.ExitStack) -> None:
+        others = set(psutil.Process().children(recursive=True))
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**(ckptsync.vllm_args(**args) if follows else args)))
+        exits.callback(self._llm.shutdown)
+        self._pids = [process.pid for process in set(psutil.Process().children(recursive=True)) - others]
+        if follows:
+            exits.enter_context(ckptsync.attach(self._llm, follows))
+
+    async def pids(self) -> list[int]:
+        return self._pids
+
+    async def rpc(self, method: str, *args: Any) -> None:
+        await self._llm.collective_rpc(method, args=args)
+
+    async def update(self, label: int, calls: list[tuple[str, dict[str, Any]]]) -> dict[str, float]:
+        """Runs workers' methods under the pause that ckptsync uses: `pause_generation` would add a sleep of 20 ms."""
+        core = self._llm.engine_core
+        paused = time.perf_counter()
+        await core.call_utility_all_async("pause_scheduler", "keep", True, True, False)
+        writing = time.perf_counter()
+        for method, kwargs in calls:
+            await self._llm.collective_rpc(method, kwargs=kwargs)
+        written = time.perf_counter()
+        await self._llm.update_weight_version(str(label))
+        await core.call_utility_all_async("resume_scheduler")
+        return {"pause_s": time.perf_counter() - paused, "write_s": written - writing}
+
+    async def logprobs(self) -> list[tuple[int, float]]:
+        """Of the whole vocabulary. The prompt is in the prefix cache only if an update has failed to reset it."""
+        sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=VOCABULARY, detokenize=False)
+        [*_, last] = [out async for out in self._llm.generate({"prompt_token_ids": PROMPT}, sampling, uuid.uuid4().hex)]
+        return sorted((token, entry.logprob) for token, entry in last.outputs[0].logprobs[0].items())
+
+    async def start_stream(self) -> None:
+        self._request = uuid.uuid4().hex
+        self._arrivals: list[float] = []
+        self._stream = asyncio.create_task(self._read_stream())
+        await self._settle()
+
+    async def stop_stream(self) -> tuple[list[float], int]:
+        """When each token arrived, on the monotonic clock, and how many of them the old weights made."""
+        await self._settle()
+        await self._llm.abort(self._request)
+        spans = await self._stream
+        return self._arrivals, spans[0].end
+
+    async def _read_stream(self) -> Any:
+        sampling = SamplingParams(
+            temperature=0,
+            max_tokens=POSITIONS - len(STREAM_PROMPT),
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        async for output in self._llm.generate({"prompt_token_ids": STREAM_PROMPT}, sampling, self._request):
+            self._arrivals += [time.monotonic()] * len(output.outputs[0].token_ids)
+        return output.outputs[0].weight_versions
+
+    async def _settle(self) -> None:
+        wanted = len(self._arrivals) + SETTLED_TOKENS
+        while len(self._arrivals) < wanted:
+            if (await asyncio.wait([self._stream], timeout=0.02))[0]:
+                self._stream.result()
+                raise ReplicaError("The stream ended before the update did. Try a larger --size-mb.")
+
+
+async def serve(connection: Connection) -> None:
+    engines: dict[str, Engine] = {}
+    with contextlib.ExitStack() as exits, contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, name, *args = await asyncio.to_thread(connection.recv)
+            try:
+                if method == "start":
+                    engines[name] = Engine(args[0], args[1], exits)
+                    method, args = "pids", []
+                reply = None, await getattr(engines[name], method)(*args)
+            except Exception as error:
+                traceback.print_exc()
+                reply = describe(error), None
+            connection.send(reply)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(Connection(int(sys.argv[1]))))

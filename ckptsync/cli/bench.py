@@ -1,0 +1,86 @@
+"""`ckptsync bench`."""
+
+import importlib.util
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from ckptsync.bench.plan import METHODS, OURS, WORKLOADS, Plan
+from ckptsync.cli.terminal import say
+from ckptsync.errors import InputError
+from ckptsync.quant.scheme import ScaleFormat
+
+
+def bench(
+    size_mb: Annotated[int, typer.Option(min=1, help="The least size of the model's FP8 weights.")] = 500,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each workload.")] = 5,
+    methods: Annotated[str, typer.Option(help="What to measure. ckptsync always runs.")] = ",".join(METHODS),
+    workloads: Annotated[str, typer.Option(help="Which updates to measure.")] = ",".join(WORKLOADS),
+    engine_args: Annotated[str, typer.Option(help="A JSON object of vLLM arguments for every engine.")] = "{}",
+    scale: Annotated[ScaleFormat, typer.Option(help="ue8m0 where the kernels requantize to it.")] = "float",
+    scratch: Annotated[Path, typer.Option(help="Memory-backed storage for the baselines' files.")] = Path("/dev/shm"),
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and the tables on stderr.")] = False,
+    chart: Annotated[Path | None, typer.Option(help="Draw the standard workload into this SVG file.")] = None,
+) -> None:
+    """Measure syncs on real vLLM engines, against vLLM's own methods and plain copies."""
+    plan = Plan(
+        size_mb=size_mb,
+        rounds=rounds,
+        methods=_chosen("--methods", f"{OURS},{methods}", METHODS),
+        workloads=_chosen("--workloads", workloads, WORKLOADS),
+        scale=scale,
+        engine_args=_json_object(engine_args),
+        scratch=scratch.absolute(),
+    )
+    if not scratch.is_dir() or not os.access(scratch, os.W_OK):
+        raise InputError(f"--scratch must be a folder that can be written to, not {scratch}.")
+    if chart and (chart.is_dir() or not chart.parent.is_dir() or not os.access(chart.parent, os.W_OK)):
+        raise InputError(f"--chart must be a file in a folder that can be written to, not {chart}.")
+    if chart and "standard" not in plan.workloads:
+        raise InputError("--chart draws the standard workload. Add it to --workloads.")
+    for package in ("vllm", "matplotlib") if chart else ("vllm",):
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"The benchmark needs {package}. Install ckptsync[bench].")
+
+    from ckptsync.bench.run import run
+    from ckptsync.bench.table import tables
+
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that it cleans up
+    result = run(plan, say)
+    say(f"{result['setting']['run_s']:.0f} s: done, and all methods gave identical logprobs")
+    console = Console(stderr=as_json, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+    for table in tables(result):
+        console.print(table)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    if chart:
+        from ckptsync.bench.chart import draw
+
+        draw(result, chart)
+
+
+def _chosen(flag: str, text: str, known: Iterable[str]) -> list[str]:
+    """In the order of `known`, which is the order of the run."""
+    names = {name.strip() for name in text.split(",")}
+    if unknown := names.difference(known):
+        raise InputError(f"{flag} takes some of {','.join(known)}, not {min(unknown)!r}.")
+    return [name for name in known if name in names]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise InputError(f"""--engine-args takes a JSON object such as '{{"enforce_eager": true}}', not {text!r}.""")
+    return value

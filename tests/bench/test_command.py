@@ -1,0 +1,87 @@
+"""`ckptsync bench` and the scripts beside it, at tiny sizes."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from ckptsync.bench.plan import WORKLOADS
+from ckptsync.cli import app
+from ckptsync.errors import InputError
+
+
+def command(module, *flags):
+    return [sys.executable, "-m", *module.split(), *map(str, flags)]
+
+
+def result_of(module, *flags):
+    done = subprocess.run(command(module, "--json", "--rounds=1", *flags), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def scratch(tmp_path_factory):
+    """Its path is short, because the engines' sockets go there."""
+    return tmp_path_factory.mktemp("s")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--methods", "nccl"], "--methods takes some of .*'nccl'"),
+        (["--workloads", ""], "--workloads takes some of"),
+        (["--engine-args", "[1]"], "takes a JSON object"),
+        (["--scratch", "missing"], "--scratch must be a folder"),
+        (["--chart", "missing/chart.svg"], "--chart must be a file"),
+        (["--chart", "chart.svg", "--workloads", "full"], "draws the standard workload"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_starts(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        CliRunner().invoke(app, ["bench", *flags], catch_exceptions=False)
+
+
+@pytest.mark.long
+def test_one_run_measures_every_workload_draws_a_chart_and_leaves_no_files(scratch):
+    chart = scratch / "chart.svg"
+    result = result_of("ckptsync bench", "--size-mb=10", "--scratch", scratch, "--chart", chart)
+    assert list(result["workloads"]) == list(WORKLOADS)
+    assert sum(ratio["met"] is not None for ratio in result["ratios"]) == 13
+    assert result["workloads"]["standard"]["ckptsync"]["encoding"] == ["delta"]
+    assert ElementTree.parse(chart).getroot().tag.endswith("svg")
+    assert list(scratch.iterdir()) == [chart]
+
+
+@pytest.mark.long
+def test_the_methods_agree_with_the_kernel_that_changes_the_layout(scratch):
+    result = result_of("benchmarks.relayout", "--size-mb=10", "--scratch", scratch)
+    assert {"ckptsync", "reload-mapped"} < set(result["workloads"]["standard"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_no_process_and_no_file(number, scratch):
+    with subprocess.Popen(command("ckptsync bench", "--size-mb=10", "--scratch", scratch)) as bench:
+        while bench.poll() is None and not list(scratch.glob("*/start/*.safetensors")):
+            time.sleep(0.1)
+        children = psutil.Process(bench.pid).children(recursive=True)
+        bench.send_signal(number)
+    assert children
+    assert bench.returncode == 128 + number
+    assert not psutil.wait_procs(children, timeout=10)[1]
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.long
+def test_scaling_measures_both_axes():
+    result = result_of("benchmarks.scaling", "--hidden=128", "--tensors=500")
+    assert list(result["results"]) == ["parameters", "tensors"]
+    assert result["ratios"]
