@@ -13,7 +13,7 @@ import torch
 import typer
 
 from ckptsync.cli.terminal import BLOCK_HELP, parse_block, say
-from ckptsync.engines import InFlight
+from ckptsync.engines import InFlight, commit_setting
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
 from ckptsync.transport import Endpoint
@@ -30,6 +30,7 @@ def serve(
     if model.startswith("-"):
         raise InputError("Put the model first: ckptsync serve MODEL --from ADDRESS [vllm serve flags].")
     Endpoint.parse(address)
+    commit_setting()
     if importlib.util.find_spec("vllm") is None:
         raise InputError("Serving needs vLLM. Install ckptsync[vllm].")
     known, others = _split_flags(context.args)

@@ -12,6 +12,7 @@ class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
     """Block-FP8 weights in checkpoint layout. Unlike on a GPU, activations are not quantized."""
 
     apply_input_quant = False
+    ckptsync_layout = "kept"
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:

@@ -1,13 +1,15 @@
 """The targets that a replica can keep up to date."""
 
+import os
 import weakref
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from torch import nn
 
 from ckptsync.engines.module import ModuleEngine
 from ckptsync.errors import InputError
 from ckptsync.quant.scheme import ScaleFormat, as_block
+from ckptsync.receive.receiver import CommitSetting
 from ckptsync.receive.replica import Engine, Replica, is_attached
 from ckptsync.transport import Endpoint
 
@@ -22,12 +24,20 @@ def check_in_flight_name(name: str) -> str:
     return name
 
 
+def commit_setting(name: str | None = None) -> CommitSetting:
+    name = os.environ.get("CKPTSYNC_COMMIT") or "auto" if name is None else name
+    if name not in get_args(CommitSetting):
+        raise InputError(f"The commit setting (or CKPTSYNC_COMMIT) must be auto or reload, not {name!r}.")
+    return cast(CommitSetting, name)
+
+
 def attach(
     target: Any,
     address: str,
     *,
     token: str | None = None,
     in_flight: InFlight = "recompute",
+    commit: CommitSetting | None = None,
     block: tuple[int, int] | None = None,
     scale: ScaleFormat | None = None,
 ) -> Replica:
@@ -36,9 +46,11 @@ def attach(
     `target` is a `vllm.LLM`, an `AsyncLLM`, or an `nn.Module` whose FP8 weights each have a `weight_scale_inv`.
     `in_flight` says what a commit does to vLLM's running requests. `block` (128x128) and `scale` ("float") are
     a plain module's format; a vLLM engine knows its own. `token` defaults to CKPTSYNC_TOKEN.
+    `commit` defaults to CKPTSYNC_COMMIT, or else "auto", which writes only what differs where it can; "reload" never.
     """
     endpoint = Endpoint.parse(address, token)
     check_in_flight_name(in_flight)
+    commit = commit_setting(commit)
     is_vllm = any(kind.__module__.startswith("vllm.") for kind in type(target).__mro__)
     if not (is_vllm or isinstance(target, nn.Module)):
         raise InputError(f"A target must be a vllm.LLM, an AsyncLLM or an nn.Module, not {type(target).__name__}.")
@@ -54,6 +66,6 @@ def attach(
         engine = VllmEngine(target, in_flight)
     else:
         engine = ModuleEngine(target, as_block((128, 128) if block is None else block), scale or "float")
-    replica = Replica(engine, endpoint)
+    replica = Replica(engine, endpoint, commit)
     _replicas[target] = weakref.ref(replica)
     return replica

@@ -1,18 +1,20 @@
 """A plain `nn.Module` in checkpoint form as a target."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptsync.device import has_kernels
+from ckptsync.device.patch import can_patch
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.gate import Gate
+from ckptsync.engines.patcher import Patcher
 from ckptsync.errors import InputError
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.receive.mirror import Mirror
-from ckptsync.receive.receiver import Receiver, Step, Vote
+from ckptsync.receive.receiver import Plan, Receiver, Step, Vote
 from ckptsync.wire.messages import Version
 from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
 
@@ -115,25 +117,26 @@ class LiveModule:
         self._uploader = Uploader(self._copies, self.mirror.pinnable)
         self._devices = {live.device for live, _ in self._copies}
         self._patcher = None
-        if len(self._devices) == 1 and has_kernels(device := self._copies[0][0].device):
-            from ckptsync.engines.patcher import Patcher
-
+        if len(self._devices) == 1 and can_patch(device := self._copies[0][0].device):
             self._patcher = Patcher(self.mirror, self._copies, self._uploader, device)
 
     def review(self) -> bool:
-        if self._patcher:
-            self._patcher.stage()
         return False
 
     def reload(self) -> None:
         self._write(self._uploader.upload)
 
-    def commit(self) -> None:
-        self._write(self._patcher.write if self._patcher else self._uploader.upload)
-
     def settle(self) -> None:
         if self._patcher:
-            self._patcher.settle()
+            self._patcher.settle(patched=False)
+
+    def expect_patches(self) -> None:
+        pass
+
+    def plan(self) -> Plan | str:
+        if not (patcher := self._patcher):
+            return "the weights are not all on one device that takes patches"
+        return Plan(partial(self._write, patcher.write), partial(patcher.settle, patched=True), patcher.stage())
 
     @torch.inference_mode()
     def _write(self, write: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """The pointer check. A CUDA graph replays on the addresses that it captured, whatever the model holds now."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import nn
 from ckptsync.errors import ReplicaError
 
 NAMED_IN_ERROR = 8
+BATCH = 4096  # no other thread runs within one `map`
 
 
 class Layout(NamedTuple):
@@ -74,6 +76,48 @@ def survey(model: nn.Module) -> Survey:
                         name = f"{prefix}.{attribute}{suffix}".removeprefix(".")
                         found[name] = Held(module, store, attribute, value, key, tensor, tensor.detach(), layout)
     return found
+
+
+_READERS = (torch.Tensor.data_ptr, torch.Tensor.stride, operator.attrgetter("shape"), operator.attrgetter("dtype"))
+
+
+def _batches(items: list[Any]) -> list[list[Any]]:
+    return [items[start : start + BATCH] for start in range(0, len(items), BATCH)]
+
+
+class Watch:
+    """Tells quickly that the tensors of a survey are as they were: in loops that run in C, with no walk of the model.
+
+    It cannot say what has changed, and it also objects to a new object on the old memory. `check` settles both.
+    """
+
+    def __init__(self, model: nn.Module, found: Survey) -> None:
+        links: list[tuple[Any, Any, Any]] = [
+            (module._modules, name, child) for module in model.modules() for name, child in module._modules.items()
+        ]
+        links += [(held.store, held.attribute, held.value) for held in found.values()]
+        links += [(held.value, held.key, held.tensor) for held in found.values() if held.value is not held.tensor]
+        self._links = [tuple(zip(*batch, strict=True)) for batch in _batches(links)]
+        self._tensors = [
+            ([held.tensor for held in batch], [[read(held.memory) for held in batch] for read in _READERS])
+            for batch in _batches(list(found.values()))
+        ]
+
+    def holds(self, layouts: bool = True) -> bool:
+        """Without `layouts`, it compares only objects and addresses."""
+        try:
+            for stores, keys, values in self._links:
+                if not all(map(operator.is_, map(operator.getitem, stores, keys), values)):
+                    return False
+        except LookupError:
+            return False
+        readers = _READERS if layouts else _READERS[:1]
+        with torch._C.DisableTorchFunctionSubclass():  # vLLM's parameters would route each call through Python
+            return all(
+                list(map(read, tensors)) == column
+                for tensors, columns in self._tensors
+                for read, column in zip(readers, columns, strict=False)
+            )
 
 
 def _moved(before: Survey, now: Survey) -> Iterator[tuple[str, Held, Held | None]]:

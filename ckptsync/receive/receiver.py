@@ -2,9 +2,10 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from torch import nn
 
@@ -27,6 +28,7 @@ from ckptsync.wire.messages import (
     Patch,
     Pieces,
     Share,
+    Staged,
     Version,
     Welcome,
     WorkerHello,
@@ -35,7 +37,10 @@ from ckptsync.wire.parts import Parts
 
 log = logging.getLogger("ckptsync")
 
+USE_COPY = "Update tensors with copy_(), or start anew."
+
 Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept"]
+CommitSetting = Literal["auto", "reload"]
 
 
 class Vote(TypedDict):
@@ -46,6 +51,16 @@ class Vote(TypedDict):
     version: Version | None
     recompute: bool  # the update makes the cache of running requests unreadable
     stale: list[str]
+    write_s: float
+    reloaded: str | None  # why the commit is not a patch
+
+
+class Plan(NamedTuple):
+    """How to commit what is staged."""
+
+    write: Callable[[], None]  # under the pause
+    settle: Callable[[], None]  # after it, once the model holds the new version for good
+    reloaded: str | None = None  # why this is not a patch
 
 
 class LiveModel(Protocol):
@@ -62,11 +77,14 @@ class LiveModel(Protocol):
     def reload(self) -> None:
         """Makes the model, in place, what a cold start from the mirror would be."""
 
-    def commit(self) -> None:
-        """As `reload`, but it may build on the version before and on what `review` prepared."""
-
     def settle(self) -> None:
-        """After a commit or its undo, once the model holds the mirror's version for good."""
+        """After a reload, once the model holds the mirror's version for good. Notes what a patch can build on."""
+
+    def expect_patches(self) -> None:
+        """On the model's thread, while the model holds the mirror's version."""
+
+    def plan(self) -> Plan | str:
+        """On the receiver's thread, while the model serves. A string says why it must be reloaded."""
 
 
 class Receiver:
@@ -76,6 +94,9 @@ class Receiver:
         self._usable = live.mirror.complete
         self._version: Version | None = None
         self._baseline: pointers.Survey | None = None
+        self._watch: pointers.Watch | None = None
+        self._may_patch = True
+        self._settled = self._usable  # `live` knows the state that the last commit left
         self._network: tuple[threading.Thread, threading.Event] | None = None
 
         self._endpoint: Endpoint | None = None
@@ -86,6 +107,8 @@ class Receiver:
         self._turn = threading.Condition()
         self._staging: Staging | None = None
         self._committing = self._recompute = False
+        self._plan: Plan | None = None
+        self._write_s, self._written = 0.0, False
         self._before_write: pointers.Survey | None = None
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
@@ -110,8 +133,30 @@ class Receiver:
                 case Gone() | Failed() if sender in staging.pending:
                     return [*self._reset(), (LEAD, message)]
                 case Share() | Pieces() | Patch() | End() if sender in staging.pending:
-                    return self._guarded(staging.attempt, partial(staging.handle, sender, message, payload))
+                    return self._guarded(staging.attempt, partial(self._stage, staging, sender, message, payload))
             return []
+
+    def _stage(self, staging: Staging, sender: str, message: Share | Pieces | Patch | End, payload: Frames) -> Replies:
+        replies = staging.handle(sender, message, payload)
+        if any(isinstance(reply, Staged) for _, reply in replies):
+            plan = self._plan_patch()
+            self._plan = Plan(self._live.reload, self._live.settle, plan) if isinstance(plan, str) else plan
+        return replies
+
+    def _plan_patch(self) -> Plan | str:
+        if not self._may_patch:
+            return "the commit setting is 'reload'"
+        if not self._usable:
+            return "the replica held no valid weights"
+        if not self._settled:
+            return "the last commit left no checksums to build on"
+        if not (self._watch and self._watch.holds()):
+            return "a tensor has been replaced since the last commit"
+        try:
+            return self._live.plan()
+        except Exception as error:  # it has not written anything, and a reload needs none of its work
+            log.warning("Worker %d could not work out a patch", self._rank, exc_info=error)
+            return f"working out the patch failed: {describe(error)}"
 
     def idle(self, now: float) -> Replies:
         with self._turn:
@@ -141,6 +186,7 @@ class Receiver:
         self._mirror.roll_back()
         staging, self._staging = self._staging, None
         self._committing, self._recompute, self._before_write = False, False, None
+        self._plan, self._write_s, self._written = None, 0.0, False
         self._turn.notify_all()
         return staging.abort() if staging else []
 
@@ -156,12 +202,23 @@ class Receiver:
             getattr(self, f"_{step}")(*args)
         except Exception as error:
             failure = self._explain(error)
-        stale = list(self._live.stale)
-        return Vote(error=failure, usable=self._usable, version=self._version, recompute=self._recompute, stale=stale)
+        plan = self._plan
+        return Vote(
+            error=failure,
+            usable=self._usable,
+            version=self._version,
+            recompute=self._recompute,
+            stale=list(self._live.stale),
+            write_s=self._write_s,
+            reloaded=plan.reloaded if plan else None,
+        )
 
-    def _connect(self, address: str, token: str | None, replica: str) -> None:
+    def _connect(self, address: str, token: str | None, replica: str, commit: CommitSetting) -> None:
         self._disconnect()
         self.hold_pointers()
+        self._may_patch = commit == "auto"
+        if self._may_patch and self._usable and self._settled:
+            self._live.expect_patches()
         self._replica, self._endpoint, stop = replica, Endpoint(address, token), threading.Event()
         self.senders = frozenset()
         run = partial(converse, self._endpoint, self, stop)
@@ -174,6 +231,7 @@ class Receiver:
             found = pointers.survey(self._live.model)
             everything = not self._live.forward_rebinds
             self._baseline = {name: held for name, held in found.items() if everything or held.in_state_dict}
+            self._watch = pointers.Watch(self._live.model, self._baseline)
 
     def _disconnect(self) -> None:
         if self._network:
@@ -190,41 +248,66 @@ class Receiver:
                 raise ReplicaError("The staged update was dropped when the connection broke. Publish again.")
             self._committing = True
         self._recompute = self._live.review()
+        assert self._plan
+        if self._plan.reloaded:  # a patch has passed the quick check, off this thread
+            self._check_baseline("Something replaced them since the replica attached. " + USE_COPY)
+
+    def _check_baseline(self, cure: str) -> None:
         assert self._baseline is not None
-        cure = "Something replaced them since the replica attached. Update tensors with copy_(), or start anew."
-        pointers.check(self._baseline, pointers.survey(self._live.model), cure)
+        assert self._watch
+        if not self._watch.holds():
+            pointers.check(self._baseline, now := pointers.survey(self._live.model), cure)
+            self._watch = pointers.Watch(self._live.model, {name: now[name] for name in self._baseline})
 
     def _write(self) -> None:
         assert self._committing
+        assert self._plan
+        assert self._watch
         assert self._baseline is not None
-        self._before_write = pointers.survey(self._live.model) | self._baseline
-        self._usable = False
-        self._live.commit()
-        cure = "The model's post-load processing must write into the tensors that it has, not make new ones."
-        pointers.check(self._before_write, pointers.survey(self._live.model), cure)
+        if self._plan.reloaded:  # post-processing could move any tensor, also one that forward passes may replace
+            self._before_write = pointers.survey(self._live.model) | self._baseline
+        self._usable, self._settled, self._written = False, False, True
+        started = time.perf_counter()
+        self._plan.write()
+        self._write_s = time.perf_counter() - started
+        if self._before_write is not None:
+            cure = "The model's post-load processing must write into the tensors that it has, not make new ones."
+            pointers.check(self._before_write, pointers.survey(self._live.model), cure)
+        elif not self._watch.holds(layouts=False):
+            self._check_baseline("Something replaced them during the sync. " + USE_COPY)
         self._usable = True
 
     def _undo(self) -> None:
+        """Always by a reload, which needs no trust in what the commit left."""
         with self._turn:
             if not self._committing:
                 return
             try:
                 self._mirror.roll_back()
-                if (before := self._before_write) is not None:
+                if self._written:
+                    assert self._baseline is not None
                     self._usable = False
+                    before = self._before_write or pointers.survey(self._live.model) | self._baseline
                     pointers.put_back(before, pointers.survey(self._live.model), keep_values=False)
                     if self._mirror.complete:
                         self._live.reload()
                         pointers.put_back(before, pointers.survey(self._live.model), keep_values=True)
                         pointers.check(before, pointers.survey(self._live.model), "Restart the replica.")
                         self._usable = True
-                        self._live.settle()
+                        self._settle(self._live.settle)
             finally:
                 self._reset()
 
     def _accept(self, version: Version) -> None:
         with self._turn:
+            assert self._plan
+            plan = self._plan
             self._mirror.accept()
             self._version = version
             self._reset()
-        self._live.settle()
+            self._settle(plan.settle)
+
+    def _settle(self, settle: Callable[[], None]) -> None:
+        if self._may_patch:
+            settle()
+            self._settled = True

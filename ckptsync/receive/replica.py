@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 
 from ckptsync.errors import ReplicaError, describe, printable
 from ckptsync.receive.connection import LEAD, Replies, converse
-from ckptsync.receive.receiver import Step, Vote
+from ckptsync.receive.receiver import CommitSetting, Step, Vote
 from ckptsync.transport import Endpoint
 from ckptsync.wire.messages import AgentHello, Commit, Failed, Frames, Message, Serving, Version, Welcome
 
@@ -88,7 +88,7 @@ class Agent:
         paused_at = time.perf_counter()
         try:
             engine.pause(recompute=any(vote["recompute"] for vote in votes))
-            failure = _errors(engine.step("write"))
+            failure = _errors(votes := engine.step("write"))
         except Exception as error:
             failure = describe(error)
         if failure:
@@ -98,7 +98,9 @@ class Agent:
 
         self.version = commit.version
         engine.step("accept", commit.version)
-        return Serving(commit.attempt, pause_s, tuple(sorted({part for vote in votes for part in vote["stale"]})))
+        stale = tuple(sorted({part for vote in votes for part in vote["stale"]}))
+        reloaded = next((vote["reloaded"] for vote in votes if vote["reloaded"]), None)
+        return Serving(commit.attempt, pause_s, stale, max(vote["write_s"] for vote in votes), reloaded)
 
     def _undo(self, attempt: int, failure: str) -> Failed:
         votes = self.engine.step("undo")
@@ -115,8 +117,8 @@ class Agent:
 class Replica:
     """A target that follows a publisher in the background. `ckptsync.attach` makes one."""
 
-    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
-        self._agent, self._stop = Agent(engine), threading.Event()
+    def __init__(self, engine: Engine, endpoint: Endpoint, commit: CommitSetting = "auto") -> None:
+        self._agent, self._stop, self._commit = Agent(engine), threading.Event(), commit
         self._thread = threading.Thread(target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True)
         _attached[self] = endpoint
         self._thread.start()
@@ -129,7 +131,7 @@ class Replica:
     def _run(self, endpoint: Endpoint) -> None:
         agent, engine = self._agent, self._agent.engine
         try:
-            votes = engine.step("connect", endpoint.address, endpoint.token, agent.name)
+            votes = engine.step("connect", endpoint.address, endpoint.token, agent.name, self._commit)
             if failure := _errors(votes):
                 raise ReplicaError(failure)
             agent.workers = len(votes)

@@ -223,7 +223,7 @@ def syncs_like_a_cold_start(device, encoding, room):
 
 @check()
 def a_small_step_is_diffed_on_the_device_and_written_in_one_launch(device):
-    from ckptsync.engines import patcher
+    from ckptsync.device import scatter
     from ckptsync.wire import delta
 
     module, before = Served().to(device), weights(1)
@@ -231,7 +231,7 @@ def a_small_step_is_diffed_on_the_device_and_written_in_one_launch(device):
     after["up.weight"][5, 5] = 0.5  # moves a scale too
     with synced(module, "delta") as publisher, mock.patch.object(resident, "WINDOW_WORDS", 5000):
         publisher.publish(on(device, before))
-        with mock.patch.object(resident, "DENSE", 1), counting(patcher, "scatter") as launches:
+        with mock.patch.object(resident, "DENSE", 1), counting(scatter, "scatter") as launches:
             with counting(delta, "find_changes") as host_diffs:
                 publisher.publish(on(device, after))
     assert_holds(module, after)
@@ -241,12 +241,12 @@ def a_small_step_is_diffed_on_the_device_and_written_in_one_launch(device):
 
 @check()
 def a_patch_past_the_memory_bound_is_written_by_copies(device):
-    from ckptsync.engines import patcher
+    from ckptsync.device import scatter
 
     module, state = Served().to(device), weights(1)
     with synced(module, CKPTSYNC_DEVICE_BYTES="8192") as publisher:
         publisher.publish(on(device, state))
-        with counting(patcher, "scatter") as launches:
+        with counting(scatter, "scatter") as launches:
             assert publisher.publish(on(device, nudged(state))).encoding == "delta"
     assert_holds(module, nudged(state))
     assert [call.args[2] for call in launches.call_args_list] == [0]

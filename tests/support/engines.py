@@ -21,7 +21,7 @@ import torch
 
 import ckptsync
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from tests.support.models import save_model, tensors_of
+from tests.support.models import save_model, take_small_step, tensors_of
 
 PROMPT = [(7 * i + 3) % 500 for i in range(150)]  # long enough to fill a block of the prefix cache
 ENGINE = dict(
@@ -84,6 +84,32 @@ def assert_same(live, cold):
     for live_rank, cold_rank in zip(live.contents, cold.contents, strict=True):
         assert live_rank == cold_rank, sorted(live_rank.items() ^ cold_rank.items())[:10]
     assert live.logprobs == cold.logprobs
+
+
+def assert_small_steps_are_patches(llm, zoo, setup):
+    """From A to A+ and back. Between staging and commit, the engine must still be the version before."""
+    before, addresses = [], llm.collective_rpc("addresses")
+    assert zoo.cold(setup, "A").logprobs != zoo.cold(setup, "A+").logprobs
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0", encoding="delta") as publisher,
+        ckptsync.attach(target_of(llm), publisher.address) as replica,
+    ):
+        publisher.publish(zoo.bf16(setup, "A"))
+        engine = replica._agent.engine
+        pause = engine.pause
+
+        def observe_and_pause(recompute):
+            before.append(observe(llm))
+            pause(recompute)
+
+        engine.pause = observe_and_pause
+        for old, new in [("A", "A+"), ("A+", "A")]:
+            report = publisher.publish(zoo.bf16(setup, new))
+            assert (report.commit, report.commit_reason) == ("patch", None)
+            assert 0 < report.write_s < report.pause_s
+            assert_same(before.pop(), zoo.cold(setup, old))
+            assert_same(observe(llm), zoo.cold(setup, new))
+            assert llm.collective_rpc("addresses") == addresses
 
 
 def use_fork_server():
@@ -182,7 +208,10 @@ def start_up_error(**args):
 
 
 class Zoo:
-    """Versions "A" and "B" of each tiny model, and what stock vLLM holds after a cold start from each."""
+    """Versions "A" and "B" of each tiny model, and what stock vLLM holds after a cold start from each.
+
+    Version "A+" is a small step away from "A".
+    """
 
     def __init__(self, root):
         self.root = root
@@ -191,10 +220,13 @@ class Zoo:
     def _bf16(self, setup, version):
         extra = {}
         if setup.fp8_kv and setup.kind != "mla":
-            scales = zip("kv", KV_SCALES[version], strict=True)
+            scales = zip("kv", KV_SCALES[version[0]], strict=True)
             extra = {f"model.layers.{i}.self_attn.{x}_scale": torch.tensor(s) for x, s in scales for i in (0, 1)}
         folder = self.root / f"{setup}-{version}"
-        return save_model(folder, setup.kind, "AB".index(version), extra, dtype=getattr(torch, setup.dtype))
+        save_model(folder, setup.kind, "AB".index(version[0]), extra, dtype=getattr(torch, setup.dtype))
+        if version == "A+":
+            take_small_step(folder, powers_of_two=setup.relayout)
+        return folder
 
     def _fp8(self, setup, version):
         folder = self.root / f"{setup}-{version}-fp8"

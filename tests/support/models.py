@@ -65,5 +65,19 @@ def save_model(folder, kind, seed=0, extra=None, **overrides):
     return folder
 
 
+def take_small_step(folder, powers_of_two):
+    """Changes a few values of every weight in a checkpoint, and the scales of some blocks."""
+    tensors, generator = tensors_of(folder), torch.Generator().manual_seed(2)
+    for name, tensor in tensors.items():
+        flat = tensor.view(-1)
+        if tensor.dim():
+            flat[torch.randint(len(flat), (1 + len(flat) // 500,), generator=generator)] *= -1
+        if tensor.dim() == 2 and ".layers.1." in name:
+            flat[flat.abs().argmax()] *= 1.01
+    if powers_of_two:  # such a scale moves only in a leap, which changes its whole block
+        tensors[max(name for name in tensors if name.endswith("down_proj.weight"))][0, 0] = 1
+    save_file(tensors, folder / "model.safetensors")
+
+
 def tensors_of(folder):
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}

@@ -17,6 +17,8 @@ from ckptsync.cpu_platform.matmul import matmul
 class RelayoutKernel(BlockFp8Kernel):
     """Requantizes to UE8M0 as DeepGEMM does, and keeps weight and scales as [in, out]."""
 
+    ckptsync_layout = "rehearsed"
+
     def process_weights_after_loading(self, layer):
         requant_weight_ue8m0_inplace(layer.weight.data, layer.weight_scale_inv.data, self.weight_group_shape)
         replace_parameter(layer, "weight", layer.weight.data.T.contiguous())
@@ -31,6 +33,8 @@ class RelayoutKernel(BlockFp8Kernel):
 
 class RelayoutExperts(Experts):
     """Requantizes to UE8M0 as DeepGEMM does, and puts up before gate as FlashInfer does."""
+
+    ckptsync_layout = "rehearsed"
 
     @staticmethod
     def _supports_quant_scheme(weight_key, activation_key):

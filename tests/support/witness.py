@@ -105,6 +105,41 @@ class Witness:
 
         method.process_weights_after_loading = faulty
 
+    def fail_next_patch(self, rank):
+        """After its bytes are written: the worker's last act in a patch is to tell the model runner."""
+
+        def faulty():
+            del self.model_runner.on_target_weights_replaced
+            raise MemoryError("planted fault")
+
+        if self.rank == rank:
+            self.model_runner.on_target_weights_replaced = faulty
+
+    def swap_two_rows(self, rank):
+        """Damage that a plain sum would miss."""
+        if self.rank == rank:
+            rows = self.get_model().model.layers[1].mlp.down_proj.weight.data.view(torch.uint8)
+            rows[[3, 4]] = rows[[4, 3]]
+
+    def disguise(self, what):
+        """Makes one layer something that ckptsync has never seen. None takes that back."""
+        layer = self.get_model().model.layers[1].mlp.down_proj
+        kernel = layer.quant_method.fp8_linear
+        known = vars(self).setdefault("known_kernel", type(kernel))
+        vars(layer).pop("process_weights_after_loading", None)
+        kernel.__class__ = known
+
+        def halve_scales(_, layer):
+            layer.weight_scale_inv.data /= 2
+
+        if what == "kernel":
+            kernel.__class__ = type("Novel", (known,), {})
+        elif what == "liar":
+            claims = {"ckptsync_layout": "kept", "process_weights_after_loading": halve_scales}
+            kernel.__class__ = type("Liar", (known,), claims)
+        elif what == "hook":
+            layer.process_weights_after_loading = lambda: None
+
     def crash_on_half_written_weights(self):
         """As a GPU's kernels may, where the CPU's would only compute rubbish."""
 

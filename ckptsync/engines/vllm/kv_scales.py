@@ -45,6 +45,16 @@ class KvScales:
             if getattr(held.module, held.attribute, None) is None:
                 held.put_back()
 
+    def state(self) -> list[Any]:
+        """To compare with an earlier one: which copies exist, and their values."""
+        tensors = [getattr(held.module, held.attribute, None) for held in self._held]
+        on_device = [tensor.data.reshape(-1) for tensor in tensors if tensor is not None and not tensor.is_cpu]
+        return [
+            [tensor.tolist() if tensor is not None and tensor.is_cpu else type(tensor) for tensor in tensors],
+            torch.cat(on_device).tolist() if on_device else [],
+            [getattr(layer, f"_{scale}_float", None) for layer in self._layers.values() for scale in SCALES],
+        ]
+
     def reset(self) -> None:
         """To the state before a cold start's load: post-processing only sets the copies that it has a use for."""
         self.bring_back_deleted()

@@ -1,29 +1,35 @@
 """The model in one vLLM worker, with its mirror."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.files import read_headers, read_tensors
+from ckptsync.device.patch import Patch
 from ckptsync.device.upload import Uploader
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.catalog import engine_files, headers_from_config
 from ckptsync.engines.vllm.drafter import stale_parts
 from ckptsync.engines.vllm.formats import live_schemes
 from ckptsync.engines.vllm.kv_scales import UNSET, KvScales
+from ckptsync.engines.vllm.layouts import NoPatchError
 from ckptsync.engines.vllm.narrow import FineScales
 from ckptsync.engines.vllm.placement import Copy, place
+from ckptsync.engines.vllm.planner import Planner, checkpoint_forms
 from ckptsync.errors import SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.names import canonical
 from ckptsync.publish.sources import shards, stream
 from ckptsync.receive.mirror import Mirror
+from ckptsync.receive.receiver import Plan
 from ckptsync.wire.slices import Slice
 
 
@@ -34,12 +40,20 @@ def _storage(tensor: torch.Tensor) -> int:
 class LiveVllm:
     forward_rebinds = True  # rotary caches and workspaces are replaced as they grow
 
-    def __init__(self, model: nn.Module, config: Any, device: torch.device, reload: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Any,
+        device: torch.device,
+        reload: Callable[[], None],
+        after_patch: Callable[[], None],
+    ) -> None:
         """Loads the model anew through the mirror, so that even the first sync can be undone.
 
         `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them.
         """
         self.model, self.reload, self._config, self._device = model, reload, config, device
+        self._after_patch = after_patch
         self.stale: tuple[str, ...] = stale_parts(config)  # what syncs leave at its start-up weights
         try:
             check_plannable(model)
@@ -72,6 +86,7 @@ class LiveVllm:
             self._kv_scales.review(self._kv_values, changed=set())
         except SyncError as error:
             raise type(error)(f"Cannot start from {settings.model}: {error}") from None
+        forms = checkpoint_forms(model, placement)
         self.write()
         self.finish()
         self._kernel_layouts = [(tensor, tensor.data) for _, tensor in loadable_tensors(model)]
@@ -83,6 +98,7 @@ class LiveVllm:
                     f"vLLM moves {part.module}.{part.tensor} on every reload, so it cannot be updated in place. "
                     "Choose another kernel backend."
                 )
+        self._planner = Planner(model, self.mirror, placement, forms, self._kv_scales, device)
 
     def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
         """A dummy start takes only the kv scales, which a trainer seldom has."""
@@ -109,11 +125,32 @@ class LiveVllm:
         changed = {self.mirror.needs.slices[number].name for number in self.mirror.touched}
         return self._kv_scales.review(self._kv_values, changed)
 
-    def commit(self) -> None:
-        self.reload()
-
     def settle(self) -> None:
-        pass
+        self._planner.note_reload()
+        self.expect_patches()
+
+    def expect_patches(self) -> None:
+        self._planner.check_layouts()
+
+    def plan(self) -> Plan | str:
+        try:
+            patch, deriving = self._planner.plan()
+        except NoPatchError as reason:
+            return str(reason)
+        return Plan(partial(self._patch, patch, deriving), partial(self._planner.note_patch, patch))
+
+    @torch.no_grad()
+    def _patch(self, patch: Patch, deriving: list[Any]) -> None:
+        """vLLM's pause has left the device idle."""
+        patch.write()
+        if deriving:
+            with set_current_vllm_config(self._config):
+                for module in deriving:
+                    module.process_weights_after_loading()
+            self._kv_scales.settle()
+        self._after_patch()
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize()
 
     def start(self) -> None:
         self._kv_scales.bring_back_deleted()

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from ckptsync.engines import check_in_flight_name
+from ckptsync.engines import check_in_flight_name, commit_setting
 from ckptsync.engines.vllm.engine import VllmEngine
 from ckptsync.engines.vllm.internals import NOT_SERVING, is_first_api_server, is_target
 from ckptsync.engines.vllm.readiness import Readiness
@@ -45,7 +45,7 @@ class ServerPlugin:
         if not is_first_api_server(config):
             self._readiness = Readiness(engine_client.engine_core)
             return
-        self._endpoint = Endpoint.parse(address)
+        self._endpoint, self._commit = Endpoint.parse(address), commit_setting()
         self._engine = VllmEngine(
             engine_client, check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
         )
@@ -65,7 +65,7 @@ class ServerPlugin:
             async def follow_lifespan(message: Message) -> None:
                 # Dial only now, so that a trainer that has seen this replica can send it requests.
                 if engine and message["type"] == "lifespan.startup.complete":
-                    self._replica = Replica(engine, self._endpoint)
+                    self._replica = Replica(engine, self._endpoint, self._commit)
                 elif self._replica and message["type"].startswith("lifespan.shutdown"):
                     self._replica.close()
                 await send(message)

@@ -32,7 +32,7 @@ class Backend(WeightTransferEngine):
         check_engine(vllm_config)
         self._worker: Any = None  # set only during one of ckptsync's own steps
         with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
-            self._live = LiveVllm(model, vllm_config, device, self._reload)
+            self._live = LiveVllm(model, vllm_config, device, self._reload, self._refresh_drafter)
         self._receiver = Receiver(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
 
@@ -52,6 +52,10 @@ class Backend(WeightTransferEngine):
         except Exception:
             self._live.abandon()
             raise
+
+    def _refresh_drafter(self) -> None:
+        """Some derive tensors from the target's. After a reload, the worker sees to that."""
+        self._worker.model_runner.on_target_weights_replaced()
 
     def _refuse_strangers(self) -> None:
         if self._worker is None:

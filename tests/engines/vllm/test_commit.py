@@ -19,7 +19,7 @@ K_SCALE, UP = "model.layers.1.self_attn.k_scale", "model.layers.1.mlp.up_proj.we
 
 @pytest.fixture(scope="module")
 def llm(zoo):
-    for version in "AB":
+    for version in ("A", "A+", "B"):
         zoo.cold(SETUP, version)
     with zoo.start(SETUP, "dummy") as llm:
         yield llm
@@ -123,6 +123,53 @@ def test_a_failure_in_mid_commit_on_one_rank_is_undone_on_all(rig, llm, rank):
     rig.assert_serves(2, "B")
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_failure_in_a_patch_on_one_rank_is_undone_on_all(rig, llm, zoo, rank):
+    llm.collective_rpc("fail_next_patch", args=(rank,))
+    with pytest.raises(ckptsync.SyncError, match=rf"Rank {rank}: MemoryError: planted fault. It still serves 1"):
+        rig.publish(zoo.tensors(SETUP, "A+"))
+    rig.assert_serves(1, "A")
+    assert rig.publish(zoo.tensors(SETUP, "A+")).commit == "patch"
+    rig.assert_serves(2, "A+")
+
+
+def test_weights_that_drifted_on_one_rank_are_healed_by_a_reload(rig, llm, zoo):
+    llm.collective_rpc("swap_two_rows", args=(1,))
+    report = rig.publish(zoo.tensors(SETUP, "A+"))
+    assert report.commit_reason == "model.layers.1.mlp.down_proj.weight has changed since the last commit"
+    rig.assert_serves(2, "A+")
+    assert rig.publish(rig.a).commit == "patch"
+    rig.assert_serves(3, "A")
+
+
+@pytest.mark.parametrize(
+    ("what", "commit", "reason"),
+    [
+        ("kernel", "auto", "model.layers.1.mlp.down_proj uses Novel, whose layout is unknown"),
+        ("hook", "auto", "model.layers.1.mlp.down_proj (RowParallelLinear) has an unknown post-load hook"),
+        (None, "reload", "the commit setting is 'reload'"),
+    ],
+)
+def test_a_small_step_that_is_reloaded_says_why(llm, zoo, what, commit, reason):
+    llm.collective_rpc("disguise", args=(what,))
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address, commit=commit):
+        publisher.publish(zoo.tensors(SETUP, "A"))
+        report = publisher.publish(zoo.tensors(SETUP, "A+"))
+    llm.collective_rpc("disguise", args=(None,))
+    assert (report.commit, report.commit_reason) == ("reload", reason)
+    assert_same(observe(llm), zoo.cold(SETUP, "A+"))
+
+
+def test_a_kernel_is_not_taken_at_its_word(rig, llm, zoo):
+    llm.collective_rpc("disguise", args=("liar",))
+    assert "arrived whole" in rig.publish(rig.b).commit_reason
+    report = rig.publish(rig.b)
+    llm.collective_rpc("disguise", args=(None,))
+    assert "the live bytes of model.layers.1.mlp.down_proj are not what" in report.commit_reason
+    rig.publish(rig.a)
+    rig.assert_serves(4, "A")
+
+
 @pytest.mark.parametrize("times", [1, 2], ids=["once", "in the undo too"])
 @pytest.mark.parametrize(
     ("fault", "moved"),
@@ -143,10 +190,11 @@ def test_the_pointer_check_covers_plain_attributes(rig, llm):
     rig.assert_serves(1, "A")
 
 
-def test_a_parameter_that_moved_between_syncs_stops_the_next_before_any_write(rig, llm):
+@pytest.mark.parametrize("version", ["A+", "B"])
+def test_a_parameter_that_moved_between_syncs_stops_the_next_before_any_write(rig, llm, zoo, version):
     llm.collective_rpc("swap_final_norm")
     with pytest.raises(ckptsync.SyncError, match=r"model.norm.weight \(address.* since the replica attached"):
-        rig.publish(rig.b)
+        rig.publish(zoo.tensors(SETUP, version))
     llm.collective_rpc("swap_final_norm")
     rig.assert_serves(1, "A")
 

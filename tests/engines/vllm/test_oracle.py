@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import ckptsync
-from tests.support.engines import Setup, assert_same, observe
+from tests.support.engines import Setup, assert_same, assert_small_steps_are_patches, observe
 
 SETUPS = [
     Setup(kind, tp, relayout)
@@ -34,13 +34,14 @@ CASES = [
 
 @pytest.mark.parametrize(("setup", "start"), CASES)
 def test_a_b_a_in_each_encoding_equals_a_cold_start_and_moves_nothing(zoo, setup, start):
-    cold = {version: zoo.cold(setup, version) for version in "AB"}
+    cold = {version: zoo.cold(setup, version) for version in ("A", "A+", "B")}
     assert cold["A"].logprobs != cold["B"].logprobs
 
     with zoo.start(setup, start) as llm:
         if start != "dummy":
             assert_same(observe(llm), cold["A"])
         addresses = llm.collective_rpc("addresses")
+        assert_small_steps_are_patches(llm, zoo, setup)
         for encoding in ("bf16", "fp8", "delta"):
             with (
                 ckptsync.Publisher("tcp://127.0.0.1:0", encoding=encoding) as publisher,

@@ -9,7 +9,7 @@ import torch
 from vllm import SamplingParams
 
 import ckptsync
-from tests.support.engines import PROMPT, Setup, assert_same, observe, target_of
+from tests.support.engines import PROMPT, Setup, assert_same, assert_small_steps_are_patches, observe, target_of
 
 PIPELINE = Setup("tied", pp=2)
 LOCKSTEP = Setup("moe", dp=2, ep=True, relayout=True)  # its engines step together
@@ -42,7 +42,7 @@ def cases(*setups):
 @pytest.fixture(scope="module")
 def engine(request, zoo):
     setup, start = request.param
-    cold = {version: zoo.cold(setup, version) for version in "AB"}
+    cold = {version: zoo.cold(setup, version) for version in ("A", "A+", "B")}
     assert cold["A"].logprobs != cold["B"].logprobs
     with zoo.start(setup, start) as llm:
         if start != "dummy":
@@ -79,6 +79,12 @@ def test_a_b_a_equals_a_cold_start_on_every_worker(engine, zoo, encoding):
         rig.assert_serves(2, "B")
         rig.publish(zoo.fp8(engine[0], "A"))
         rig.assert_serves(3, "A")
+
+
+@cases()
+def test_small_steps_are_patches_on_every_worker(engine, zoo):
+    setup, llm = engine
+    assert_small_steps_are_patches(llm, zoo, setup)
 
 
 @cases()
