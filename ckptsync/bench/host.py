@@ -98,6 +98,7 @@ async def serve(connection: Connection) -> None:
     with contextlib.ExitStack() as exits, contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, name, *args = await asyncio.to_thread(connection.recv)
+            reply: tuple[str | None, Any]
             try:
                 if method == "start":
                     engines[name] = Engine(args[0], args[1], exits)

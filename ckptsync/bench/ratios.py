@@ -61,7 +61,7 @@ def _ratios(results: Mapping[str, Rows]) -> Iterator[Ratio]:
             best = least(workload, baselines, measure)
             yield Ratio(f"{workload}, {title}: best baseline / ours", best, median(workload, OURS, measure))
     # The baselines' files are in shared memory, so only the first of these compares like with like.
-    for workload, target in (("full", 1), ("full-tcp", None)):
+    for workload, target in (("full", 1.0), ("full-tcp", None)):
         for name in (RELOAD, MAPPED):
             yield Ratio(
                 f"{workload}, until served: {name} / ours", median(workload, name), median(workload, OURS), target

@@ -40,7 +40,7 @@ def in_memory(model: Model, weights: Weights) -> dict[str, Callable[[], Sample]]
 @contextlib.contextmanager
 def on_the_wire(nbytes: int, scratch: Path) -> Iterator[dict[str, Callable[[], Sample]]]:
     """Sends `nbytes` over loopback tcp, without copying, to a process that drops them."""
-    data = torch.ones(nbytes, dtype=torch.uint8).numpy()
+    data = torch.ones(nbytes, dtype=torch.uint8).numpy().data
     with (
         contextlib.closing(Child([sink.__file__], scratch / "sink.log")) as receiver,
         zmq.Context() as context,

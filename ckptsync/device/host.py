@@ -37,8 +37,8 @@ def exchange(addresses: Any, values: Any, replaced: Any) -> None:
     """Writes a byte to each address, and notes the one that was there."""
     last = len(addresses) - 1
     for i in range(len(addresses)):
-        _prefetch(addresses[min(i + AHEAD, last)])  # type: ignore[call-arg]
-        byte = carray(_pointer(addresses[i]), 1, np.uint8)  # type: ignore[call-arg]
+        _prefetch(addresses[min(i + AHEAD, last)])
+        byte = carray(_pointer(addresses[i]), 1, np.uint8)
         replaced[i], byte[0] = byte[0], values[i]
 
 
@@ -57,7 +57,7 @@ def _term(offset: Any, byte: Any) -> Any:
 def weighted_sums(starts: Any, sizes: Any, sums: Any) -> None:
     """Of each span's 32-bit words."""
     for span in range(len(starts)):
-        memory, size, total = _pointer(starts[span]), sizes[span], u64(0)  # type: ignore[call-arg]
+        memory, size, total = _pointer(starts[span]), sizes[span], u64(0)
         words = carray(memory, size // 4, np.uint32)
         for word in range(len(words)):
             total += u64(words[word]) * _weight(word)

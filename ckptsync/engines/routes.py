@@ -14,7 +14,7 @@ def _rows(live: Any, mirrored: Any) -> tuple[int, int, int, int] | None:
     """A copy as (rows, bytes in each, the mirror's pitch, the live pitch), if it is that simple."""
     if live.dtype != mirrored.dtype or not live.numel():
         return None
-    width, outer = live.itemsize, []
+    width, outer = live.itemsize, list[tuple[int, ...]]()
     for size, *strides in reversed(list(zip(live.shape, mirrored.stride(), live.stride(), strict=True))):
         pitches = [stride * live.itemsize for stride in strides]
         if size > 1 and not outer and pitches == [width, width]:

@@ -78,7 +78,7 @@ def survey(model: nn.Module) -> Survey:
     return found
 
 
-_READERS = (torch.Tensor.data_ptr, torch.Tensor.stride, operator.attrgetter("shape"), operator.attrgetter("dtype"))
+_READERS: list[Any] = [torch.Tensor.data_ptr, torch.Tensor.stride, *map(operator.attrgetter, ("shape", "dtype"))]
 
 
 def _batches(items: list[Any]) -> list[list[Any]]:
