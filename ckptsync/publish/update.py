@@ -23,6 +23,7 @@ class Report:
     write_s: float = 0.0  # the longest that a worker spent on writing, within the pause
     commit: str = "patch"  # or "reload", if any worker wrote all of its weights
     commit_reason: str | None = None  # why it reloaded
+    stragglers: dict[str, str] = field(default_factory=dict, hash=False)  # who `min_replicas` left behind, and why
 
 
 @dataclass(eq=False, kw_only=True)
@@ -67,9 +68,9 @@ class Update:
             return ReplicaError(f"Version {self.version!r} was not sent, because {failure}")
         if self.min_replicas is None:
             if self.served and not self.waiting and not self.failures:
-                return self._report(now)
+                return self._report(now, doing)
         elif self.served >= self.min_replicas:
-            return self._report(now)
+            return self._report(now, doing)
 
         lines = [f"Replica {name}: {reason}" for name, reason in self.failures.items()]
         others = f" {self.served} other replica(s) serve it." if self.served else ""
@@ -85,7 +86,7 @@ class Update:
             )
         return None
 
-    def _report(self, now: float) -> Report:
+    def _report(self, now: float, doing: dict[str, str]) -> Report:
         encoding = self.encoding
         if encoding in ("auto", "delta"):
             encoding = "delta" if self.traffic.patched >= self.traffic.whole else "fp8"
@@ -102,4 +103,5 @@ class Update:
             write_s=self.write_s,
             commit="reload" if self.reloaded else "patch",
             commit_reason=self.reloaded,
+            stragglers={name: f"It {doing[name]}" for name in sorted(self.waiting)} | self.failures,
         )

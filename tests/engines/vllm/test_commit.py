@@ -129,7 +129,7 @@ def test_a_failure_in_a_patch_on_one_rank_is_undone_on_all(rig, llm, zoo, rank):
     with pytest.raises(ckptsync.SyncError, match=rf"Rank {rank}: MemoryError: planted fault. It still serves 1"):
         rig.publish(zoo.tensors(SETUP, "A+"))
     rig.assert_serves(1, "A")
-    assert rig.publish(zoo.tensors(SETUP, "A+")).commit == "patch"
+    assert rig.publish(zoo.tensors(SETUP, "A+")).commit_reason is None
     rig.assert_serves(2, "A+")
 
 
@@ -138,7 +138,7 @@ def test_weights_that_drifted_on_one_rank_are_healed_by_a_reload(rig, llm, zoo):
     report = rig.publish(zoo.tensors(SETUP, "A+"))
     assert report.commit_reason == "model.layers.1.mlp.down_proj.weight has changed since the last commit"
     rig.assert_serves(2, "A+")
-    assert rig.publish(rig.a).commit == "patch"
+    assert rig.publish(rig.a).commit_reason is None
     rig.assert_serves(3, "A")
 
 
