@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from torch import nn
 
-from ckptsync.errors import ReplicaError, SyncError, describe
+from ckptsync.errors import DeadlineError, ReplicaError, SyncError, describe
 from ckptsync.receive import pointers
 from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.mirror import Mirror
@@ -37,6 +37,7 @@ from ckptsync.wire.parts import Parts
 
 log = logging.getLogger("ckptsync")
 
+COMMIT_S = 300.0  # for a commit to end, once the lead has moved on
 USE_COPY = "Update tensors with copy_(), or start anew."
 
 Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept"]
@@ -119,7 +120,8 @@ class Receiver:
                 self._views[sender] = view
         with self._turn:
             if sender == LEAD and isinstance(message, Welcome | Begin):
-                self._turn.wait_for(lambda: not self._committing)
+                if not self._turn.wait_for(lambda: not self._committing, COMMIT_S):
+                    raise DeadlineError(f"Worker {self._rank} has been in an earlier commit for {COMMIT_S:g} s.")
                 return self._start_over() if isinstance(message, Welcome) else self._reset() + self._begin(message)
             if (staging := self._staging) is None or self._committing:
                 return []
@@ -300,6 +302,8 @@ class Receiver:
 
     def _accept(self, version: Version) -> None:
         with self._turn:
+            if not self._committing:  # the agent asks again if it heard no answer
+                return
             assert self._plan
             plan = self._plan
             self._mirror.accept()
