@@ -11,6 +11,7 @@ from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.transfer import CHUNK_BYTES, Encoding, Transfer
 from ckptsync.transport.base import Payload, Peer, Send
 from ckptsync.transport.shared import Ring
+from ckptsync.wire import limits
 from ckptsync.wire.digests import SIZE, digest
 from ckptsync.wire.messages import Abort, Ack, End, Failed, Fetch, Gone, Message, Share, Traffic, pack
 
@@ -100,8 +101,11 @@ class Sender:
     def _start(self, peer: Peer, feed: Feed, fetch: Fetch) -> None:
         if (snapshot := self.snapshots.get(fetch.serial)) is None:
             return self._finish(peer, Gone(feed.attempt))
+        if fetch.layout not in snapshot.catalog.layouts:
+            raise ReplicaError("the version was not encoded for this worker's layout.")
         parts = snapshot.parts_for(fetch.layout)
         if fetch.parts != parts.key:
+            limits.PARTS.check(len(parts.listing), "This rank's share")
             return self._post(peer, feed, Share(feed.attempt, parts.listing))
         if len(fetch.held) != SIZE * len(parts.slices):
             raise ReplicaError("The worker did not give a digest for each part.")
@@ -111,7 +115,8 @@ class Sender:
             held = [fetch.held[at : at + SIZE] for at in range(0, len(fetch.held), SIZE)]
             bases = list(self.snapshots.values())
             transfer = self._transfers[key] = Transfer(parts, held, bases, snapshot, self._encoding, self._chunk_bytes)
-            self._open.get(fetch.serial, []).append(transfer)
+            if len(kept := self._open.get(fetch.serial, [])) < limits.LAYOUTS.most:
+                kept.append(transfer)
         feed.transfer, feed.ring = transfer, self._ring if fetch.shared else None
         self._pump(peer, feed, transfer)
 
@@ -134,7 +139,7 @@ class Sender:
             self._finish(peer, End(feed.attempt, transfer.target, traffic + Traffic(size)))
 
     def _post(self, peer: Peer, feed: Feed, message: Message, payload: Payload | None = None) -> None:
-        head = pack(message)
+        limits.FRAME_BYTES.check(len(head := pack(message)), "A header")
         feed.wire_bytes += len(head) + sum(map(len, payload.frames if payload else ()))
         self._send(peer, head, payload)
 

@@ -12,7 +12,7 @@ from ckptsync.errors import ReplicaError
 from ckptsync.publish.entry import RELEASED, Entry
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.transport.base import Payload
-from ckptsync.wire import delta
+from ckptsync.wire import delta, limits
 from ckptsync.wire.digests import combine
 from ckptsync.wire.messages import Message, Patch, Piece, Pieces
 from ckptsync.wire.parts import Parts
@@ -137,7 +137,7 @@ def _chunks(cuts: Iterator[Cut | None], chunk_bytes: int) -> Iterator[Chunk | No
             continue
         piece, data, changes = cut
         if changes is None:
-            if piece_bytes + len(data) > chunk_bytes:
+            if piece_bytes + len(data) > chunk_bytes or len(pieces) == limits.FRAMES.most:
                 yield _pieces_chunk(pieces)
                 pieces, piece_bytes = {}, 0
             pieces[piece] = data

@@ -1,6 +1,7 @@
 """One worker's part of a sync: staging on its own thread, and the steps of a commit on the model's."""
 
 import logging
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from torch import nn
 
-from ckptsync.errors import DeadlineError, ReplicaError, SyncError, describe
+from ckptsync.errors import DeadlineError, ReplicaError, SyncError, describe, printable
 from ckptsync.receive import pointers
 from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.mirror import Mirror
@@ -27,6 +28,7 @@ from ckptsync.wire.messages import (
     Message,
     Patch,
     Pieces,
+    Refused,
     Share,
     Staged,
     Version,
@@ -38,6 +40,7 @@ from ckptsync.wire.parts import Parts
 log = logging.getLogger("ckptsync")
 
 COMMIT_S = 300.0  # for a commit to end, once the lead has moved on
+SPARE_DESCRIPTORS = 256  # for all else in the worker's process
 USE_COPY = "Update tensors with copy_(), or start anew."
 
 Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept"]
@@ -88,6 +91,18 @@ class LiveModel(Protocol):
         """On the receiver's thread, while the model serves. A string says why it must be reloaded."""
 
 
+def _dialable(lead: Endpoint, addresses: tuple[str, ...]) -> frozenset[str]:
+    if lead.address in (senders := frozenset(reachable(lead, addresses))):
+        raise ReplicaError("The publisher names its own address as another rank's.")
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if senders and not lead.is_ray and allowed < (needed := 2 * len(senders) + SPARE_DESCRIPTORS):
+        raise ReplicaError(
+            f"Dialling {len(senders) + 1} trainer ranks is over this worker's limit of {allowed} open files. "
+            f"Start the replica after `ulimit -n {needed}`."
+        )
+    return senders
+
+
 class Receiver:
     def __init__(self, live: LiveModel, rank: int = 0) -> None:
         self._live, self._mirror, self._rank = live, live.mirror, rank
@@ -114,6 +129,8 @@ class Receiver:
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         """Stages. The live model is not touched, and goes on serving."""
+        if isinstance(message, Refused):
+            log.error("The publisher does not admit worker %d. %s", self._rank, printable(message.reason))
         if isinstance(message, Welcome):
             self._views.pop(sender, None)
             if message.door and (view := View.open(Door(*message.door))):
@@ -167,7 +184,7 @@ class Receiver:
 
     def _begin(self, begin: Begin) -> Replies:
         def fetch() -> Replies:
-            self.senders = frozenset(reachable(self._endpoint, begin.senders) if self._endpoint else begin.senders)
+            self.senders = _dialable(self._endpoint, begin.senders) if self._endpoint else frozenset(begin.senders)
             self._staging = staging = Staging(self._mirror, begin, self.senders, self._shares, self._views)
             return [reply for sender in staging.pending for reply in staging.fetch(sender)]
 

@@ -1,5 +1,6 @@
 """One attempt at bringing a worker's mirror to a version, from every rank of the trainer."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from ckptsync.receive.mirror import Mirror
 from ckptsync.transport.shared import View
 from ckptsync.wire import delta
 from ckptsync.wire.digests import BLANK
-from ckptsync.wire.messages import Abort, Ack, Begin, End, Fetch, Frames, Patch, Pieces, Share, Staged, Traffic
+from ckptsync.wire.messages import Abort, Ack, Begin, End, Fetch, Frames, Patch, Piece, Pieces, Share, Staged, Traffic
 from ckptsync.wire.parts import Parts, left_out
 
 CONNECT_S = 30.0
@@ -23,8 +24,34 @@ class _Intake:
     """What has come from one rank."""
 
     chunks: set[int] = field(default_factory=set)
+    nbytes: int = 0  # written or changed
+    forms: dict[int, bool] = field(default_factory=dict)  # by part: whether it comes unquantized
     answered: bool = False
     quiet_since: float | None = None
+
+    def count(self, nbytes: int, parts: Parts) -> None:
+        """Bounds the chunks, and with them the undo log. Unquantized parts take twice the bytes."""
+        self.nbytes += nbytes
+        if not nbytes or self.nbytes > 2 * parts.offsets[-1]:
+            raise ReplicaError("A chunk is empty, or the chunks are over the limit of twice the size of the weights.")
+
+    def check(self, piece: Piece, nbytes: int, parts: Parts) -> None:
+        if piece.part >= len(parts.slices):
+            raise ReplicaError(f"A chunk names part {piece.part}, but there are only {len(parts.slices)}.")
+        part, unquantized = parts.slices[piece.part], self.forms.setdefault(piece.part, piece.unquantized)
+        if unquantized != piece.unquantized or (unquantized and not part.scheme):
+            raise ReplicaError(f"A chunk has {part.name} in the wrong form.")
+        self.count(nbytes, parts)
+
+
+def _check_share(parts: Parts) -> Parts:
+    """Parts that overlap without end would each take memory and time."""
+    offered = Counter[int]()
+    for number, part in zip(parts.numbers, parts.slices, strict=True):
+        offered[number] += part.value_bytes
+        if offered[number] > parts.needs.slices[number].value_bytes:
+            raise ReplicaError(f"The publisher offers some of {part.name} twice.")
+    return parts
 
 
 class Staging:
@@ -52,9 +79,10 @@ class Staging:
         if isinstance(message, Share):
             if intake.chunks:
                 return []
-            self._shares[sender] = Parts(self._mirror.needs, message.parts)
+            self._shares[sender] = _check_share(Parts(self._mirror.needs, message.parts))
             return self.fetch(sender)
-        parts = self._shares[sender]
+        if (parts := self._shares.get(sender)) is None:
+            raise ReplicaError("The publisher sent weights before it said which.")
         if isinstance(message, End):
             self._mirror.verify(parts, message.target)
             self._traffic += message.traffic
@@ -63,10 +91,15 @@ class Staging:
         if message.chunk not in intake.chunks:
             intake.chunks.add(message.chunk)
             if isinstance(message, Patch):
+                intake.count(message.count, parts)
                 self._mirror.patch(parts, delta.decode(payload, message.first, message.count, parts.offsets[-1]))
             else:
-                frames = self._views[sender].frames(message.spans) if message.spans else payload
+                view = self._views.get(sender)
+                frames = view.frames(message.spans) if view and message.spans else payload
+                if not 0 < len(frames) == len(message.pieces):
+                    raise ReplicaError(f"A chunk lists {len(message.pieces)} pieces, but has {len(frames)}.")
                 for piece, frame in zip(message.pieces, frames, strict=True):
+                    intake.check(piece, len(frame), parts)
                     self._mirror.write(parts, piece, np.frombuffer(frame, np.uint8))
             self._mirror.digest_finished()
         return [(sender, Ack(self.attempt, message.chunk))]

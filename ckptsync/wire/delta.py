@@ -12,8 +12,8 @@ import zstandard
 from numba import njit
 
 from ckptsync.errors import ReplicaError
+from ckptsync.wire import limits
 
-MAX_CHANGES = 1 << 25  # in one patch
 MAX_GAP = (1 << 32) - 1
 PLANES = 5
 SAMPLE_STRIDE = 4099  # a prime, so that a sample falls on all columns
@@ -67,9 +67,10 @@ def encode(changes: Changes) -> list[bytes]:
 
 def decode(frames: Sequence[Any], first: int, count: int, size: int) -> Changes:
     """Every position that comes back is unique and below `size`."""
+    limits.CHANGES.check(count, "A patch")
     try:
         sizes = [zstandard.frame_content_size(frame) for frame in frames]
-        if not 0 < count <= MAX_CHANGES or sizes != [count] * PLANES or not 0 <= first < size:
+        if sizes != [count] * PLANES or not 0 <= first < first + count <= size:
             raise ReplicaError("A patch does not match its header.")
         decompressor = zstandard.ZstdDecompressor()
         *planes, differences = (np.frombuffer(decompressor.decompress(frame), np.uint8) for frame in frames)

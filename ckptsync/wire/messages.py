@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ckptsync.errors import ReplicaError
+from ckptsync.wire import limits
 from ckptsync.wire.parts import Listing
 from ckptsync.wire.slices import Needs
 
@@ -17,19 +18,24 @@ MAGIC = b"CKS"
 PROTOCOL = 2
 _PREFIX = MAGIC + bytes([PROTOCOL])
 
-Version = int | str
+Version = int | Annotated[str, limits.LABEL.length]
 Frames = Sequence[Any]  # buffers
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_COUNT)]
+Name = Annotated[str, limits.NAME.length]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
-    pass
+    def __post_init__(self) -> None:
+        for field in self.__struct_fields__:  # an engine's error may run to any length, and must still arrive
+            if isinstance(text := getattr(self, field), str) and len(text) > limits.TEXT.most:
+                msgspec.structs.force_setattr(self, field, text[: limits.TEXT.most])
 
 
 class Welcome(_Message, frozen=True):
     """Asks whoever dialled to say hello."""
 
-    door: tuple[Count, Count, str] | None = None  # to the sender's shared memory
+    door: tuple[Count, Count, Name] | None = None  # to the sender's shared memory
 
 
 class Ping(_Message, frozen=True):
@@ -37,15 +43,21 @@ class Ping(_Message, frozen=True):
 
 
 class AgentHello(_Message, frozen=True):
-    replica: str
-    workers: Count
-    version: Version | None
+    replica: Name
+    workers: Annotated[int, msgspec.Meta(ge=0, le=limits.WORKERS.most)]
+    version: Annotated[int, msgspec.Meta(le=(1 << 63) - 1)] | Annotated[str, limits.LABEL.length] | None
 
 
 class WorkerHello(_Message, frozen=True):
-    replica: str
+    replica: Name
     rank: Count
     needs: Needs
+
+
+class Refused(_Message, frozen=True):
+    """The lead will not admit this worker."""
+
+    reason: str
 
 
 class Bye(_Message, frozen=True):
@@ -57,7 +69,7 @@ class Begin(_Message, frozen=True):
 
     attempt: int
     serial: int  # counts the publisher's versions, whatever their labels
-    senders: tuple[str, ...]
+    senders: Annotated[tuple[Name, ...], limits.SENDERS.length]
 
 
 class Fetch(_Message, frozen=True):
@@ -93,8 +105,9 @@ class Pieces(_Message, frozen=True):
 
     attempt: int
     chunk: Count
-    pieces: list[Piece]
-    spans: list[tuple[Count, Count]] | None = None  # in shared memory, in place of the frames
+    pieces: Annotated[list[Piece], limits.FRAMES.length]
+    # in shared memory, in place of the frames
+    spans: Annotated[list[tuple[Count, Count]], limits.FRAMES.length] | None = None
 
 
 class Patch(_Message, frozen=True):
@@ -131,7 +144,7 @@ class End(_Message, frozen=True):
 class Staged(_Message, frozen=True):
     attempt: int
     traffic: Traffic
-    kept: dict[Count, bytes]  # the digests of slices that no rank sent, by their numbers
+    kept: Annotated[dict[Count, bytes], limits.TENSORS.length]  # the digests of slices that no rank sent, by number
 
 
 class Abort(_Message, frozen=True):
@@ -145,9 +158,10 @@ class Commit(_Message, frozen=True):
 
 class Serving(_Message, frozen=True):
     attempt: int
-    pause_s: float
-    stale: tuple[str, ...] = ()  # what the engine runs that no sync reaches, such as a drafter
-    write_s: float = 0.0  # of the pause, what the slowest worker spent on writing
+    pause_s: Seconds
+    # what the engine runs that no sync reaches, such as a drafter
+    stale: Annotated[tuple[Name, ...], limits.NOTES.length] = ()
+    write_s: Seconds = 0.0  # of the pause, what the slowest worker spent on writing
     reloaded: str | None = None  # why a worker reloaded everything; None if all wrote a patch
 
 
@@ -158,7 +172,7 @@ class Failed(_Message, frozen=True):
 
 
 Message = (
-    Welcome | Ping | Begin | Share | Pieces | Patch | End | Commit  # from the publisher
+    Welcome | Refused | Ping | Begin | Share | Pieces | Patch | End | Commit  # from the publisher
     | AgentHello | WorkerHello | Bye | Fetch | Ack | Staged | Serving  # from a replica
     | Abort | Gone | Failed  # from either
 )  # fmt: skip
@@ -172,14 +186,18 @@ def pack(message: Message) -> bytes:
 
 
 def unpack(frames: Frames) -> tuple[Message, Frames]:
-    head = memoryview(frames[0])
+    head = memoryview(frames[0] if frames else b"")
     if len(head) < len(_PREFIX) or head[: len(MAGIC)] != MAGIC:
         raise ReplicaError("The peer does not speak ckptsync's protocol. Check the address.")
     if (theirs := head[len(MAGIC)]) != PROTOCOL:
         raise ReplicaError(
             f"The peer speaks protocol {theirs} and this side {PROTOCOL}. Install the same ckptsync on both."
         )
+    limits.FRAMES.check(len(frames) - 1, "The peer's message")
+    limits.FRAME_BYTES.check(max(map(len, frames)), "The peer's message")
     try:
         return _decoder.decode(head[len(_PREFIX) :]), frames[1:]
-    except (msgspec.DecodeError, ValueError) as error:
-        raise ReplicaError(f"The peer sent a malformed message: {error}.") from error
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        if isinstance(error, msgspec.ValidationError) and (limit := limits.passed_in(error)):
+            raise ReplicaError(f"The peer's message is over {limit}.") from error
+        raise ReplicaError(f"The peer sent a malformed message: {str(error)[:2000].rstrip('.')}.") from error

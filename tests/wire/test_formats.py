@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import ckptsync
 from ckptsync.quant.scheme import Scheme
-from ckptsync.wire import delta
+from ckptsync.wire import delta, limits
 from ckptsync.wire.messages import MAGIC, Begin, WorkerHello, pack, unpack
 from ckptsync.wire.slices import Needs, Slice
 
@@ -41,7 +41,7 @@ def patch(*positions):
         (patch(0, 1), 0, 3),
         (patch(0, 1)[:4], 0, 2),
         ([b"not zstd"] * 5, 0, 2),
-        ([zstandard.compress(bytes(delta.MAX_CHANGES + 1))] * 5, 0, delta.MAX_CHANGES + 1),
+        ([zstandard.compress(bytes(limits.CHANGES.most + 1))] * 5, 0, limits.CHANGES.most + 1),
     ],
     ids=["past the end", "repeated", "starts outside", "miscounted", "plane missing", "garbage", "too large"],
 )
