@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers, block FP8 or unquantized, on top of `matmul`."""
+"""Mixture-of-experts layers, FP8 or unquantized, on top of `matmul`."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 )
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
+from .fp8 import scaled_matmul
 from .matmul import matmul
 from .platform import refuse
 
@@ -50,7 +51,7 @@ class Experts(FusedMoEExpertsModular):
 
     @staticmethod
     def executed_activation_key(weight_key: Any, activation_key: Any) -> None:
-        """Activations are not quantized."""
+        """Activations are not quantized, except by a static scale."""
 
     @property
     def expects_unquantized_inputs(self) -> bool:
@@ -85,16 +86,18 @@ class Experts(FusedMoEExpertsModular):
             if expert < 0:
                 continue
             tokens, ranks = torch.where(chosen == expert)
-            fused = self._project(hidden_states[tokens], w1, self.w1_scale, expert)
-            result = self._project(self.activate(fused), w2, self.w2_scale, expert)
+            fused = self._project(hidden_states[tokens], w1, self.w1_scale, self.a1_scale, expert)
+            result = self._project(self.activate(fused), w2, self.w2_scale, self.a2_scale, expert)
             if not apply_router_weight_on_input:
                 result *= topk_weights[tokens, ranks].unsqueeze(1)
             mixed.index_add_(0, tokens, result)
         output.copy_(mixed)
 
     def _project(
-        self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, expert: int
+        self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, input_scale: Any, expert: int
     ) -> torch.Tensor:
         if scales is None:
             return matmul(x, weights[expert])
+        if self.block_shape is None:
+            return scaled_matmul(x, weights[expert], scales[expert], input_scale)
         return matmul(x, weights[expert], scales[expert], self.block_shape)

@@ -1,10 +1,14 @@
 """vLLM's linear layers, on top of `matmul`."""
 
+from typing import Any
+
 import torch
 from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
     Fp8BlockScaledMMLinearKernel,
 )
+from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
 
+from .fp8 import scaled_matmul
 from .matmul import matmul
 
 
@@ -22,6 +26,26 @@ class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
     ) -> torch.Tensor:
         return matmul(A, B, Bs, self.weight_group_shape)
+
+
+class ScaledFp8Kernel(FP8ScaledMMLinearKernel):
+    """FP8 weights with a scale for each tensor or channel. Activations are quantized only if their scale is static."""
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+        weight, scale, input_scale, _ = self._get_layer_params(layer)
+        out = scaled_matmul(x, weight.T, scale, input_scale)
+        return (out if bias is None else out + bias).to(x.dtype)
+
+    def apply_scaled_mm(self, **_: Any) -> torch.Tensor:
+        raise NotImplementedError("apply_weights does not call this.")
 
 
 def unquantized(

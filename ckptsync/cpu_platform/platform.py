@@ -15,6 +15,7 @@ DEFAULT_KV_CACHE_BYTES = 512 << 20
 # The only page size that vLLM's CPU backend for MLA has.
 PAGE_TOKENS = 16
 MOE_BACKEND = "ckptsync_cpu"
+QUANTIZATIONS = ("fp8", "fp8_per_tensor", "fp8_per_block", "compressed-tensors", "modelopt", "quark")
 
 
 def refuse(features: dict[str, Any]) -> None:
@@ -131,18 +132,13 @@ def _refuse_unsupported(config: "VllmConfig") -> None:
         }
     )
     if (model := config.model_config) is not None:
-        quant = config.quant_config
         # Several of vLLM's models ask for SiLU experts whatever the config says, so the kernel cannot tell.
         activation = getattr(model.hf_text_config, "hidden_act", "silu")
-        block_fp8 = model.quantization == "fp8_per_block" or (
-            model.quantization == "fp8" and getattr(quant, "weight_block_size", None)
-        )
         refuse(
             {
                 f"{activation} experts": model.is_moe and activation not in ("silu", "swish"),
                 "state-space layers": model.is_hybrid or model.is_attention_free,
                 "multimodal rotary embeddings": model.uses_mrope,
-                f"{model.quantization} quantization (only FP8 with a weight_block_size)": quant is not None
-                and not block_fp8,
+                f"{model.quantization} quantization": model.quantization not in (None, *QUANTIZATIONS),
             }
         )

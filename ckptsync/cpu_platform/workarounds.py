@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized as unquantiz
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from . import attention, batch, linear, sampling
+from . import attention, batch, fp8, linear, sampling
 from .platform import MOE_BACKEND, PlainCpuPlatform
 
 
@@ -32,6 +32,8 @@ def install(linear_kernel: type, experts: type) -> None:
     # The worker's constructor binds its memory to a NUMA node through the extension.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
 
+    torch.ops._C.static_scaled_fp8_quant = fp8.static_quantize  # type: ignore[attr-defined]
+
     # vLLM wants a NUMA node for each data-parallel or Ray worker, unless this is set to anything at all.
     os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
 
@@ -47,6 +49,7 @@ def install(linear_kernel: type, experts: type) -> None:
 
     # `register_linear_kernel` only appends, behind kernels that need the extension.
     linear_kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [linear_kernel]
+    linear_kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [linear.ScaledFp8Kernel]
     layer_utils.cpu_unquantized_gemm = linear.unquantized
 
     # Only the choice of quantized experts asks the platform.

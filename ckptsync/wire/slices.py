@@ -80,6 +80,11 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
             if any(start % side or (stop % side and stop != size) for (start, stop), size, side in edges):
                 raise ValueError(f"{self.box} cuts a block of {self.name}")
 
+    @property
+    def optional(self) -> bool:
+        """A source may leave it out, and the worker then keeps its own."""
+        return self.role == "kv_scale"
+
     @functools.cached_property
     def extent(self) -> tuple[int, ...]:
         return extent(self.box)

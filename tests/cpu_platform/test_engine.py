@@ -10,6 +10,7 @@ from vllm import LLM, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
 from ckptsync.checkpoint.convert import quantize_checkpoint
+from tests.support.formats import write_checkpoint
 from tests.support.models import save_model, tensors_of
 
 PROMPTS = [list(range(3, 40)), [7, 8, 9], list(range(100, 170))]
@@ -99,6 +100,18 @@ def test_experts_agree_with_transformers(tmp_path, kind, block, options):
         assert errors(generate(llm), reference).quantile(0.95) < 0.01
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "form"), [("moe", "ct-channel"), ("moe", "autofp8"), ("dense", "ct-block")])
+def test_other_formats_agree_with_transformers(tmp_path, kind, form):
+    source = save_model(tmp_path / "bf16", kind)
+    held = write_checkpoint(source, tmp_path / form, form)
+    save_file(held, source / "model.safetensors")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with engine(tmp_path / form, dtype="float16") as llm:
+        # The reference rounds neither activations nor the kv cache to FP8.
+        assert errors(generate(llm), reference).median() < 0.06
+
+
 def test_an_fp8_kv_cache_uses_each_layers_scales(tmp_path):
     # The last scale is so small that it clips its values to nothing.
     scales = {"0.self_attn.k": 0.02, "0.self_attn.v": 0.3, "1.self_attn.k": 0.05, "1.self_attn.v": 1e-9}
@@ -118,7 +131,7 @@ def test_an_fp8_kv_cache_uses_each_layers_scales(tmp_path):
         (dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)), "speculative decoding"),
         (dict(enable_lora=True), "LoRA"),
         (dict(hf_overrides=dict(hidden_act="gelu")), "gelu experts"),
-        (dict(quantization="fp8"), "only FP8 with a weight_block_size"),
+        (dict(quantization="mxfp8"), "mxfp8 quantization"),
     ],
 )
 def test_what_cannot_run_is_refused_before_the_engine_starts(tmp_path, options, reason):
