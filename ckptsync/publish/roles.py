@@ -21,9 +21,10 @@ from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report, Update
 from ckptsync.receive.replica import caller_runs_a_replica
+from ckptsync.wire import limits
 from ckptsync.wire.messages import Version
 
-MAX_LABEL = 256
+MAX_LABEL = limits.LABEL.most
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -122,6 +122,8 @@ def copy_checked(weight: torch.Tensor, out: torch.Tensor) -> bool:
 
 def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor) -> None:
     """As the reference, into contiguous outputs. A block that holds NaN or infinity gets an infinite scale."""
+    if values.itemsize != 1 or values.shape != weight.shape or scales.shape != scheme.grid(weight.shape):
+        raise ValueError("the outputs do not fit the weight")  # the kernel checks no bounds
     if weight.dim() > 2:
         for matrix, matrix_values, matrix_scales in zip(weight, values, scales, strict=True):
             quantize_into(matrix, scheme, matrix_values, matrix_scales)

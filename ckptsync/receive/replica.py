@@ -13,6 +13,7 @@ from ckptsync.errors import ReplicaError, describe, printable
 from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.receiver import CommitSetting, Step, Vote
 from ckptsync.transport import Endpoint
+from ckptsync.wire import limits
 from ckptsync.wire.messages import AgentHello, Commit, Failed, Frames, Message, Serving, Version, Welcome
 
 log = logging.getLogger("ckptsync")
@@ -61,6 +62,7 @@ class Agent:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
         self.version: Version | None = None
         self.workers = 0
+        self._answered: Serving | Failed | None = None
 
     def idle(self, now: float) -> Replies:
         return []
@@ -70,6 +72,8 @@ class Agent:
             return [(LEAD, AgentHello(self.name, self.workers, self.version))]
         if not isinstance(message, Commit):
             return []
+        if self._answered and self._answered.attempt == message.attempt:  # a repeat must not be answered as a failure
+            return [(LEAD, self._answered)]
         try:
             reply = self._commit(message)
         except Exception as error:
@@ -77,6 +81,7 @@ class Agent:
             reply = Failed(message.attempt, f"The engine failed: {describe(error)}", stopped=True)
         if isinstance(reply, Failed):
             log.error("Version %r was not committed. %s", message.version, printable(reply.reason))
+        self._answered = reply
         return [(LEAD, reply)]
 
     def _commit(self, commit: Commit) -> Serving | Failed:
@@ -106,6 +111,7 @@ class Agent:
         votes = self.engine.step("undo")
         if all(vote["usable"] for vote in votes):
             self.engine.resume(None)
+            self.version = votes[0]["version"]  # this undo may have repaired an earlier one
             return Failed(attempt, failure)
         self.version = None
         self.engine.halt()
@@ -134,6 +140,7 @@ class Replica:
             votes = engine.step("connect", endpoint.address, endpoint.token, agent.name, self._commit)
             if failure := _errors(votes):
                 raise ReplicaError(failure)
+            limits.WORKERS.check(len(votes), "The engine")
             agent.workers = len(votes)
             agent.version = votes[0]["version"] if all(vote["usable"] for vote in votes) else None
             converse(endpoint, agent, self._stop)

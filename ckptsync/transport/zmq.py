@@ -13,8 +13,8 @@ from zmq.utils import z85
 from ckptsync.errors import InputError
 from ckptsync.transport.base import Frames, Payload, Peer
 from ckptsync.transport.endpoint import Endpoint
+from ckptsync.wire import limits
 
-MAX_FRAME_BYTES = 256 << 20
 SILENCE_MS = 60_000  # a connection that stays silent this long is dropped
 
 
@@ -29,7 +29,7 @@ def _open(context: zmq.Context, kind: int, address: str) -> zmq.Socket:
     sock = context.socket(kind)
     sock.linger = 0
     sock.sndhwm = sock.rcvhwm = 0  # the protocol's own acknowledgements bound the queues
-    sock.maxmsgsize = MAX_FRAME_BYTES
+    sock.maxmsgsize = limits.SOCKET_FRAME_BYTES
     sock.heartbeat_ivl, sock.heartbeat_timeout = SILENCE_MS // 10, SILENCE_MS
     sock.ipv6 = address.startswith("tcp://[")
     return sock
@@ -121,6 +121,7 @@ class ZmqListener:
 class ZmqDialer:
     def __init__(self, token: str | None) -> None:
         self._context, self._poller = zmq.Context(), zmq.Poller()
+        self._context.set(zmq.MAX_SOCKETS, 2 * limits.SENDERS.most)  # by default 1023; those closing count too
         self._sockets: dict[str, zmq.Socket] = {}
         self._ready: deque[str] = deque()
         self._keys = (*_key_pair(token, "replica"), _key_pair(token, "publisher")[0]) if token else None

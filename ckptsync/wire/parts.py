@@ -4,15 +4,18 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from ckptsync.errors import ReplicaError
+from ckptsync.wire import limits
 from ckptsync.wire.digests import digest
 from ckptsync.wire.slices import Box, Needs, Slice, extent, overlap
 
-Listing = list[tuple[int, Box | None]]  # a slice's number, and the part of it; None for all
+# a slice's number, and the part of it; None for all
+Listing = Annotated[list[tuple[int, Box | None]], limits.PARTS.length]
 
 
 class Parts:

@@ -4,20 +4,22 @@ import functools
 import itertools
 import math
 import sys
-from typing import Literal
+from collections import Counter
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 import torch
 
 from ckptsync.quant.buffers import COMMON, Pool
-from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme
+from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
+from ckptsync.wire import limits
 from ckptsync.wire.digests import digest
 
 ALIGNMENT = 16  # every part starts on it, so kernels can move whole words
 
 Bytes = np.ndarray | torch.Tensor  # flat uint8
-Box = tuple[tuple[int, int], ...]  # (start, stop) for each dimension
+Box = Annotated[tuple[tuple[int, int], ...], limits.DIMENSIONS.length]  # (start, stop) for each dimension
 Role = Literal[
     "weight",
     "buffer",  # may hold infinities, as attention masks do
@@ -64,18 +66,22 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
     """
 
     name: str
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: Annotated[tuple[int, ...], limits.DIMENSIONS.length]  # of the whole tensor
     box: Box
-    dtype: str
+    dtype: Annotated[str, limits.NAME.length]
     scheme: Scheme | None = None
     role: Role = "weight"
 
     def __post_init__(self) -> None:
-        if not isinstance(getattr(torch, self.dtype, None), torch.dtype):
+        limits.NAME.check(len(self.name), self.name)
+        limits.DIMENSIONS.check(len(self.shape), self.name)
+        if not isinstance(vars(torch).get(self.dtype), torch.dtype):  # getattr would import a module of that name
             raise ValueError(f"{self.name} has the unknown dtype {self.dtype}")
         if not all(0 <= start < stop <= size for (start, stop), size in zip(self.box, self.shape, strict=True)):
             raise ValueError(f"{self.box} is not a box of {self.name}")
         if self.scheme:
+            if self.torch_dtype != FP8:  # the kernels take their sizes from the output
+                raise ValueError(f"{self.name} has a block scheme, but is {self.dtype}")
             edges = zip(self.box[-2:], self.shape[-2:], self.scheme.block, strict=True)
             if any(start % side or (stop % side and stop != size) for (start, stop), size, side in edges):
                 raise ValueError(f"{self.box} cuts a block of {self.name}")
@@ -140,13 +146,26 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
 class Needs(msgspec.Struct, frozen=True, dict=True, weakref=True):
     """What one worker asks of a source. Its mirror is these slices, end to end."""
 
-    slices: tuple[Slice, ...]
-    aliases: dict[str, str] = {}  # another name of a tensor, such as a tied lm_head -> its name here
-    ignored: tuple[str, ...] = ()  # part of the model, but of no use to this worker
+    slices: Annotated[tuple[Slice, ...], limits.TENSORS.length]
+    # another name of a tensor, such as a tied lm_head -> its name here
+    aliases: Annotated[dict[str, str], limits.TENSORS.length] = {}
+    ignored: Annotated[tuple[str, ...], limits.TENSORS.length] = ()  # in the model, but of no use to this worker
 
     def __post_init__(self) -> None:
+        self._check_limits()
         # Under expert parallelism, each worker of a large model ignores much the same 90,000 names.
         msgspec.structs.force_setattr(self, "ignored", tuple(map(sys.intern, self.ignored)))
+
+    def _check_limits(self) -> None:
+        limits.TENSORS.check(len(self.slices) + len(self.aliases) + len(self.ignored), "The model")
+        longest = max((*self.aliases, *self.aliases.values(), *self.ignored), key=len, default="")
+        limits.NAME.check(len(longest), longest)
+        limits.LAYOUT_BYTES.check(len(msgspec.msgpack.encode(self)), "The model")
+        copies = Counter[str]()  # the publisher encodes each slice on its own
+        for piece in self.slices:
+            copies[piece.name] += math.prod(extent(piece.box)) / math.prod(piece.shape)  # type: ignore[assignment]
+        for name, count in copies.most_common(1):
+            limits.COPIES.check(int(count), name)
 
     @functools.cached_property
     def key(self) -> bytes:

@@ -15,6 +15,7 @@ from ckptsync.publish.ranks.board import Board, wait_until
 from ckptsync.publish.update import Report
 from ckptsync.transport import Endpoint, Listener, listen
 from ckptsync.transport.siblings import is_here, resolved, sibling
+from ckptsync.wire import limits
 from ckptsync.wire.digests import digest
 
 OPEN_S = 600.0  # for the lead to open its Publisher
@@ -52,6 +53,7 @@ class Team:
         self._is_certain = group is not None
         self.group = group = group or cast(Any, dist.group.WORLD)
         self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
+        limits.SENDERS.check(self.size, "The process group")
         store, prefix = self.group.get_group_store(), f"ckptsync/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         self._registry, self._name = Board(store, prefix), endpoint.address
         # A rank that sat out earlier publishers learns their number from the store.

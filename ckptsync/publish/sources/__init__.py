@@ -20,6 +20,7 @@ from ckptsync.publish.sources.experts import Experts
 from ckptsync.publish.sources.leftovers import Leftovers
 from ckptsync.publish.sources.modules import read_module
 from ckptsync.publish.sources.named import Named
+from ckptsync.wire import limits
 
 Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
@@ -70,7 +71,10 @@ def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
 
     names = speller(catalog.names)
     experts, leftovers = Experts(catalog, names, claim), Leftovers(catalog, names)
-    for named in _read(source, catalog):
+    for count, named in enumerate(_read(source, catalog), 1):
+        limits.TENSORS.check(count, "The source")
+        limits.NAME.check(len(named.name), named.name)
+        limits.DIMENSIONS.check(named.tensor.dim(), named.name)
         if named.converted and named.saved and names.find(named.saved):
             raise UnsupportedError(
                 f"transformers rearranges the values of {named.name} when it saves them as {named.saved}. "
