@@ -77,7 +77,7 @@ class Snapshot:
         if previous is None:
             return division
         absent = (piece for name in wanted if name not in given for piece in wanted[name])
-        kept = [piece for piece in absent if (partial or piece.role == "kv_scale") and piece in previous.division]
+        kept = [piece for piece in absent if (partial or piece.optional) and piece in previous.division]
         renewed = {piece for name in given for piece in wanted.get(name, ())} if kept else ()  # if tied
         for piece in kept:
             if piece in renewed or previous.division[piece][0] not in previous.entries:

@@ -75,7 +75,7 @@ class Transfer:
                 self._digests[number] = new.digest
                 self.size += len(new.data)
         if done:
-            if any(part not in snapshot.entries and part.role != "kv_scale" for part in self._parts.slices):
+            if any(part not in snapshot.entries and not part.optional for part in self._parts.slices):
                 raise ReplicaError("the version lacks some of this worker's weights.")
             self.target, self._source = combine(self._digests), None
 

@@ -107,7 +107,7 @@ class Staging:
     def _kept(self) -> dict[int, bytes]:
         mirror, kept = self._mirror, {}
         for number in left_out(mirror.needs, self._shares.values()):
-            if (piece := mirror.needs.slices[number]).role != "kv_scale":
+            if not (piece := mirror.needs.slices[number]).optional:
                 kept[number] = mirror.held(number, piece)
                 if kept[number] == BLANK:
                     raise ReplicaError(
