@@ -6,6 +6,7 @@ from ckptsync.cli.bench import bench
 from ckptsync.cli.push import push
 from ckptsync.cli.quantize import quantize
 from ckptsync.cli.serve import serve
+from ckptsync.cli.status import status
 from ckptsync.cli.terminal import say
 from ckptsync.errors import SyncError
 
@@ -13,6 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 app.command()(push)
 app.command()(quantize)
+app.command()(status)
 app.command()(bench)
 
 

@@ -37,6 +37,9 @@ class PlainCpuPlatform(CpuPlatform):
         super().__init__()
         confine_stores()
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def import_kernels(cls) -> None:
         """There is no extension to import."""

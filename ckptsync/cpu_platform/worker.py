@@ -9,6 +9,7 @@ from . import workarounds
 from .experts import Experts
 from .linear import BlockFp8Kernel
 from .matmul import share_torch_threads
+from .sleep import Sleeper
 
 
 class PlainCpuWorker(CPUWorker):
@@ -21,6 +22,26 @@ class PlainCpuWorker(CPUWorker):
         workarounds.install(self.linear_kernel, self.experts)
         share_torch_threads()
         super().__init__(*args, **kwargs)
+        self._sleepers: dict[str, Sleeper] = {}
+
+    def sleep(self, level: int = 1) -> None:
+        """Like a GPU's, level 2 discards the parameters and keeps the buffers."""
+        if self.model_config.enable_sleep_mode and "weights" not in self._sleepers:
+            self._sleepers["weights"] = Sleeper(self.get_model().parameters(), keep=level < 2)
+            self.discard(("kv_cache",))
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if "kv_cache" in tags and "kv_cache" not in self._sleepers:
+            self._sleepers["kv_cache"] = Sleeper(self.model_runner.kv_caches, keep=False, fill=0)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        for tag in [tag for tag in self._sleepers if tags is None or tag in tags]:
+            self._sleepers.pop(tag).wake()
+
+    def shutdown(self) -> None:
+        while self._sleepers:  # malloc must get its pages back as it gave them
+            self._sleepers.popitem()[1].wake()
+        super().shutdown()
 
     # vLLM compiles a few small functions (logprobs, min-p, routing) whatever the compilation mode.
     # That stalls the first request for many seconds, and needs a C++ compiler.

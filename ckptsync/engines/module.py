@@ -1,5 +1,6 @@
 """A plain `nn.Module` in checkpoint form as a target."""
 
+import bisect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,6 +25,10 @@ State = dict[str, torch.Tensor]
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
 def _sort_out_sharing(state: State, parameters: set[str]) -> tuple[State, dict[str, str], list[str]]:
@@ -132,6 +137,16 @@ class LiveModule:
 
     def expect_patches(self) -> None:
         pass
+
+    def audit(self) -> list[str]:
+        """Forward passes may change a buffer, so only weights count."""
+        needs, origin = self.mirror.needs, self.mirror.data.ctypes.data
+        wrong = []
+        for live, mirrored in self._copies:
+            piece = needs.slices[bisect.bisect_right(needs.offsets, mirrored.data_ptr() - origin) - 1]
+            if piece.role == "weight" and not torch.equal(_bytes(live).cpu(), _bytes(mirrored)):
+                wrong.append(piece.name)
+        return wrong
 
     def plan(self) -> Plan | str:
         if not (patcher := self._patcher):

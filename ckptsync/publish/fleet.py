@@ -67,6 +67,7 @@ class Member:
     size: int = 0
     workers: dict[int, Worker] = field(default_factory=dict)
     version: Version | None = None
+    error: str | None = None  # the last, even if a later sync succeeded
     attempt: Attempt | None = None
     serves: int | None = None  # serials of updates
     refused: int | None = None
@@ -228,7 +229,7 @@ class Fleet:
     def _refuse(self, member: Member, update: Update, reason: str) -> None:
         log.warning("Replica %s did not take version %r. %s", member.name, update.version, reason)
         self._abandon(member)
-        member.refused = update.serial
+        member.refused, member.error = update.serial, f"Version {update.version!r}: {reason}"
         self._record(member, update, reason)
 
     def _abandon(self, member: Member) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ckptsync.errors import ReplicaError, SyncError, describe, printable
 from ckptsync.publish.fleet import Fleet, Offer
+from ckptsync.publish.overview import Overview
 from ckptsync.publish.sender import Sender
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report, Update
@@ -44,6 +45,7 @@ class Hub:
         shares = listener.address.startswith(("tcp://", "ipc://")) and os.environ.get("CKPTSYNC_SHARED_MEMORY") != "0"
         self._ring = Ring() if shares else None
         self.sender = Sender(listener.send, encoding, ring=self._ring)
+        self.overview = Overview(self._fleet, listener.send)
         self.wake = listener.wake
         self._inbox: deque[Offer] = deque()
         self._stopping = False
@@ -144,6 +146,7 @@ class Hub:
         if isinstance(message, Fetch | Ack | Abort):
             self.sender.handle(peer, message)
             return False
+        self.overview.hear(peer, message, time.monotonic())
         self._fleet.handle(peer, message)
         return True
 
@@ -171,6 +174,7 @@ class Hub:
             self._tell_replicas(len(self.roster))
         for update, verdict in verdicts:  # last, so that whoever wakes sees the state that goes with it
             self.sender.close(update.serial)
+            self.overview.count(verdict)
             _resolve(update, verdict)
 
 

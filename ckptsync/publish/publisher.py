@@ -4,11 +4,15 @@ import atexit
 import numbers
 import threading
 import time
+from collections.abc import Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
+from prometheus_client import Metric
+
 from ckptsync.errors import InputError, SyncError
+from ckptsync.publish import metrics
 from ckptsync.publish.alone import Alone
 from ckptsync.publish.hub import Hub
 from ckptsync.publish.ranks.collective import Collective
@@ -159,6 +163,10 @@ class Publisher:
         future = offered[0] if offered else call.submit(snapshot, call.senders)
         way.conclude(future)
         return future
+
+    def collect(self) -> Iterator[Metric]:
+        """Makes this a Prometheus collector: `prometheus_client.REGISTRY.register(publisher)`."""
+        return metrics.collect(self._hub.overview, time.monotonic())
 
     def close(self) -> None:
         """Lets versions published with `wait=False` finish, then frees the address. Replicas go on serving."""

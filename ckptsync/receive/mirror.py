@@ -3,7 +3,9 @@
 Updates land here while the engine serves, never directly on live bytes, which GPU kernels rewrite.
 """
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -27,6 +29,7 @@ class Mirror:
         self.needs, self._sharers = needs, sharers
         self.data = allocate(needs.offsets[-1], sharers)
         self._valid: dict[int, Digests] = {}  # the slices that hold real weights
+        self._quantized: dict[tuple[int, bytes], bytes] = {}  # the digest of what each part quantized here became
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -37,6 +40,7 @@ class Mirror:
         self._undo_log: list[int | Changes] = []
         self._backup: np.ndarray | None = None
         self._saved: set[int] = set()
+        self._patched: set[int] = set()
 
     def bytes_of(self, number: int) -> np.ndarray:
         return self.data[self._span(number)]
@@ -54,6 +58,14 @@ class Mirror:
     @property
     def complete(self) -> bool:
         return len(self._valid) == len(self.needs.slices)
+
+    @property
+    def will_be_complete(self) -> bool:
+        """Once the provisional changes are accepted."""
+        if self.complete:
+            return True
+        absent = set(range(len(self.needs.slices))) - self._valid.keys()
+        return absent <= self._incoming.keys() - self._patched
 
     @property
     def touched(self) -> list[int]:
@@ -118,6 +130,7 @@ class Mirror:
             values, data = form.values(data), self.bytes_of(number) if is_slice else part.allocate()
             if not quantize_into(values, part.scheme, part.values(data), part.scales(data)):
                 raise ReplicaError(f"{part.name} arrived with NaN or infinity in it.")
+            self._quantized[number, self._incoming[number][part.box]] = digest(data)
         for loose, own in () if is_slice else self._pairs(number, part, data):
             own.copy_(loose)
 
@@ -135,6 +148,7 @@ class Mirror:
         self.data[positions] += changes[1]
         self._undo_log.append((positions, changes[1]))
         for at in hit:
+            self._patched.add(parts.numbers[at])
             self._touch(parts.numbers[at], parts.slices[at], last=False)
 
     def _touch(self, number: int, part: Slice, last: bool) -> None:
@@ -174,7 +188,44 @@ class Mirror:
     def accept(self) -> None:
         for number in self._incoming:
             self._valid[number] = self._verified[number]
+        self._quantized = {
+            (number, key): own for (number, key), own in self._quantized.items() if key in self._digests_of(number)
+        }
         self._start_afresh()
+
+    def _digests_of(self, number: int) -> Iterable[bytes]:
+        return self._valid.get(number, {}).values()
+
+    def audit(self) -> list[str]:
+        """Names the slices that no longer have the publisher's digests. The next update sends those whole."""
+        slices = self.needs.slices
+        damaged = {
+            number: slices[number].name
+            for number, digests in self._valid.items()
+            for box, known in digests.items()
+            if self._digest(number, slices[number].narrowed(box)) != self._quantized.get((number, known), known)
+        }
+        for number in damaged:
+            del self._valid[number]
+        return list(damaged.values())
+
+    @contextlib.contextmanager
+    def as_accepted(self) -> Iterator[None]:
+        """Sets the provisional changes aside for a while."""
+        self._replay(reversed(self._undo_log), np.subtract)
+        try:
+            yield
+        finally:
+            self._replay(self._undo_log, np.add)
+
+    def _replay(self, steps: Iterable[int | Changes], apply: np.ufunc) -> None:
+        for step in steps:
+            if isinstance(step, int):
+                assert self._backup is not None
+                own, other = self.bytes_of(step), self._backup[self._span(step)]
+                own[:], other[:] = other, own.copy()
+            else:
+                self.data[step[0]] = apply(self.data[step[0]], step[1])
 
     def roll_back(self) -> None:
         for step in reversed(self._undo_log):

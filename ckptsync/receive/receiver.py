@@ -1,5 +1,6 @@
 """One worker's part of a sync: staging on its own thread, and the steps of a commit on the model's."""
 
+import contextlib
 import logging
 import resource
 import threading
@@ -41,15 +42,18 @@ log = logging.getLogger("ckptsync")
 
 COMMIT_S = 300.0  # for a commit to end, once the lead has moved on
 SPARE_DESCRIPTORS = 256  # for all else in the worker's process
+ASLEEP = "the engine was asleep"
+NAMED_IN_ERROR = 5
 USE_COPY = "Update tensors with copy_(), or start anew."
 
-Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept"]
+Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept", "verify", "sleep", "wake"]
 CommitSetting = Literal["auto", "reload"]
 
 
 class Vote(TypedDict):
     """A worker's answer to a step. It crosses vLLM's RPC, so it is a plain dict."""
 
+    step: str
     error: str | None
     usable: bool  # the live model holds one whole, real version
     version: Version | None
@@ -84,6 +88,9 @@ class LiveModel(Protocol):
     def settle(self) -> None:
         """After a reload, once the model holds the mirror's version for good. Notes what a patch can build on."""
 
+    def audit(self) -> list[str]:
+        """Names what is not as the mirror's version should be, and writes nothing."""
+
     def expect_patches(self) -> None:
         """On the model's thread, while the model holds the mirror's version."""
 
@@ -113,6 +120,9 @@ class Receiver:
         self._watch: pointers.Watch | None = None
         self._may_patch = True
         self._settled = self._usable  # `live` knows the state that the last commit left
+        self._asleep = False  # live memory must not be touched
+        self._owed = False  # the live tensors get the mirror's version when they wake
+        self._damage: str | None = None  # that a check has found since the last commit
         self._network: tuple[threading.Thread, threading.Event] | None = None
 
         self._endpoint: Endpoint | None = None
@@ -159,14 +169,21 @@ class Receiver:
         replies = staging.handle(sender, message, payload)
         if any(isinstance(reply, Staged) for _, reply in replies):
             plan = self._plan_patch()
-            self._plan = Plan(self._live.reload, self._live.settle, plan) if isinstance(plan, str) else plan
+            self._plan = self._reloading(plan) if isinstance(plan, str) else plan
         return replies
+
+    def _reloading(self, reason: str) -> Plan:
+        return Plan(self._live.reload, self._settle_reload, reason)
 
     def _plan_patch(self) -> Plan | str:
         if not self._may_patch:
             return "the commit setting is 'reload'"
         if not self._usable:
             return "the replica held no valid weights"
+        if self._asleep or self._owed:
+            return ASLEEP
+        if self._damage:
+            return self._damage
         if not self._settled:
             return "the last commit left no checksums to build on"
         if not (self._watch and self._watch.holds()):
@@ -223,6 +240,7 @@ class Receiver:
             failure = self._explain(error)
         plan = self._plan
         return Vote(
+            step=step,
             error=failure,
             usable=self._usable,
             version=self._version,
@@ -236,7 +254,7 @@ class Receiver:
         self._disconnect()
         self.hold_pointers()
         self._may_patch = commit == "auto"
-        if self._may_patch and self._usable and self._settled:
+        if self._may_patch and self._usable and self._settled and not self._asleep:
             self._live.expect_patches()
         self._replica, self._endpoint, stop = replica, Endpoint(address, token), threading.Event()
         self.senders = frozenset()
@@ -266,6 +284,8 @@ class Receiver:
             if not self._staging or self._staging.attempt != attempt or self._staging.pending or self._committing:
                 raise ReplicaError("The staged update was dropped when the connection broke. Publish again.")
             self._committing = True
+        if not self._mirror.will_be_complete:
+            raise ReplicaError("Its copy of the weights was found damaged during this sync. Publish again.")
         self._recompute = self._live.review()
         assert self._plan
         if self._plan.reloaded:  # a patch has passed the quick check, off this thread
@@ -283,6 +303,10 @@ class Receiver:
         assert self._plan
         assert self._watch
         assert self._baseline is not None
+        if self._asleep:
+            self._plan = self._reloading(ASLEEP)
+            self._usable, self._settled, self._written, self._owed = True, False, True, True
+            return
         if self._plan.reloaded:  # post-processing could move any tensor, also one that forward passes may replace
             self._before_write = pointers.survey(self._live.model) | self._baseline
         self._usable, self._settled, self._written = False, False, True
@@ -294,7 +318,7 @@ class Receiver:
             pointers.check(self._before_write, pointers.survey(self._live.model), cure)
         elif not self._watch.holds(layouts=False):
             self._check_baseline("Something replaced them during the sync. " + USE_COPY)
-        self._usable = True
+        self._usable, self._owed, self._damage = True, False, None
 
     def _undo(self) -> None:
         """Always by a reload, which needs no trust in what the commit left."""
@@ -309,13 +333,19 @@ class Receiver:
                     before = self._before_write or pointers.survey(self._live.model) | self._baseline
                     pointers.put_back(before, pointers.survey(self._live.model), keep_values=False)
                     if self._mirror.complete:
-                        self._live.reload()
-                        pointers.put_back(before, pointers.survey(self._live.model), keep_values=True)
-                        pointers.check(before, pointers.survey(self._live.model), "Restart the replica.")
+                        self._owed = True
+                        if not self._asleep:
+                            self._restore(before)
                         self._usable = True
-                        self._settle(self._live.settle)
             finally:
                 self._reset()
+
+    def _restore(self, before: pointers.Survey) -> None:
+        self._live.reload()
+        pointers.put_back(before, pointers.survey(self._live.model), keep_values=True)
+        pointers.check(before, pointers.survey(self._live.model), "Restart the replica.")
+        self._owed, self._damage = False, None
+        self._settle(self._settle_reload)
 
     def _accept(self, version: Version) -> None:
         with self._turn:
@@ -329,6 +359,45 @@ class Receiver:
             self._settle(plan.settle)
 
     def _settle(self, settle: Callable[[], None]) -> None:
-        if self._may_patch:
+        if not (self._asleep or self._owed):
             settle()
             self._settled = True
+
+    def _settle_reload(self) -> None:
+        self._live.settle()
+        if self._may_patch:
+            self._live.expect_patches()
+
+    def _sleep(self, level: int) -> None:
+        """Before the memory goes. Having the turn means that no patch is being worked out from it."""
+        with self._turn:
+            self._asleep = True
+            if level > 1:
+                self._owed, self._settled = True, False
+                self._plan = self._plan and self._reloading(ASLEEP)
+
+    def _wake(self, serving: bool) -> None:
+        """Until it is about to serve, a commit may yet come and make restoring needless."""
+        with self._turn:
+            self._asleep = False
+            if serving and self._owed and self._usable:
+                with contextlib.nullcontext() if self._written else self._mirror.as_accepted():
+                    self._restore(pointers.survey(self._live.model) | (self._baseline or {}))
+
+    def _verify(self) -> None:
+        """The mirror against the publisher's digests, and then the live tensors against the mirror."""
+        with self._turn:
+            if not self._usable:
+                raise ReplicaError("It holds no valid weights.")
+            if self._asleep or self._owed or self._committing or not self._settled:
+                raise ReplicaError("It is asleep, or its last commit is unfinished. Check again later.")
+            with self._mirror.as_accepted():
+                place, wrong = "mirror", self._mirror.audit() or ["an earlier tensor"] * (not self._mirror.complete)
+                if not wrong:
+                    self._check_baseline(USE_COPY)
+                    place, wrong = "live model", self._live.audit()
+            if wrong:
+                more = f" and {len(wrong) - NAMED_IN_ERROR} more" * (len(wrong) > NAMED_IN_ERROR)
+                self._damage = f"the {place} differs in {', '.join(wrong[:NAMED_IN_ERROR])}{more}"
+                self._plan = self._plan and self._reloading(self._damage)
+                raise ReplicaError(f"Compared with the published version, {self._damage}. The next sync repairs that.")

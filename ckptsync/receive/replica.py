@@ -7,6 +7,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 from ckptsync.errors import ReplicaError, describe, printable
@@ -14,11 +15,25 @@ from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.receiver import CommitSetting, Step, Vote
 from ckptsync.transport import Endpoint
 from ckptsync.wire import limits
-from ckptsync.wire.messages import AgentHello, Commit, Failed, Frames, Message, Serving, Version, Welcome
+from ckptsync.wire.messages import (
+    AgentHello,
+    Check,
+    Commit,
+    Failed,
+    Frames,
+    Message,
+    Serving,
+    Verified,
+    Verify,
+    Version,
+    Welcome,
+)
 
 log = logging.getLogger("ckptsync")
 
 EXIT_WAIT_S = 5.0
+
+Observer = Callable[[Serving | Failed | Verified, Version | None], None]  # hears each outcome, and the label after it
 
 
 class Engine(Protocol):
@@ -52,13 +67,23 @@ def _errors(votes: list[Vote]) -> str | None:
     return " ".join(lines) or None
 
 
+def verify(engine: Engine) -> Check:
+    """Whether every worker's live bytes are those of the version that it last committed."""
+    try:
+        votes = engine.step("verify")
+    except Exception as error:
+        return Check(None, describe(error)[: limits.TEXT.most])
+    problem = _errors(votes)
+    return Check(votes[0]["version"], problem and problem[: limits.TEXT.most])
+
+
 class Agent:
     """The commit protocol, free of sockets and threads."""
 
     senders: frozenset[str] = frozenset()  # it talks to the lead alone
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, observe: Observer | None = None) -> None:
+        self.engine, self._observe = engine, observe or (lambda outcome, version: None)
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
         self.version: Version | None = None
         self.workers = 0
@@ -70,6 +95,9 @@ class Agent:
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         if isinstance(message, Welcome):
             return [(LEAD, AgentHello(self.name, self.workers, self.version))]
+        if isinstance(message, Verify):
+            self._observe(verified := Verified(message.ticket, verify(self.engine)), self.version)
+            return [(LEAD, verified)]
         if not isinstance(message, Commit):
             return []
         if self._answered and self._answered.attempt == message.attempt:  # a repeat must not be answered as a failure
@@ -82,6 +110,7 @@ class Agent:
         if isinstance(reply, Failed):
             log.error("Version %r was not committed. %s", message.version, printable(reply.reason))
         self._answered = reply
+        self._observe(reply, self.version)
         return [(LEAD, reply)]
 
     def _commit(self, commit: Commit) -> Serving | Failed:
@@ -123,8 +152,10 @@ class Agent:
 class Replica:
     """A target that follows a publisher in the background. `ckptsync.attach` makes one."""
 
-    def __init__(self, engine: Engine, endpoint: Endpoint, commit: CommitSetting = "auto") -> None:
-        self._agent, self._stop, self._commit = Agent(engine), threading.Event(), commit
+    def __init__(
+        self, engine: Engine, endpoint: Endpoint, commit: CommitSetting = "auto", observe: Observer | None = None
+    ) -> None:
+        self._agent, self._stop, self._commit = Agent(engine, observe), threading.Event(), commit
         self._thread = threading.Thread(target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True)
         _attached[self] = endpoint
         self._thread.start()

@@ -171,9 +171,57 @@ class Failed(_Message, frozen=True):
     stopped: bool = False  # the replica has no valid weights, and serves nothing
 
 
+class Verify(_Message, frozen=True):
+    ticket: int
+
+
+class Check(msgspec.Struct, frozen=True):
+    version: Version | None  # that the replica served when it looked
+    problem: Annotated[str, limits.TEXT.length] | None
+
+
+class Verified(_Message, frozen=True):
+    ticket: int
+    check: Check
+
+
+class Ask(_Message, frozen=True):
+    """With `verify`, the lead also starts a check on every replica. Later answers have the outcomes."""
+
+    ticket: int
+    verify: bool
+
+
+class Timings(msgspec.Struct, frozen=True):
+    pause_s: float
+    write_s: float
+    total_s: float
+    reloaded: str | None
+
+
+class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    state: str
+    workers: Count
+    version: Version | None
+    lag: Count
+    last: Timings | None
+    age_s: float | None
+    error: str | None
+    checking: bool
+    check: Check | None
+
+
+class Status(_Message, frozen=True):
+    ticket: int
+    version: Version | None
+    replicas: Annotated[list[ReplicaStatus], limits.REPLICAS.length]
+
+
 Message = (
-    Welcome | Refused | Ping | Begin | Share | Pieces | Patch | End | Commit  # from the publisher
-    | AgentHello | WorkerHello | Bye | Fetch | Ack | Staged | Serving  # from a replica
+    Welcome | Refused | Ping | Begin | Share | Pieces | Patch | End | Commit | Verify | Status  # from the publisher
+    | AgentHello | WorkerHello | Bye | Fetch | Ack | Staged | Serving | Verified  # from a replica
+    | Ask  # from `ckptsync status`
     | Abort | Gone | Failed  # from either
 )  # fmt: skip
 

@@ -7,12 +7,16 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
 import ckptsync
+from ckptsync.cli import app
 from ckptsync.cli.serve import _split_flags
 from tests.support.engines import Server, Setup, served_logprobs
 
@@ -98,13 +102,35 @@ def test_push_sends_a_checkpoint_and_shows_progress(server, address, zoo):
     assert served_logprobs(response) == zoo.cold(SETUP, "B").logprobs
 
 
+def test_a_server_shows_its_syncs_in_vllms_metrics_and_proves_what_it_holds(server, address, zoo):
+    def scrape():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        return Counter({(s.name, *s.labels.values()): s.value for family in families for s in family.samples})
+
+    with ckptsync.Publisher(address) as publisher:
+        publisher.publish(zoo.bf16(SETUP, "A"))
+        before = scrape()
+        report = publisher.publish(zoo.bf16(SETUP, "A+"), version=77)
+        after = scrape()
+        assert any(name.startswith("vllm:") for name, *_ in after)
+        assert after["ckptsync_version",] == 77
+        assert (after - before)["ckptsync_commits_total", "patch"] == 1
+        assert (after - before)["ckptsync_pause_seconds_sum",] == pytest.approx(report.pause_s)
+        result = CliRunner().invoke(app, ["status", address, "--verify"])
+        assert (result.exit_code, "yes, as 77" in result.stdout) == (0, True)
+    assert server.http.post("/v1/ckptsync/verify").json() == {"version": 77, "problem": None}
+
+
 def test_plain_vllm_serve_does_the_same_with_the_documented_settings(zoo, tmp_path):
     vllm = os.path.join(os.path.dirname(sys.executable), "vllm")
     command = [vllm, "serve", zoo.fp8(SETUP, "A"), "--weight-transfer-config", json.dumps({"backend": "ckptsync"})]
     with ckptsync.Publisher("tcp://127.0.0.1:0", token="secret") as publisher:
         env = {"VLLM_PLUGINS": "ckptsync", "CKPTSYNC_FROM": publisher.address, "CKPTSYNC_TOKEN": "secret"}
-        with Server(command, tmp_path / "log", env) as server:
+        with Server([*command, "--api-key", "key"], tmp_path / "log", env) as server:
             server.wait_for(publisher)
+            assert server.http.post("/v1/ckptsync/verify").status_code == 401
+            server.http.headers["Authorization"] = "Bearer key"
+            assert server.http.post("/v1/ckptsync/verify").status_code == 200
             assert served_logprobs(server.complete()) == zoo.cold(SETUP, "A").logprobs
             publisher.publish(zoo.bf16(SETUP, "B"))
             assert served_logprobs(server.complete()) == zoo.cold(SETUP, "B").logprobs

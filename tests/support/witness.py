@@ -121,6 +121,11 @@ class Witness:
             rows = self.get_model().model.layers[1].mlp.down_proj.weight.data.view(torch.uint8)
             rows[[3, 4]] = rows[[4, 3]]
 
+    def flip_bit(self, rank, name, at=1234):
+        if self.rank == rank:
+            storage = self.get_model().get_parameter(name).untyped_storage()
+            storage[at] ^= 1
+
     def disguise(self, what):
         """Makes one layer something that ckptsync has never seen. None takes that back."""
         layer = self.get_model().model.layers[1].mlp.down_proj

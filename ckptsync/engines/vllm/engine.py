@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ckptsync.engines.vllm import internals, prefix_cache
+from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.core import core_of
+from ckptsync.engines.vllm.pause import PAUSE_CALL
 from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
 from ckptsync.errors import ReplicaError
 from ckptsync.receive.receiver import Step, Vote
@@ -27,33 +28,22 @@ class VllmEngine:
         votes = [vote for engine in by_engine for vote in engine]
         if len(votes) != (workers := self._core.engines * self._core.config.parallel_config.world_size):
             raise ReplicaError(f"{len(votes)} of the engine's {workers} workers answered. Restart the replica.")
+        if not all(isinstance(vote, dict) and vote.get("step") == step for vote in votes):
+            raise ReplicaError("vLLM gives stale replies, since an earlier call failed on a rank. Restart the replica.")
         return votes
 
     def pause(self, recompute: bool) -> None:
-        was_paused = all(self._core.call("is_scheduler_paused"))
-        if not was_paused:  # noted on the client, because a halted engine may be repaired after attaching again
-            self._core.client.ckptsync_paused = True
-        if self._in_flight == "keep" and not recompute:
-            self._core.call(prefix_cache.PAUSE_CALL)
-            return
-        mode = self._in_flight if self._in_flight in ("wait", "abort") and not was_paused else "keep"
-        self._pause(mode, clear_cache=True)
-
-    def _pause(self, mode: str, clear_cache: bool) -> None:
-        # Unlike pause_generation, this queues new requests in every mode, and does not sleep for 20 ms.
-        # The multimodal processor's cache does not depend on the weights, so it stays.
-        self._core.call("pause_scheduler", mode, clear_cache, True, False)
+        self._core.call(PAUSE_CALL, "recompute" if recompute and self._in_flight == "keep" else self._in_flight)
 
     def resume(self, version: Version | None) -> None:
-        paused_here = vars(self._core.client).pop("ckptsync_paused", False)
-        self._core.call(internals.SERVING_CALL, True, None if version is None else str(version), paused_here)
+        self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
         internals.mark_serving(self._core.client, True)
 
     def halt(self) -> None:
         internals.mark_serving(self._core.client, False)
         self._core.call(internals.SERVING_CALL, False, None)
         if not self._core.in_process:  # which would never tell its caller of the abort
-            self._pause("abort", clear_cache=True)
+            self._core.call(PAUSE_CALL, "halt")
 
     def needs_this_thread(self) -> bool:
         return self._core.needs_this_thread()

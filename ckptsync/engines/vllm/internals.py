@@ -1,4 +1,7 @@
-"""Where ckptsync adds to vLLM's classes or steps around its checks, `prefix_cache` aside. All is for vLLM 0.35."""
+"""Where ckptsync adds to vLLM's classes or steps around its checks. All is for vLLM 0.35.
+
+`pause`, `prefix_cache` and `sleep` do so too, each for its own subject.
+"""
 
 import contextlib
 import functools
@@ -10,8 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptsync.engines.vllm import pause
 from ckptsync.engines.vllm.settings import NAME
-from ckptsync.errors import ReplicaError
+from ckptsync.errors import ReplicaError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX
 
 SUPPORTED_RELEASE = "0.35"
@@ -68,19 +72,38 @@ def guard_admission() -> None:
         """The core replies once the future is done, and goes on working meanwhile."""
         return vars(core).setdefault("ckptsync_halt", Future()) if is_serving(core, core.vllm_config) else None
 
-    def set_serving(core: Any, serving: bool, label: str | None, resume: bool = False) -> Any:
+    def set_serving(core: Any, serving: bool, label: str | None) -> None:
         mark_serving(core, serving)
         if label is not None:
             core.set_weight_version(label)
         if not serving and (halt := vars(core).pop("ckptsync_halt", None)):
             halt.set_result(None)
-        return core.resume_scheduler() if resume else None  # spares the pause a round trip
+        if serving:
+            pause.release(core)
 
     EngineCore.preprocess_add_request, LLMEngine.add_request = admit_if_serving, add_if_serving
     EngineCoreProc.execute_dummy_batch = dummy_batch_if_serving
     setattr(EngineCore, SERVING_CALL, set_serving)
     setattr(EngineCore, IS_SERVING_CALL, lambda core: is_serving(core, core.vllm_config))
     setattr(EngineCore, AWAIT_HALT_CALL, await_halt)
+
+
+def guard_reloading() -> None:
+    """A reload would change the weights under their label. Refused in the core, where no worker is left unheard."""
+    from vllm.v1.engine.core import EngineCore
+
+    call = EngineCore.collective_rpc
+
+    @functools.wraps(call)
+    def call_unless_reload(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if method == "reload_weights" and is_target(core.vllm_config):
+            raise UnsupportedError(
+                "This engine takes its weights from a ckptsync.Publisher, so reload_weights is refused. After a "
+                "sleep, waking up restores them."
+            )
+        return call(core, method, *args, **kwargs)
+
+    EngineCore.collective_rpc = call_unless_reload
 
 
 def replica_rank(config: Any) -> int:
@@ -154,6 +177,17 @@ def padded_expert_scales(model: nn.Module) -> list[torch.Tensor]:
     layers = (layer for layer in model.modules() if _pads_shards(layer))
     return [
         p.data for layer in layers for name, p in layer.named_parameters(recurse=False) if name.endswith(SCALE_SUFFIX)
+    ]
+
+
+def vocabulary_padding(model: nn.Module) -> list[torch.Tensor]:
+    """The rows that vLLM's loader zeroes. After a sleep they hold anything."""
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "num_org_embeddings_per_partition")]
+    rows = ((p.data, layer) for layer in layers for p in layer.parameters(recurse=False) if p.dim())
+    return [
+        data[layer.num_org_embeddings_per_partition :]
+        for data, layer in rows
+        if len(data) == layer.num_embeddings_per_partition
     ]
 
 

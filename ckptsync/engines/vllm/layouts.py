@@ -18,6 +18,8 @@ Layout = Literal[
 LINEAR = ("weight", f"weight{SCALE_SUFFIX}")
 EXPERTS = ("w13_weight", "w2_weight", f"w13_weight{SCALE_SUFFIX}", f"w2_weight{SCALE_SUFFIX}")
 MLA_DERIVED = ("W_UV", "W_UK_T")
+# Hooks whose work a patch cannot outdate. The second picks a CPU kernel that the CPU platform does not use.
+NO_WEIGHTS_READ = ("MMEncoderAttention", "VocabParallelEmbedding._finalize_cpu_embedding")
 
 KERNELS: dict[str, Layout] = {
     "UnquantizedLinearMethod": "kept",
@@ -71,7 +73,7 @@ def _hook_derives(name: str, module: Any) -> bool:
         no_sinks = inner.startswith("FlashInferImpl.") and module.impl._sinks_source is None
         if no_sinks or inner.startswith("AttentionImplBase."):
             return owner == "MLAAttention"
-    elif owner == "MMEncoderAttention" or (owner == "MoERunner" and not module._fse_fuse_gate):
+    elif owner in NO_WEIGHTS_READ or (owner == "MoERunner" and not module._fse_fuse_gate):
         return False
     raise NoPatchError(f"{name or 'the model'} ({type(module).__name__}) has an unknown post-load hook")
 

@@ -75,6 +75,7 @@ class LiveVllm:
         self._uploader = Uploader(copies, self.mirror.pinnable)
         self._fine_scales = [(f, [piece.scales(data[piece]) for piece in f.pieces]) for f in placement.fine_scales]
         self._padded_scales = internals.padded_expert_scales(model)
+        self._padded_rows = internals.vocabulary_padding(model)
         self._untraced = [(piece.name, piece.values(data[piece])) for piece in placement.untraced]
         self._kv_values = {
             (c.module, c.tensor): (c.piece.name, c.part(data[c.piece]))
@@ -127,7 +128,9 @@ class LiveVllm:
 
     def settle(self) -> None:
         self._planner.note_reload()
-        self.expect_patches()
+
+    def audit(self) -> list[str]:
+        return self._planner.audit()
 
     def expect_patches(self) -> None:
         self._planner.check_layouts()
@@ -161,6 +164,8 @@ class LiveVllm:
         self._kv_scales.reset()
         for scales in self._padded_scales:
             scales.fill_(1)
+        for rows in self._padded_rows:
+            rows.zero_()
         self._uploader.upload()
         for fine, mirrored in self._fine_scales:
             fine.live.copy_(fine.gather(mirrored))

@@ -1,6 +1,7 @@
 """Working out, while the engine serves, which live bytes a reload of the staged mirror would change."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from ckptsync.engines.vllm.kv_scales import KvScales, is_kv_scale
 from ckptsync.engines.vllm.layouts import MLA_DERIVED, Layouts, NoPatchError, study
 from ckptsync.engines.vllm.placement import Placement
 from ckptsync.engines.vllm.rehearsal import Load, rehearse, scratch_bytes
-from ckptsync.errors import describe
+from ckptsync.errors import UnsupportedError, describe
 from ckptsync.receive.mirror import Mirror
 
 TOO_DENSE = "too many bytes changed for a patch"
@@ -135,10 +136,23 @@ class Planner:
 
     def _prove(self, module: str, layouts: Layouts) -> None:
         """What is believed of a kernel must at least explain the bytes that one of its layers has now."""
-        scattered = (self._pairs[number] for number in self._copies_of[module] if self._scattered[number])
-        pairs = [(_flat(live).cpu(), _flat(mirrored)) for live, mirrored in scattered]
-        if not all(torch.equal(live, new) for live, new in [*pairs, *self._computed(module, layouts)]):
+        if not self._matches_mirror(module, layouts):
             raise NoPatchError(f"the live bytes of {module} are not what its kernel is known to make")
+
+    def _matches_mirror(self, module: str, layouts: Layouts) -> bool:
+        scattered = (self._pairs[number] for number in self._copies_of[module] if self._scattered[number])
+        pairs = ((_flat(live).cpu(), _flat(mirrored)) for live, mirrored in scattered)
+        return all(torch.equal(live, new) for live, new in itertools.chain(pairs, self._computed(module, layouts)))
+
+    def audit(self) -> list[str]:
+        """What has changed since the last commit and, where the layouts are known, what differs from the mirror."""
+        if not can_patch(self._device):
+            raise UnsupportedError(f"Weights on {self._device.type} cannot be checked.")
+        wrong = [self._names[number] for number in np.flatnonzero(self._checksums.drifted())]
+        if not wrong and not isinstance(layouts := self._layouts, str):
+            with self._aside():
+                wrong = [module for module in self._forms if not self._matches_mirror(module, layouts)]
+        return wrong + ["the kv scales"] * (self._kv_scales.state() != self._kv_state)
 
     def _computed(self, module: str, layouts: Layouts) -> list[tuple[torch.Tensor, ...]]:
         """(live bytes, new bytes) of the module's tensors that are more than copies of the mirror."""

@@ -8,8 +8,9 @@ from torch import nn
 from ckptsync.checkpoint.files import read_tensors
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
-from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission
-from ckptsync.engines.vllm.prefix_cache import add_pause_call
+from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission, guard_reloading
+from ckptsync.engines.vllm.pause import add_pause_call
+from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.quant.scheme import SCALE_SUFFIX
 
@@ -29,6 +30,8 @@ def register() -> None:
 
     WeightTransferEngineFactory.register_engine(NAME, "ckptsync.engines.vllm.worker", "Backend")
     guard_admission()
+    guard_block_pool()
+    guard_reloading()
     add_pause_call()
 
     @register_model_loader(NAME)

@@ -11,27 +11,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-PAUSE_CALL = "ckptsync_pause_keeping_cache"
 
-
-def add_pause_call() -> None:
+def guard_block_pool() -> None:
     from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.engine.core import EngineCore
 
-    setattr(EngineCore, PAUSE_CALL, pause_keeping_cache)
     # Every kind of cache group enters its blocks through these two.
     BlockPool.cache_full_blocks = _unless_kept(BlockPool.cache_full_blocks)
     BlockPool.cache_partial_block = _unless_kept(BlockPool.cache_partial_block)
 
 
-def pause_keeping_cache(core: Any) -> Any:
-    """Nothing is scheduled from here on, and the requests of batches still in flight already count as kept."""
-    paused = core.pause_scheduler("keep", clear_cache=False)
-    for request in core.scheduler.requests.values():
+def forget_cache(scheduler: Any) -> None:
+    """Once nothing more is scheduled. The requests of batches still in flight already count as kept."""
+    for request in scheduler.requests.values():
         if request.num_computed_tokens:  # not only running ones: a streaming session waits with its blocks
             request.ckptsync_kept_in_run = request.num_preemptions
-    _empty_index(core.scheduler.kv_cache_manager)
-    return paused
+    _empty_index(scheduler.kv_cache_manager)
 
 
 def _empty_index(cache: Any) -> None:

@@ -3,6 +3,7 @@
 Where there are several API servers, the first runs the agent, and the others ask the engines whether they serve.
 """
 
+import asyncio
 import os
 from typing import Any
 
@@ -13,10 +14,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from ckptsync.engines import check_in_flight_name, commit_setting
 from ckptsync.engines.vllm.engine import VllmEngine
 from ckptsync.engines.vllm.internals import NOT_SERVING, is_first_api_server, is_target
+from ckptsync.engines.vllm.metrics import Metrics
 from ckptsync.engines.vllm.readiness import Readiness
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
-from ckptsync.receive.replica import Replica
+from ckptsync.receive.replica import Replica, verify
 from ckptsync.transport import Endpoint
 
 READINESS_ROUTES = ("/health", "/health_generate", "/ping")
@@ -28,11 +30,20 @@ class ServerPlugin:
 
     def __init__(self) -> None:
         self._engine: VllmEngine | None = None
+        self._workers: VllmEngine | None = None  # the same engine, in every API server
         self._replica: Replica | None = None
         self._readiness: Readiness | None = None
 
     def attach_router(self, app: Any) -> None:
         app.add_middleware(self._middleware)
+        app.post("/v1/ckptsync/verify")(self._verify)  # vLLM's API key guards all of /v1
+
+    async def _verify(self) -> JSONResponse:
+        """Checks the live weights against the version last committed, and writes nothing."""
+        if self._workers is None:
+            return JSONResponse({"version": None, "problem": "This server does not follow a publisher."}, 404)
+        check = await asyncio.to_thread(verify, self._workers)
+        return JSONResponse({"version": check.version, "problem": check.problem}, 409 if check.problem else 200)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if engine_client is None:  # a render server
@@ -42,13 +53,14 @@ class ServerPlugin:
             if is_target(config):
                 raise InputError("Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557.")
             return  # VLLM_PLUGINS names ckptsync only for its CPU platform
+        self._workers = VllmEngine(
+            engine_client, check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
+        )
         if not is_first_api_server(config):
             self._readiness = Readiness(engine_client.engine_core)
             return
         self._endpoint, self._commit = Endpoint.parse(address), commit_setting()
-        self._engine = VllmEngine(
-            engine_client, check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
-        )
+        self._engine = self._workers
 
     async def _lacks_weights(self) -> bool:
         if self._readiness is None:
@@ -65,7 +77,7 @@ class ServerPlugin:
             async def follow_lifespan(message: Message) -> None:
                 # Dial only now, so that a trainer that has seen this replica can send it requests.
                 if engine and message["type"] == "lifespan.startup.complete":
-                    self._replica = Replica(engine, self._endpoint, self._commit)
+                    self._replica = Replica(engine, self._endpoint, self._commit, Metrics().observe)
                 elif self._replica and message["type"].startswith("lifespan.shutdown"):
                     self._replica.close()
                 await send(message)

@@ -39,7 +39,7 @@ def check_engine(config: Any) -> None:
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
         f"--distributed-executor-backend {executor}": executor not in ("uni", "mp", "ray"),
         "--enable-lora": config.lora_config is not None,
-        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
+        "--checkpoint-prepare-on-startup": config.model_config.checkpoint_prepare_on_startup,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
         f"--load-format {load_format}": load_format not in LOAD_FORMATS,

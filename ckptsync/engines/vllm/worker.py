@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.live import LiveVllm
+from ckptsync.engines.vllm.sleep import watch_sleep
 from ckptsync.engines.vllm.support import check_engine
 from ckptsync.errors import UnsupportedError
 from ckptsync.receive.receiver import Receiver, Step, Vote
@@ -35,6 +36,7 @@ class Backend(WeightTransferEngine):
             self._live = LiveVllm(model, vllm_config, device, self._reload, self._refresh_drafter)
         self._receiver = Receiver(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
+        watch_sleep(vllm_config)
 
     def step(self, worker: Any, step: Step, *args: Any) -> Vote:
         self._worker = worker

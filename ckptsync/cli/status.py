@@ -1,0 +1,109 @@
+"""`ckptsync status`."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from ckptsync.errors import DeadlineError, printable
+from ckptsync.transport import Dialer, Endpoint, dialer
+from ckptsync.wire.messages import Ask, ReplicaStatus, Status, Welcome, pack, unpack
+
+WATCH_S = 1.0
+POLL_S = 0.1
+ANSWER_S = 10.0
+
+
+def status(
+    address: Annotated[str, typer.Argument(help="The publisher's address, as replicas dial it.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON: with --watch, a line each time.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check each replica's live bytes.")] = False,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds that --verify waits for the replicas.")] = 600,
+) -> None:
+    """Show what each replica serves."""
+    endpoint, console = Endpoint.parse(address), Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    with contextlib.closing(dialer(endpoint)) as line, contextlib.ExitStack() as exits:
+        line.dial(endpoint.address)
+        show: Any = console.print
+        if watch and console.is_terminal and not as_json:
+            show = exits.enter_context(Live(console=console)).update
+        for latest in _answers(line, endpoint.address, verify, timeout):
+            if as_json:
+                print(_json(latest), flush=True)
+            else:
+                show(_view(latest, verify))
+            if not watch:
+                break
+    if verify and not (latest.replicas and all(_is_verified(replica) for replica in latest.replicas)):
+        raise typer.Exit(1)
+
+
+def _answers(line: Dialer, address: str, verify: bool, timeout: float) -> Iterator[Status]:
+    latest, deadline = _ask(line, address, verify), time.monotonic() + timeout
+    while verify and any(replica.checking for replica in latest.replicas) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+        latest = _ask(line, address)
+    while True:
+        yield latest
+        time.sleep(WATCH_S)
+        latest = _ask(line, address)
+
+
+def _ask(line: Dialer, address: str, verify: bool = False) -> Status:
+    ask, deadline = Ask(time.monotonic_ns(), verify), time.monotonic() + ANSWER_S
+    line.send(address, pack(ask))
+    while time.monotonic() < deadline:
+        message = unpack(event[1])[0] if (event := line.receive(POLL_S)) else None
+        if isinstance(message, Welcome):  # what was sent before there was a connection is lost
+            line.send(address, pack(ask))
+        elif isinstance(message, Status) and message.ticket == ask.ticket:
+            return message
+    raise DeadlineError(
+        f"No publisher answered at {address} in {ANSWER_S:g} s. Check that one runs there, and that CKPTSYNC_TOKEN "
+        "is the same."
+    )
+
+
+def _is_verified(replica: ReplicaStatus) -> bool:
+    return replica.check is not None and replica.check.problem is None
+
+
+def _json(latest: Status) -> str:
+    return json.dumps({"version": latest.version, "replicas": msgspec.to_builtins(latest.replicas)})
+
+
+def _plain(value: object) -> Text:
+    return Text("-" if value is None else printable(str(value)).replace("\n", " "))
+
+
+def _view(latest: Status, verify: bool) -> Group:
+    table, notes = Table(box=None, pad_edge=False), []
+    for title in ("replica", "state", "version", "lag", "commit", "pause", "sync", "age", *["verified"] * verify):
+        table.add_column(title, overflow="fold")
+    for replica in latest.replicas:
+        cells: list[object] = [replica.name, replica.state, replica.version, replica.lag]
+        if last := replica.last:
+            cells += ["reload" if last.reloaded else "patch", f"{last.pause_s * 1000:.0f} ms", f"{last.total_s:.2f} s"]
+            cells += [f"{replica.age_s or 0:.0f} s"]
+        else:
+            cells += [None] * 4
+        check = replica.check
+        if verify:
+            cells.append("no answer" if not check else "NO" if check.problem else f"yes, as {check.version}")
+        table.add_row(*map(_plain, cells))
+        notes += [_plain(f"{replica.name}, not verified: {check.problem}")] if check and check.problem else []
+        notes += [_plain(f"{replica.name}, last error: {replica.error}")] if replica.error else []
+    newest = "Nothing is published yet" if latest.version is None else f"Newest version: {latest.version}"
+    heading = _plain(f"{newest}. {len(latest.replicas)} replica(s) connected.")
+    return Group(heading, *[table] * bool(latest.replicas), *notes)

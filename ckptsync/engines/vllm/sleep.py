@@ -1,0 +1,53 @@
+"""Telling a worker's receiver when vLLM 0.35 unmaps the weights, and when it maps them again."""
+
+import functools
+from typing import Any
+
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.executor.abstract import SLEEP_TAGS
+
+from ckptsync.engines.vllm.internals import is_target
+from ckptsync.errors import ReplicaError
+
+
+def watch_sleep(config: Any) -> None:
+    """On the worker's own methods, because some frameworks call those without going through the engine."""
+    kind = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+    if vars(kind).get("ckptsync_watched"):
+        return
+    sleep, wake_up = kind.sleep, kind.wake_up
+
+    @functools.wraps(sleep)
+    def tell_and_sleep(worker: Any, level: int = 1) -> Any:
+        before = _sleeping(worker)
+        _tell(worker, set(SLEEP_TAGS), "sleep", level)
+        try:
+            return sleep(worker, level)
+        except BaseException:
+            _tell_awake(worker, before)
+            raise
+
+    @functools.wraps(wake_up)
+    def wake_and_tell(worker: Any, tags: list[str] | None = None) -> Any:
+        result = wake_up(worker, tags)
+        _tell_awake(worker, _sleeping(worker) - set(SLEEP_TAGS if tags is None else tags))
+        return result
+
+    kind.sleep, kind.wake_up, kind.ckptsync_watched = tell_and_sleep, wake_and_tell, True
+
+
+def _sleeping(worker: Any) -> set[str]:
+    return getattr(worker, "ckptsync_sleeping", set())
+
+
+def _tell_awake(worker: Any, sleeping: set[str]) -> None:
+    worker.ckptsync_sleeping = sleeping
+    if "weights" not in sleeping:
+        _tell(worker, sleeping, "wake", not sleeping)
+
+
+def _tell(worker: Any, sleeping: set[str], *step: Any) -> None:
+    """Raising makes vLLM leave the scheduler paused."""
+    worker.ckptsync_sleeping = sleeping
+    if is_target(worker.vllm_config) and (error := worker.weight_transfer_engine.step(worker, *step)["error"]):
+        raise ReplicaError(f"The weights could not be restored, so the engine stays asleep. {error}")

@@ -1,0 +1,36 @@
+"""The publisher's Prometheus metrics."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ckptsync.publish.overview import Overview
+from ckptsync.wire.messages import ReplicaStatus, Version
+
+
+def number(version: Version | None) -> float:
+    return version if isinstance(version, int) else math.nan
+
+
+BY_REPLICA: dict[str, tuple[str, Callable[[ReplicaStatus], float | None]]] = {
+    "version": ("The label that it serves, if that is a number.", lambda r: number(r.version)),
+    "lag_versions": ("Versions published after the one that it serves.", lambda r: r.lag),
+    "pause_seconds": ("How long its last commit paused it.", lambda r: r.last and r.last.pause_s),
+    "sync_seconds": ("From the call of publish until it served its version.", lambda r: r.last and r.last.total_s),
+}
+
+
+def collect(overview: Overview, now: float) -> Iterator[Metric]:
+    status, prefix = overview.status(now), "ckptsync_publisher"
+    yield GaugeMetricFamily(f"{prefix}_version", "The newest label, if that is a number.", number(status.version))
+    yield GaugeMetricFamily(f"{prefix}_replicas", "Connected replicas.", len(status.replicas))
+    yield CounterMetricFamily(f"{prefix}_syncs", "Versions that replicas confirmed.", overview.syncs)
+    yield CounterMetricFamily(f"{prefix}_failures", "Versions that failed or timed out.", overview.failures)
+    yield CounterMetricFamily(f"{prefix}_wire_bytes", "Bytes sent for confirmed versions.", overview.wire_bytes)
+    for name, (meaning, read) in BY_REPLICA.items():
+        family = GaugeMetricFamily(f"{prefix}_replica_{name}", meaning, labels=["replica"])
+        for replica in status.replicas:
+            if (value := read(replica)) is not None:
+                family.add_metric([replica.name], value)
+        yield family

@@ -1,0 +1,90 @@
+"""What the lead tells an operator about its replicas, free of sockets, threads and clocks."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+
+from ckptsync.errors import SyncError
+from ckptsync.publish.fleet import Fleet, Member
+from ckptsync.publish.update import Report
+from ckptsync.transport.base import Peer, Send
+from ckptsync.wire.messages import Ask, Check, Message, ReplicaStatus, Serving, Status, Timings, Verified, Verify, pack
+
+MAX_LAG = 10_000
+
+
+@dataclass
+class _Record:
+    last: Timings | None = None
+    served_at: float = 0.0
+    ticket: int | None = None  # of the check that is under way
+    check: Check | None = None
+
+
+class Overview:
+    """One thread calls `hear`, before the fleet handles the message. Any may call `status`."""
+
+    def __init__(self, fleet: Fleet, send: Send) -> None:
+        self._fleet, self._send = fleet, send
+        self._records: dict[str, _Record] = {}
+        self._served: deque[int] = deque(maxlen=MAX_LAG)  # the serials of versions that some replica took
+        self._tickets = itertools.count()
+        self.syncs = self.failures = self.wire_bytes = 0
+
+    def hear(self, peer: Peer, message: Message, now: float) -> None:
+        if isinstance(message, Ask):
+            if message.verify:
+                self._start_checks()
+            self._send(peer, pack(self.status(now, message.ticket)), None)
+        elif (member := self._fleet.peers.get(peer)) is None:
+            return
+        elif isinstance(message, Verified) and (record := self._record(member)).ticket == message.ticket:
+            record.ticket, record.check = None, message.check
+        elif isinstance(message, Serving) and (attempt := member.attempt) and attempt.id == message.attempt:
+            update, record = attempt.offer.update, self._record(member)
+            record.last = Timings(message.pause_s, message.write_s, now - update.started, message.reloaded)
+            record.served_at, record.check = now, None
+            if not self._served or self._served[-1] < update.serial:
+                self._served.append(update.serial)
+
+    def count(self, verdict: Report | SyncError) -> None:
+        if isinstance(verdict, Report):
+            self.syncs, self.wire_bytes = self.syncs + 1, self.wire_bytes + verdict.wire_bytes
+        else:
+            self.failures += 1
+
+    def _record(self, member: Member) -> _Record:
+        if member.name not in self._records:
+            here = {name: record for name, record in self._records.items() if name in self._fleet.members}
+            self._records = here | {member.name: _Record()}
+        return self._records[member.name]
+
+    def _start_checks(self) -> None:
+        for member in self._fleet.members.values():
+            record = self._record(member)
+            record.ticket, record.check = next(self._tickets) if member.agent else None, None
+            if member.agent and record.ticket is not None:
+                self._send(member.agent, pack(Verify(record.ticket)), None)
+
+    def status(self, now: float, ticket: int = 0) -> Status:
+        head, serials = self._fleet.head, set(self._served.copy())
+        serials |= {head.update.serial} if head else set()
+        members = sorted(self._fleet.members.copy().items())
+        replicas = [self._describe(member, serials, now) for _, member in members]
+        return Status(ticket, head.update.version if head else None, replicas)
+
+    def _describe(self, member: Member, serials: set[int], now: float) -> ReplicaStatus:
+        record, serves, attempt = self._records.get(member.name, _Record()), member.serves, member.attempt
+        busy = attempt and ("committing" if attempt.committing else "receiving")
+        return ReplicaStatus(
+            name=member.name,
+            state=busy or ("connecting" if not member.complete else "idle"),
+            workers=member.size,
+            version=member.version,
+            lag=sum(serves is None or serial > serves for serial in serials),
+            last=record.last,
+            age_s=now - record.served_at if record.last else None,
+            error=member.error,
+            checking=record.ticket is not None and member.agent is not None,
+            check=record.check,
+        )
