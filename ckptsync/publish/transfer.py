@@ -89,13 +89,21 @@ class Transfer:
 
     def _cuts(self) -> Iterator[Cut | None]:
         """The parts that differ, cut to at most a chunk each, with their changes where a patch is cheaper."""
-        as_delta = self._encoding in ("auto", "delta")
+        parts = self._parts
         while self._differing or self.target is None:
             if not self._differing:
                 yield None
                 continue
             number, new, old = self._differing.popleft()
-            origin, known = self._parts.offsets[number], new.changes_since(self._held[number]) if as_delta else None
+            as_delta = self._encoding in ("auto", "delta")
+            origin, known = parts.offsets[number], new.changes_since(self._held[number]) if as_delta else None
+            # A worker gathers the pieces of anything less than a slice before it writes them, so none may be a patch.
+            if as_delta and parts.slices[number] is not parts.needs.slices[parts.numbers[number]]:
+                if changes := self._changes(origin, 0, new.data, known, old):
+                    self.patched += len(new.data)
+                    yield Piece(number, 0, False), new.data, changes
+                    continue
+                as_delta = False
             for offset in range(0, len(new.data), self._chunk_bytes):
                 data = new.data[offset : offset + self._chunk_bytes]
                 changes = self._changes(origin, offset, data, known, old) if as_delta else None
@@ -159,9 +167,10 @@ def _pieces_chunk(pieces: dict[Piece, np.ndarray]) -> Chunk:
 
 
 def _patch_chunks(patches: list[delta.Changes]) -> Iterator[Chunk]:
-    """One, unless the source's order has brought together tensors that lie far apart."""
+    """One, unless the source's order has brought together tensors that lie far apart, or there are too many."""
     patches.sort(key=lambda changes: changes[0][0])
     positions, differences = (np.concatenate(column) for column in zip(*patches, strict=True))
     breaks = np.flatnonzero(np.diff(positions) > delta.MAX_GAP) + 1
+    breaks = np.union1d(breaks, np.arange(0, len(positions), limits.CHANGES.most)[1:])
     for changes in zip(np.split(positions, breaks), np.split(differences, breaks), strict=True):
         yield Chunk(partial(Patch, first=int(changes[0][0]), count=len(changes[0])), Payload(delta.encode(changes)))
