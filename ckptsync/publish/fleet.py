@@ -8,13 +8,15 @@ import itertools
 import logging
 import secrets
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptsync.errors import SyncError, printable
+from ckptsync.errors import InputError, SyncError, printable
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.update import Report, Update
 from ckptsync.transport.base import Peer, Send
+from ckptsync.wire import limits
 from ckptsync.wire.messages import (
     Abort,
     AgentHello,
@@ -24,10 +26,12 @@ from ckptsync.wire.messages import (
     Failed,
     Gone,
     Message,
+    Refused,
     Serving,
     Staged,
     Traffic,
     Version,
+    Welcome,
     WorkerHello,
     pack,
 )
@@ -58,6 +62,7 @@ class Attempt:
     offer: Offer
     staging: dict[Peer, Needs]  # the workers that are not done
     committing: bool = False
+    disturbed: bool = False  # a worker connected anew meanwhile, which drops what it has staged
 
 
 @dataclass
@@ -72,6 +77,12 @@ class Member:
     serves: int | None = None  # serials of updates
     refused: int | None = None
     may_retry: bool = False  # it serves nothing, so it gets one more try at a version that others serve
+    # Connections whose place another has taken. The hello of a dead one may arrive after its successor's.
+    displaced: deque[Peer] = field(default_factory=lambda: deque(maxlen=limits.WORKERS.most))
+
+    def peer_at(self, rank: int | None) -> Peer | None:
+        """None stands for the agent."""
+        return self.agent if rank is None else worker.peer if (worker := self.workers.get(rank)) else None
 
     @property
     def complete(self) -> bool:
@@ -98,6 +109,8 @@ class Fleet:
         for name in list(update.waiting):
             if name not in self.members or not self.members[name].complete:
                 update.waiting.remove(name)  # it left while the snapshot was taken
+        if (head := self.head) and head.update.min_replicas == 0 and head.update.is_encoded:
+            self._served = head  # its report is certain, so nothing older may come back if this one fails
         self._put_on_offer(offer)
 
     def handle(self, peer: Peer, message: Message) -> None:
@@ -112,6 +125,8 @@ class Fleet:
         attempt = member.attempt
         if attempt is None or getattr(message, "attempt", None) != attempt.id:
             return
+        if attempt.committing != (peer == member.agent):  # the workers stage, and the agent commits
+            return
         match message:
             case Staged() if peer in attempt.staging:
                 self._count_staged(member, attempt, attempt.staging.pop(peer), message)
@@ -121,28 +136,53 @@ class Fleet:
                 self._abandon(member)
                 member.refused = attempt.offer.update.serial
                 self._advance(member)
-            case Failed(reason=reason, stopped=stopped):
+            case Failed(reason=reason, stopped=stopped, version=version):
+                member.version = member.version if version is None else version
                 if stopped:
                     member.version = member.serves = None
                     member.may_retry = member.refused != attempt.offer.update.serial
                 state = "It serves nothing until a sync succeeds." if stopped else member.still
                 self._refuse(member, attempt.offer.update, f"{printable(reason).rstrip('.')}. {state}")
+                if attempt.disturbed:
+                    member.refused = None
                 self._advance(member)
 
     def _admit(self, peer: Peer, hello: AgentHello | WorkerHello) -> None:
-        name = printable(hello.replica)
-        member = self.members.setdefault(name, Member(name))
+        name, rank = printable(hello.replica), hello.rank if isinstance(hello, WorkerHello) else None
+        if (member := self.peers.get(peer)) and (member.name, member.peer_at(rank)) != (name, peer):
+            self.drop(peer)  # a connection has one place
+        try:
+            self._check_room(member := self.members.get(name) or Member(name), hello)
+        except InputError as error:
+            log.error("Replica %s is not admitted. %s", name, error)
+            self._send(peer, pack(Refused(str(error))), None)
+            return
+        self.members[name] = member
+        if (old := member.peer_at(rank)) and old != peer:
+            del self.peers[old]
+            member.displaced.append(old)
         if isinstance(hello, AgentHello):
-            self.peers.pop(member.agent or b"", None)
             member.agent, member.size, member.version = peer, hello.workers, hello.version
         else:
-            if old := member.workers.get(hello.rank):
-                self.peers.pop(old.peer, None)
             member.workers[hello.rank] = Worker(peer, self._layouts.setdefault(hello.needs.key, hello.needs))
         self.peers[peer] = member
-        if member.attempt and (isinstance(hello, AgentHello) or not member.attempt.committing):
-            self._abandon(member)  # it was made for a state that no longer holds
+        member.refused = None  # the broken connection may have been the cause
+        if member.attempt and member.attempt.committing and rank is not None:
+            member.attempt.disturbed = True
+        else:
+            self._lose_track(member)  # the attempt was made for a state that no longer holds
         self._advance(member)
+
+    def _check_room(self, member: Member, hello: AgentHello | WorkerHello) -> None:
+        limits.REPLICAS.check(len(self.members) + (member.name not in self.members), "The fleet")
+        if isinstance(hello, WorkerHello):
+            limits.WORKERS.check(len(member.workers) + (hello.rank not in member.workers), "The replica")
+            limits.LAYOUTS.check(len(self._layouts) + (hello.needs.key not in self._layouts), "The fleet")
+
+    def _lose_track(self, member: Member) -> None:
+        if member.attempt and member.attempt.committing:
+            member.serves = None
+        self._abandon(member)
 
     def drop(self, peer: Peer, on_purpose: bool = False) -> None:
         """A connection ended."""
@@ -152,10 +192,12 @@ class Fleet:
             member.agent = None
         member.workers = {rank: worker for rank, worker in member.workers.items() if worker.peer != peer}
         unsure = member.attempt is not None and member.attempt.committing
-        if unsure:
-            member.serves = None
         state = "It was committing, and holds one of the two versions if it lives." if unsure else ""
-        self._abandon(member)
+        if not unsure or member.agent is None:  # otherwise the agent will say how it went
+            self._lose_track(member)
+        while member.displaced:
+            if (other := member.displaced.pop()) not in self.peers:
+                self._send(other, pack(Welcome()), None)
         for update in self.open:
             if on_purpose:
                 update.waiting.discard(member.name)
@@ -260,8 +302,10 @@ class Fleet:
     def in_use(self) -> set[int]:
         """The serials of the versions that may yet be fetched, or be the base of a delta."""
         current = {offer.update.serial for offer in (self.head, self._served) if offer}
+        attempts = [member.attempt for member in self.members.values() if member.attempt]
+        current |= {attempt.offer.update.serial for attempt in attempts if attempt.committing}  # it may yet stand
         held = {member.serves for member in self.members.values() if member.serves is not None}
-        held |= {member.attempt.offer.update.serial for member in self.members.values() if member.attempt}
+        held |= {attempt.offer.update.serial for attempt in attempts}
         return current | set(sorted(held - current)[-LAGGING_VERSIONS:])
 
 

@@ -52,6 +52,10 @@ class Update:
     def __post_init__(self) -> None:
         self.future.set_running_or_notify_cancel()  # a commit under way cannot be cancelled
 
+    @property
+    def is_encoded(self) -> bool:
+        return self.encoded.done() and not self.encoded.exception()
+
     def record(self, replica: str, failure: str | None = None) -> None:
         if replica in self.waiting:
             self.waiting.remove(replica)

@@ -169,6 +169,7 @@ class Failed(_Message, frozen=True):
     attempt: int
     reason: str
     stopped: bool = False  # the replica has no valid weights, and serves nothing
+    version: Version | None = None  # what it serves after an undo, which may have repaired it
 
 
 class Verify(_Message, frozen=True):
