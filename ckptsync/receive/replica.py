@@ -141,7 +141,7 @@ class Agent:
         if all(vote["usable"] for vote in votes):
             self.engine.resume(None)
             self.version = votes[0]["version"]  # this undo may have repaired an earlier one
-            return Failed(attempt, failure)
+            return Failed(attempt, failure, version=self.version)
         self.version = None
         self.engine.halt()
         if second := _errors(votes):
