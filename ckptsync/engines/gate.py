@@ -58,8 +58,8 @@ class Gate:
     def enter(self) -> None:
         thread = threading.get_ident()
         with self._turn:
-            if thread not in self._depths:
-                self._turn.wait_for(lambda: not self._shut)
+            if thread not in self._depths and not self._turn.wait_for(lambda: not self._shut, 2 * DRAIN_S):
+                raise DeadlineError(f"A commit has held up this forward pass for {2 * DRAIN_S:g} s.")
             if self.halted:
                 raise ReplicaError("A sync failed and could not be undone, so the weights are mixed. Publish again.")
             self._depths[thread] = self._depths.get(thread, 0) + 1

@@ -23,6 +23,8 @@ from ckptsync.wire.slices import Needs
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found
 BUSY_TICK_S = 2.0
 ROLL_CALL_S = 1.0
+STUCK_S = 30.0  # how late this thread may be
+STUCK = "The publisher's thread is stuck. Callbacks of a future from `publish` run on it, so they must not block."
 
 log = logging.getLogger("ckptsync")
 
@@ -83,7 +85,20 @@ class Hub:
         self._stopping = True
         self._listener.wake()
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(STUCK_S)
+            if self._thread.is_alive():
+                log.error("%s", STUCK)
+
+    def hints(self) -> list[str]:
+        """Why replicas may be missing from the roster."""
+        halves = [member for member in list(self._fleet.members.values()) if not member.complete]
+        hints = [
+            f"Replica {member.name} has connected {len(member.workers)} of its {member.size} worker(s); see its log."
+            if member.agent
+            else f"Replica {member.name} has connected workers but no agent; see its log."
+            for member in halves[:3]
+        ]
+        return hints + [complaint for complaint in (self.complaint, self._listener.complaint) if complaint]
 
     def _run(self) -> None:
         ended, checked = "The publisher is closed.", time.monotonic()
@@ -113,12 +128,12 @@ class Hub:
             with self.changed:
                 self.ended, self.roster, self.head = ended, {}, None
                 self.changed.notify_all()
+            for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
+                _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
             self._listener.close()
             self.sender.keep_only(())
             if self._ring:
                 self._ring.close()
-            for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
-                _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
 
     def _offer_next(self) -> None:
         update, snapshot, *_ = offer = self._inbox[0]

@@ -5,7 +5,6 @@ import numbers
 import threading
 import time
 from collections.abc import Iterator
-from concurrent import futures
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
@@ -128,7 +127,10 @@ class Publisher:
                 if team:
                     team.fail(error)
                 raise
-        return future.result() if wait else future
+        if not wait:
+            return future
+        self._role.wait(future)
+        return future.result()
 
     def _submit(self, source: Source, request: Request) -> Future[Report]:
         tensors = stream(source)
@@ -155,7 +157,8 @@ class Publisher:
         except BaseException as error:
             snapshot.fail(error)
             self._tools.residents.drain()
-            futures.wait(offered)  # until it is withdrawn
+            for future in offered:
+                self._role.wait(future)  # until it is withdrawn
             if not isinstance(error, SyncError):
                 raise
             reason = str(error).removesuffix(f" {call.terms.unsent}")  # another rank may have said so already
@@ -182,6 +185,8 @@ class Publisher:
         self._tools.close()
         if team := self._team:
             self._team = None
+            if isinstance(self._role, Follower):  # a thread that is inside torch at exit aborts the process
+                self._role.finish()
             team.close()
 
     def __enter__(self) -> Self:

@@ -5,17 +5,17 @@ import numbers
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckptsync.errors import DeadlineError, InputError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.fleet import Offer
-from ckptsync.publish.hub import Connected, Hub
-from ckptsync.publish.ranks.board import wait_until
+from ckptsync.publish.hub import STUCK, STUCK_S, Connected, Hub
+from ckptsync.publish.ranks.board import in_background, wait_until
 from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.transfer import Encoding
@@ -58,8 +58,8 @@ def refuse_deadlock(address: str) -> None:
         )
 
 
-def _too_few(count: int, replicas: int, address: str, timeout: float, complaint: str | None = None) -> DeadlineError:
-    cure = complaint or "Check that they run, and that they dial this address with the same token."
+def _too_few(count: int, replicas: int, address: str, timeout: float, hints: Iterable[str] = ()) -> DeadlineError:
+    cure = " ".join(hints) or "Check that they run, and that they dial this address with the same token."
     return DeadlineError(f"{count} of {replicas} replica(s) connected to {address} in {timeout:g} s. {cure}")
 
 
@@ -78,7 +78,7 @@ class Lead:
         self._hub, self._address = hub, address
         self._serials = itertools.count(secrets.randbits(31))  # unlike those of ranks left over from an earlier job
         self._catalog = Catalog(())
-        self._open: set[Future[Report]] = set()
+        self._open: dict[Future[Report], Update] = {}
 
     def wait_for(self, replicas: int, timeout: float) -> dict[str, Connected]:
         hub = self._hub
@@ -89,13 +89,13 @@ class Lead:
             hub.changed.wait_for(lambda: hub.ended or len(hub.roster) >= replicas, min(timeout, threading.TIMEOUT_MAX))
             hub.check_running()
             if len(hub.roster) < replicas:
-                raise _too_few(len(hub.roster), replicas, self._address, timeout, hub.complaint)
+                raise _too_few(len(hub.roster), replicas, self._address, timeout, hub.hints())
             return hub.roster
 
     def open_call(self, request: Request) -> Call:
         if request.partial and self._open:  # it must not build on a version that may yet be refused
             refuse_deadlock(self._address)
-            futures.wait(list(self._open))
+            self.finish()
         # The replicas decide the format, so one must be there first.
         roster = self.wait_for(1 if request.min_replicas is None else request.min_replicas, request.timeout)
         with self._hub.changed:
@@ -132,20 +132,29 @@ class Lead:
                 encoded=snapshot.done,
             )
             self._hub.submit(Offer(update, snapshot, senders, assumed))
-            self._open.add(update.future)
-            update.future.add_done_callback(self._open.discard)
+            self._open[update.future] = update
+            update.future.add_done_callback(self._open.pop)
             return update.future
 
         return Call(terms, self._catalog, previous.snapshot if previous else None, submit)
 
+    def wait(self, future: Future[Report]) -> None:
+        """The hub's thread keeps an update's deadline. This is in case that thread is stuck."""
+        if update := self._open.get(future):
+            futures.wait([update.encoded])  # this process's own work
+            left = max(update.started + update.timeout - time.monotonic(), 0) + STUCK_S
+            if not futures.wait([future], min(left, threading.TIMEOUT_MAX)).done:
+                raise DeadlineError(f"Version {update.version!r} was not confirmed. {STUCK}")
+
     def finish(self) -> None:
-        futures.wait(list(self._open))
+        for future in list(self._open):
+            self.wait(future)
 
 
 class Follower:
     def __init__(self, hub: Hub, team: Team) -> None:
         self._hub, self._team = hub, team
-        self._watcher = ThreadPoolExecutor(1, thread_name_prefix="ckptsync-verdicts")
+        self._open: set[Future[Report]] = set()
 
     def wait_for(self, replicas: int, timeout: float) -> None:
         self._hub.check_running()
@@ -169,12 +178,17 @@ class Follower:
                     sender.close(terms.serial)
                 return replace(theirs, stall_s=time.monotonic() - request.started if request.wait else stall_s)
 
-            return self._watcher.submit(report)
+            self._open.add(future := in_background(report, "ckptsync-verdict"))
+            future.add_done_callback(self._open.discard)
+            return future
 
         return Call(terms, catalog, None if terms.previous is None else sender.snapshots[terms.previous], submit)
 
+    def wait(self, future: Future[Report]) -> None:
+        futures.wait([future])  # whose thread has the deadline
+
     def finish(self) -> None:
-        self._watcher.shutdown()
+        futures.wait(list(self._open))
 
 
 def check_label(version: object) -> Version | None:

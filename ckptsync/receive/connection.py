@@ -5,11 +5,12 @@ import threading
 import time
 from typing import Protocol
 
-from ckptsync.errors import SyncError, printable
-from ckptsync.transport import Endpoint, dialer
-from ckptsync.wire.messages import Bye, Frames, Message, pack, unpack
+from ckptsync.errors import SyncError, describe, printable
+from ckptsync.transport import Dialer, Endpoint, dialer
+from ckptsync.wire.messages import Bye, Failed, Frames, Message, pack, unpack
 
 POLL_S = 0.05
+RETRY_S = 1.0
 LEAD = ""  # stands for the address that the user gave. The trainer's other ranks go by their own.
 
 Replies = list[tuple[str, Message]]  # each with its addressee
@@ -27,13 +28,28 @@ class Party(Protocol):
 
 
 def converse(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
-    """Until `stop` is set, passes each message to `party` and sends what that returns."""
+    """Until `stop` is set, passes each message to `party` and sends what that returns.
+
+    After an error it dials anew. To both sides that is a broken connection, from which they know how to recover.
+    """
+    complaint = None
+    while not stop.is_set():
+        try:
+            _talk(endpoint, party, stop)
+        except Exception as error:
+            if complaint != (complaint := printable(describe(error))):
+                trace = not isinstance(error, SyncError)
+                log.error("Dialling %s anew after an error. %s", endpoint.address, complaint, exc_info=trace)
+            stop.wait(RETRY_S)
+
+
+def _talk(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
     lines, dialled = dialer(endpoint), frozenset[str]()
     try:
         lines.dial(endpoint.address)
         while not stop.is_set():
             event = lines.receive(POLL_S)
-            replies = _handle(party, endpoint, *event) if event else party.idle(time.monotonic())
+            replies = _handle(party, lines, endpoint, *event) if event else party.idle(time.monotonic())
             if party.senders is not dialled:
                 for address in dialled - party.senders:
                     lines.hang_up(address)
@@ -48,11 +64,16 @@ def converse(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
         lines.close()
 
 
-def _handle(party: Party, endpoint: Endpoint, address: str, frames: Frames) -> Replies:
+def _handle(party: Party, lines: Dialer, endpoint: Endpoint, address: str, frames: Frames) -> Replies:
     sender = LEAD if address == endpoint.address else address
     try:
         message, payload = unpack(frames)
     except SyncError as error:
         log.error("Ignoring %s: %s", printable(address), printable(str(error)))
         return [(sender, Bye())]  # shows the peer which protocol is spoken here
-    return party.handle(sender, message, payload)
+    try:
+        return party.handle(sender, message, payload)
+    except Exception as error:
+        if (attempt := getattr(message, "attempt", None)) is not None:
+            lines.send(endpoint.address, pack(Failed(attempt, describe(error))))
+        raise

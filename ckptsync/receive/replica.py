@@ -1,6 +1,7 @@
 """An engine's agent: it commits on all of the engine's workers, or on none."""
 
 import atexit
+import contextlib
 import logging
 import os
 import secrets
@@ -8,10 +9,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from functools import partial
+from typing import Any, Protocol, Self, TypeVar
 
-from ckptsync.errors import ReplicaError, describe, printable
-from ckptsync.receive.connection import LEAD, Replies, converse
+from ckptsync.errors import DeadlineError, ReplicaError, describe, printable
+from ckptsync.receive.connection import LEAD, RETRY_S, Replies, converse
 from ckptsync.receive.receiver import CommitSetting, Step, Vote
 from ckptsync.transport import Endpoint
 from ckptsync.wire import limits
@@ -32,6 +34,9 @@ from ckptsync.wire.messages import (
 log = logging.getLogger("ckptsync")
 
 EXIT_WAIT_S = 5.0
+CLOSE_S = 600.0
+
+T = TypeVar("T")
 
 Observer = Callable[[Serving | Failed | Verified, Version | None], None]  # hears each outcome, and the label after it
 
@@ -88,9 +93,22 @@ class Agent:
         self.version: Version | None = None
         self.workers = 0
         self._answered: Serving | Failed | None = None
+        self._ending: Callable[[], object] | None = None  # of a commit that is under way, or that was broken off
+        self._retry_at = 0.0
 
     def idle(self, now: float) -> Replies:
+        if self._ending and now >= self._retry_at:
+            self._retry_at = now + RETRY_S
+            with contextlib.suppress(Exception):  # reported when the commit broke off
+                self.end_commit()
         return []
+
+    def end_commit(self) -> None:
+        """Finishes a commit that was broken off after every worker had written, and takes back any other."""
+        if self._ending:
+            self._ending()
+            self._ending = None
+            log.warning("The engine answers again, and holds version %r.", self.version)
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         if isinstance(message, Welcome):
@@ -103,9 +121,16 @@ class Agent:
         if self._answered and self._answered.attempt == message.attempt:  # a repeat must not be answered as a failure
             return [(LEAD, self._answered)]
         try:
+            self.end_commit()
+            self._ending = partial(self._undo, message.attempt, "")
             reply = self._commit(message)
+            self._ending = None
         except Exception as error:
-            log.exception("The engine failed in a sync")
+            if not isinstance(error, DeadlineError):
+                log.exception("The engine failed in a sync")
+            self.version = None
+            with contextlib.suppress(Exception):  # its front end at least can refuse requests
+                self.engine.halt()
             reply = Failed(message.attempt, f"The engine failed: {describe(error)}", stopped=True)
         if isinstance(reply, Failed):
             log.error("Version %r was not committed. %s", message.version, printable(reply.reason))
@@ -127,20 +152,26 @@ class Agent:
             failure = describe(error)
         if failure:
             return self._undo(commit.attempt, failure)
-        engine.resume(commit.version)
-        pause_s = time.perf_counter() - paused_at
+        self._ending = partial(self._finish, commit.version)
+        pause_s = self._finish(commit.version) - paused_at
 
-        self.version = commit.version
-        engine.step("accept", commit.version)
         stale = tuple(sorted({part for vote in votes for part in vote["stale"]}))
         reloaded = next((vote["reloaded"] for vote in votes if vote["reloaded"]), None)
         return Serving(commit.attempt, pause_s, stale, max(vote["write_s"] for vote in votes), reloaded)
 
+    def _finish(self, version: Version) -> float:
+        """Returns when the engine went on."""
+        self.version = version  # first, or a forward pass could see the new weights under the old label
+        self.engine.resume(version)
+        resumed_at = time.perf_counter()
+        self.engine.step("accept", version)
+        return resumed_at
+
     def _undo(self, attempt: int, failure: str) -> Failed:
         votes = self.engine.step("undo")
         if all(vote["usable"] for vote in votes):
-            self.engine.resume(None)
             self.version = votes[0]["version"]  # this undo may have repaired an earlier one
+            self.engine.resume(None)
             return Failed(attempt, failure, version=self.version)
         self.version = None
         self.engine.halt()
@@ -168,7 +199,7 @@ class Replica:
     def _run(self, endpoint: Endpoint) -> None:
         agent, engine = self._agent, self._agent.engine
         try:
-            votes = engine.step("connect", endpoint.address, endpoint.token, agent.name, self._commit)
+            votes = _patiently(engine.step, "connect", endpoint.address, endpoint.token, agent.name, self._commit)
             if failure := _errors(votes):
                 raise ReplicaError(failure)
             limits.WORKERS.check(len(votes), "The engine")
@@ -178,7 +209,8 @@ class Replica:
         except Exception:
             log.exception("The replica no longer follows %s", endpoint.address)
         try:
-            engine.step("disconnect")
+            _patiently(agent.end_commit)
+            _patiently(engine.step, "disconnect")
         except Exception:
             log.debug("The engine was shut down before its replica", exc_info=True)
         finally:
@@ -189,13 +221,27 @@ class Replica:
         """Stops following the publisher, after any commit under way. The target keeps its weights."""
         self._stop.set()
         if not self._agent.engine.needs_this_thread():
-            self._thread.join()
+            self._thread.join(CLOSE_S)
+            if self._thread.is_alive():
+                raise DeadlineError(
+                    f"The engine has not answered in {CLOSE_S:g} s, and may be in a commit. The replica will end that "
+                    "and close once it does. Check the engine's processes."
+                )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _patiently(call: Callable[..., T], *args: Any) -> T:
+    """Tries again for as long as the engine is only slow. The thread that does this holds up nobody."""
+    while True:
+        try:
+            return call(*args)
+        except DeadlineError:
+            time.sleep(RETRY_S)
 
 
 _attached: dict[Replica, Endpoint] = {}

@@ -20,9 +20,13 @@ Send = Callable[[Peer, bytes, Payload | None], object]  # as `Listener.send`
 
 
 class Listener(Protocol):
-    """The publisher's end. Only `wake` may be called from a second thread."""
+    """The publisher's end. Only `wake` and `complaint` are for a second thread."""
 
     address: str
+
+    @property
+    def complaint(self) -> str | None:
+        """Why the last peer that could not connect was turned away."""
 
     def receive(self, timeout: float) -> tuple[Peer, Frames] | None:
         """No frames means that the peer has just connected."""

@@ -25,9 +25,7 @@ class Endpoint:
     @classmethod
     def parse(cls, address: str, token: str | None = None, *, listening: bool = False) -> "Endpoint":
         """Checks what a user gave. The token defaults to CKPTSYNC_TOKEN. For a Ray address, joins the cluster."""
-        if token is not None and not (isinstance(token, str) and token):
-            raise InputError("token must be a string that is not empty.")
-        token = token or os.environ.get("CKPTSYNC_TOKEN") or None
+        token = _check_token(token)
 
         if isinstance(address, str) and address.startswith(RAY_SCHEME):
             if not _RAY_NAME.fullmatch(address.removeprefix(RAY_SCHEME)):
@@ -62,6 +60,10 @@ class Endpoint:
             )
         return cls(f"tcp://{host}:{port}", token)
 
+    def beside(self, address: str, *, listening: bool = False) -> "Endpoint":
+        """Another address of the same kind, under the same guard."""
+        return self.parse(address, None if self.is_ray else self.token, listening=listening)
+
     @property
     def is_ray(self) -> bool:
         return self.address.startswith(RAY_SCHEME)
@@ -69,6 +71,16 @@ class Endpoint:
     @property
     def socket_file(self) -> str | None:
         return self.address.removeprefix("ipc://") if self.address.startswith("ipc://") else None
+
+
+def _check_token(token: str | None) -> str | None:
+    """One that was read from a file has that file's line ending, and perhaps a byte-order mark."""
+    if token is None and not (token := os.environ.get("CKPTSYNC_TOKEN")):
+        return None
+    token = token.removeprefix("\ufeff").strip() if isinstance(token, str) else ""
+    if not (token and token.isprintable()):
+        raise InputError("A token (token= or CKPTSYNC_TOKEN) must be one line of printable text that is not empty.")
+    return token
 
 
 def _is_loopback(host: str) -> bool:

@@ -107,6 +107,8 @@ def _mailbox_class() -> Any:
 
 
 class RayListener:
+    complaint = None  # Ray decides who gets in
+
     def __init__(self, endpoint: Endpoint) -> None:
         join(endpoint.token)
         self.address = endpoint.address

@@ -55,12 +55,12 @@ def sibling(lead: Endpoint, lead_machine: str, rank: int) -> Endpoint:
             "Give every rank tcp://HOST:PORT with rank 0's host."
         )
     if host is None:
-        return Endpoint.parse(f"{lead.address}.{rank}", lead.token, listening=True)
+        return lead.beside(f"{lead.address}.{rank}", listening=True)
     if chosen := os.environ.get("CKPTSYNC_HOST"):
         host = chosen
     elif not together or host not in _EVERYWHERE:
         host = _route_to(os.environ.get("MASTER_ADDR", lead_machine) if host in _EVERYWHERE else host)
-    return Endpoint.parse(f"tcp://{host}:0", lead.token, listening=True)
+    return lead.beside(f"tcp://{host}:0", listening=True)
 
 
 def reachable(lead: Endpoint, addresses: Iterable[str]) -> tuple[str, ...]:
@@ -71,7 +71,7 @@ def reachable(lead: Endpoint, addresses: Iterable[str]) -> tuple[str, ...]:
             raise ReplicaError(f"The publisher names {address!r:.300}, which is not an address of its own kind.")
         if _host(address) in _EVERYWHERE:
             address = f"tcp://{_host(lead.address)}:{address.rpartition(':')[2]}"
-        result.append(Endpoint.parse(address, lead.token).address)
+        result.append(lead.beside(address).address)
     return tuple(result)
 
 

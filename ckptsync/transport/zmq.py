@@ -1,10 +1,9 @@
 """The ZMQ transport, over tcp and ipc: one ROUTER at the publisher, a DEALER for each peer."""
 
 import contextlib
+import errno
 import hashlib
-import os
 import socket
-import stat
 from collections import deque
 
 import zmq
@@ -13,9 +12,12 @@ from zmq.utils import z85
 from ckptsync.errors import InputError
 from ckptsync.transport.base import Frames, Payload, Peer
 from ckptsync.transport.endpoint import Endpoint
+from ckptsync.transport.handshakes import DialerWatch, ListenerWatch
+from ckptsync.transport.socket_file import SocketFile
 from ckptsync.wire import limits
 
 SILENCE_MS = 60_000  # a connection that stays silent this long is dropped
+CONNECT_MS = 5_000  # the kernel alone would wait up to a minute between tries, long after a network has healed
 
 
 def _key_pair(token: str, side: str) -> tuple[bytes, bytes]:
@@ -39,22 +41,8 @@ def _receive(sock: zmq.Socket) -> list[memoryview]:
     return [frame.buffer for frame in sock.recv_multipart(copy=False)]
 
 
-def _refuse_taken(path: str) -> None:
-    """ZMQ would replace whatever is at the path, be it a user's file or a live publisher's socket."""
-    if not os.path.lexists(path):
-        return
-    if not stat.S_ISSOCK(os.lstat(path).st_mode):
-        raise InputError(f"{path} exists and is not a socket. Choose another path.")
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(path) == 0:
-            raise InputError(f"Another process already listens on ipc://{path}. Stop it, or choose another path.")
-
-
 class ZmqListener:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._file = endpoint.socket_file
-        if self._file:
-            _refuse_taken(self._file)
         self._socket = _open(zmq.Context(), zmq.ROUTER, endpoint.address)
         self._socket.copy_threshold = 0  # or small frames would be copied for each peer
         self._socket.router_mandatory = True
@@ -67,23 +55,35 @@ class ZmqListener:
             self._zap = self._socket.context.socket(zmq.REP)
             self._zap.bind("inproc://zeromq.zap.01")
             self._poller.register(self._zap, zmq.POLLIN)
+        self._watch, self._file = ListenerWatch(self._socket, bool(endpoint.token)), None
         try:
+            if endpoint.socket_file:
+                self._file = SocketFile(endpoint.socket_file)
+                self._socket.use_fd = self._file.descriptor
             self._socket.bind(endpoint.address)
-        except zmq.ZMQError as error:
-            self._socket.context.destroy(linger=0)
+        except (zmq.ZMQError, OSError) as error:
+            self._release()
+            code = error.errno or 0
+            cure = "Stop the other publisher, or choose" if code == errno.EADDRINUSE else "Choose"
             raise InputError(
-                f"Cannot listen on {endpoint.address}: {zmq.strerror(error.errno or 0)}. Choose a free address "
+                f"Cannot listen on {endpoint.address}: {zmq.strerror(code)}. {cure} a free address "
                 "of this machine: an IP number with a port (0 picks one), or a path in a folder that exists."
             ) from error
-        if self._file:
-            os.chmod(self._file, 0o600)
+        except BaseException:
+            self._release()
+            raise
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._bell.fileno(), zmq.POLLIN)
 
+    @property
+    def complaint(self) -> str | None:
+        return self._watch.complaint
+
     def receive(self, timeout: float) -> tuple[Peer, Frames] | None:
+        self._watch.look(self.address)
         ready = dict(self._poller.poll(int(timeout * 1000)))
         if self._bell.fileno() in ready:
             self._bell.recv(4096)
@@ -110,12 +110,15 @@ class ZmqListener:
             self._clapper.send(b"\0")
 
     def close(self) -> None:
-        self._socket.context.destroy(linger=100)
+        self._release()
         self._bell.close()
         self._clapper.close()
-        if self._file:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._file)
+
+    def _release(self) -> None:
+        if self._file:  # while it still listens, so that no successor has replaced it
+            self._file.remove()
+        self._watch.close()
+        self._socket.context.destroy(linger=100)
 
 
 class ZmqDialer:
@@ -123,6 +126,7 @@ class ZmqDialer:
         self._context, self._poller = zmq.Context(), zmq.Poller()
         self._context.set(zmq.MAX_SOCKETS, 2 * limits.SENDERS.most)  # by default 1023; those closing count too
         self._sockets: dict[str, zmq.Socket] = {}
+        self._watches: dict[str, DialerWatch] = {}
         self._ready: deque[str] = deque()
         self._keys = (*_key_pair(token, "replica"), _key_pair(token, "publisher")[0]) if token else None
 
@@ -132,16 +136,22 @@ class ZmqDialer:
         sock.immediate = sock.probe_router = True
         if self._keys:
             sock.curve_publickey, sock.curve_secretkey, sock.curve_serverkey = self._keys
+        sock.connect_timeout = CONNECT_MS
+        if not self._watches:  # the lead's. Watching thousands of ranks would double the open files.
+            self._watches[address] = DialerWatch(sock, bool(self._keys))
         sock.connect(address)
         self._poller.register(sock, zmq.POLLIN)
 
     def hang_up(self, address: str) -> None:
         self._poller.unregister(sock := self._sockets.pop(address))
         self._ready.clear()
+        if watch := self._watches.pop(address, None):
+            watch.close()
         sock.close()
 
     def receive(self, timeout: float) -> tuple[str, Frames] | None:
         if not self._ready:  # each listener gets its turn before any gets a second
+            self._redial()
             ready = dict(self._poller.poll(int(timeout * 1000)))
             self._ready.extend(address for address, sock in self._sockets.items() if sock in ready)
         if not self._ready:
@@ -149,9 +159,18 @@ class ZmqDialer:
         address = self._ready.popleft()
         return address, _receive(self._sockets[address])
 
+    def _redial(self) -> None:
+        for address, watch in self._watches.items():
+            if watch.look(address):
+                with contextlib.suppress(zmq.ZMQError):
+                    self._sockets[address].disconnect(address)
+                self._sockets[address].connect(address)
+
     def send(self, address: str, head: bytes) -> None:
         with contextlib.suppress(zmq.Again):
             self._sockets[address].send(head, zmq.NOBLOCK)
 
     def close(self) -> None:
+        for watch in self._watches.values():
+            watch.close()
         self._context.destroy(linger=500)

@@ -16,11 +16,13 @@ import psutil
 import pytest
 
 import ckptsync
+from benchmarks.ranks import Ranks
 from ckptsync.transport import Endpoint, dialer, listen
 from ckptsync.transport.base import Payload
 from ckptsync.transport.ray_mailbox import PATIENCE_S, InOrder, Turns
 from ckptsync.wire.messages import Ping, pack
 from tests.conftest import ROOT
+from tests.support import sharded
 from tests.support.engines import Server, Setup, served_logprobs
 from tests.support.modules import Served, assert_holds, weights
 from tests.support.peers import accept, eventually, heard, remote
@@ -307,3 +309,12 @@ def test_four_replicas_cost_the_publishers_node_less_than_four_times_one():
     assert rows["ray, 4 on one node"]["times one replica"] < 1.1
     assert rows["ray, 4 on four nodes"]["times one replica"] < 3
     assert rows["ray, 4 on four nodes"]["publisher's process"] < 0.05 * rows["ray, 1 replica"]["size of an update"]
+
+
+@pytest.mark.long
+def test_the_ranks_of_a_sharded_trainer_publish_over_ray(address):
+    with Ranks(2) as ranks, ckptsync.attach(module := Served(), address):
+        ranks.run(sharded.open_publisher, address)
+        ranks.run(sharded.publish, weights(1))
+        ranks.run(sharded.close_publisher)
+    assert_holds(module, weights(1))

@@ -8,7 +8,7 @@ import zmq
 import ckptsync
 from ckptsync.transport import Endpoint
 from ckptsync.transport.zmq import _key_pair
-from tests.support.modules import Served, assert_holds, weights
+from tests.support.modules import Served, assert_holds, wait_until, weights
 
 
 @pytest.fixture
@@ -55,19 +55,63 @@ def test_a_users_file_is_never_replaced_by_a_socket(path):
     assert path.read_text() == "notes"
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("secret", "other"), ("secret", None), (None, "secret")])
-def test_only_a_replica_with_the_same_token_gets_in(ours, theirs):
+def test_a_socket_file_is_private_from_the_start_whatever_the_umask(path, monkeypatch):
+    modes, listen = [], socket.socket.listen
+    monkeypatch.setattr(socket.socket, "listen", lambda *args: (modes.append(path.stat().st_mode), listen(*args)))
+    umask = os.umask(0)
+    try:
+        ckptsync.Publisher(f"ipc://{path}").close()
+    finally:
+        os.umask(umask)
+    assert list(map(stat.S_IMODE, modes)) == [0o600]
+
+
+def test_closing_leaves_a_successors_socket_file_alone(path):
+    with ckptsync.Publisher(f"ipc://{path}") as first:
+        path.unlink()
+        with ckptsync.Publisher(f"ipc://{path}"):
+            first.close()
+            assert path.exists()
+
+
+def test_a_token_from_a_file_is_the_same_token_and_a_bad_one_is_not_shown(monkeypatch):
+    monkeypatch.setenv("CKPTSYNC_TOKEN", "\ufeffsecret\r\n")
+    assert Endpoint.parse("tcp://127.0.0.1:1") == Endpoint.parse("tcp://127.0.0.1:1", "secret")
+    for token in ("", " \n", "sec\nret", "secret\udcff", b"secret"):
+        with pytest.raises(ckptsync.SyncError, match="one line of printable text") as refusal:
+            Endpoint.parse("tcp://127.0.0.1:1", token)
+        assert "sec" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "we_say", "they_say"),
+    [
+        ("s3cret", "0ther", "has another token", "as a publisher with another token does"),
+        ("s3cret", None, "has no token, and this side has one", "has a token, and this side has none"),
+        (None, "0ther", "has a token, and this side has none", "has no token, and this side has one"),
+    ],
+)
+def test_only_a_replica_with_the_same_token_gets_in_and_both_sides_say_why(ours, theirs, we_say, they_say, caplog):
     friend, stranger = Served(), Served()
     with (
         ckptsync.Publisher("tcp://127.0.0.1:0", token=ours) as publisher,
-        ckptsync.attach(stranger, publisher.address, token=theirs),
+        ckptsync.attach(stranger, publisher.address, token=theirs) as outsider,
         ckptsync.attach(friend, publisher.address, token=ours),
     ):
-        with pytest.raises(TimeoutError, match=r"1 of 2 .* same token"):
-            publisher.wait_for(2, timeout=2)
         publisher.publish(weights(1))
+        wait_until(lambda: f"because it {we_say}" in caplog.text and they_say in caplog.text)
+        with pytest.raises(TimeoutError, match=rf"1 of 2 .* {we_say}.* same token"):
+            publisher.wait_for(2, timeout=0)
+        assert not stranger.up.weight.view(dtype=friend.steps.dtype).any()
+
+        publisher.close()
+        with ckptsync.Publisher(publisher.address, token=theirs) as corrected:
+            corrected.publish(weights(2), timeout=30)
+            shown = caplog.text + repr([vars(party) for party in (publisher, corrected, outsider)])
+    assert_holds(stranger, weights(2))
+    assert "s3cret" not in shown
+    assert "0ther" not in shown
     assert_holds(friend, weights(1))
-    assert not stranger.up.weight.view(dtype=friend.steps.dtype).any()
 
 
 @pytest.mark.parametrize("knows_token", [True, False])

@@ -1,21 +1,76 @@
 """Calling vLLM 0.35's engine cores from the agent's thread, whichever front end owns them.
 
 Data parallelism has several cores. `call` reaches them all at once, as those that step together need, and
-returns each one's result in rank order.
+returns each one's result in rank order. A call that `drains` waits for running requests, which vLLM itself bounds.
 """
 
 import asyncio
+import contextlib
+import logging
+import math
+import os
 import threading
+import time
+import uuid
 import weakref
 from collections.abc import Callable
 from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
 from vllm import LLM
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import InprocClient
 
-from ckptsync.errors import InputError, ReplicaError
+from ckptsync.errors import DeadlineError, InputError, ReplicaError
+
+ANSWER_S = 300.0  # as long as vLLM gives a forward pass
+POLL_S = 0.2
+
+log = logging.getLogger("ckptsync")
+
+
+def _answer_s() -> float:
+    text = os.environ.get("CKPTSYNC_ENGINE_TIMEOUT") or ANSWER_S
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text)) > 0:
+            return seconds
+    raise InputError(f"CKPTSYNC_ENGINE_TIMEOUT must be a positive number of seconds, not {text!r}.")
+
+
+class _Calls:
+    """vLLM leaves a call pending for ever if the core dies or freezes.
+
+    One that runs out of time cannot be taken back. Until its answer comes, no other is sent.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._answer_s = client, _answer_s()
+        self._overdue: tuple[Future[Any], str] | None = None
+
+    def make(self, send: Callable[[], Future[Any]], drains: bool, closed: Callable[[], bool] = lambda: False) -> Any:
+        def check_alive() -> None:
+            if closed():
+                raise ReplicaError("The engine's event loop has been closed.")
+            if self._client.resources.engine_dead:
+                raise ReplicaError("The engine's core has died or was shut down; see its log. Restart the replica.")
+
+        check_alive()
+        if self._overdue and not self._overdue[0].done():
+            raise DeadlineError(self._overdue[1])
+        reply, deadline = send(), math.inf if drains else time.monotonic() + self._answer_s
+        while not futures.wait([reply], POLL_S).done:
+            check_alive()
+            if time.monotonic() >= deadline:
+                complaint = (
+                    f"The engine gave no answer in {self._answer_s:g} s, so one of its processes is frozen or stuck. "
+                    "The replica goes on if it answers. For an engine that is only slow, raise CKPTSYNC_ENGINE_TIMEOUT."
+                )
+                log.error("%s", complaint)
+                self._overdue = reply, complaint
+                raise DeadlineError(complaint)
+        return reply.result()
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:
@@ -35,16 +90,14 @@ class AsyncCore:
         loop = engine.output_handler.get_loop() if engine.output_handler else _running_loop()
         if loop is None:
             raise InputError("Attach an AsyncLLM from a coroutine, on the event loop that will run it.")
-        self._loop = loop
+        self._loop, self._calls = loop, _Calls(self.client)
         self.engines = len(self.client.core_engines)
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        if not self._loop.is_closed():
-            reply = asyncio.run_coroutine_threadsafe(self.client.call_utility_all_async(method, *args), self._loop)
-            while not self._loop.is_closed():
-                if futures.wait([reply], timeout=0.2).done:
-                    return reply.result()
-        raise ReplicaError("The engine's event loop has been closed.")
+    def call(self, method: str, *args: Any, drains: bool = False) -> list[Any]:
+        def send() -> Future[Any]:
+            return asyncio.run_coroutine_threadsafe(self.client.call_utility_all_async(method, *args), self._loop)
+
+        return self._calls.make(send, drains, self._loop.is_closed)
 
     def needs_this_thread(self) -> bool:
         return _running_loop() is self._loop or not self._loop.is_running()
@@ -58,6 +111,7 @@ class SyncCore:
     def __init__(self, llm: Any) -> None:
         self.config, self.client = llm.llm_engine.vllm_config, llm.llm_engine.engine_core
         self.in_process = isinstance(self.client, InprocClient)
+        self._calls = _Calls(self.client)
         if hasattr(self.client, "ckptsync_lock"):  # attached before
             return
         self.client.ckptsync_lock = threading.RLock()
@@ -65,9 +119,15 @@ class SyncCore:
         for name in public if self.in_process else ["_send_input"]:
             setattr(self.client, name, _locked(getattr(self.client, name), self.client.ckptsync_lock))
 
-    def call(self, method: str, *args: Any) -> list[Any]:
+    def call(self, method: str, *args: Any, drains: bool = False) -> list[Any]:
+        def send() -> Future[Any]:
+            """`call_utility`, without its wait."""
+            reply = self.client.utility_results[number := uuid.uuid4().int >> 64] = Future[Any]()
+            self.client._send_input(EngineCoreRequestType.UTILITY, (0, number, method, args))
+            return reply
+
         if not self.in_process:
-            return [self.client.call_utility(method, *args)]
+            return [self._calls.make(send, drains)]
         with self.client.ckptsync_lock:
             return [getattr(self.client.engine_core, method)(*args)]
 

@@ -23,7 +23,7 @@ class VllmEngine:
         return internals.is_serving(self._core.client, self._core.config)
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
-        # No timeout: a call that vLLM gave up on would leave its replies for the next one.
+        # No timeout in the core: a call that it gave up on would leave its replies for the next one.
         by_engine = self._core.call("collective_rpc", internals.STEP_RPC, None, (step, *args))
         votes = [vote for engine in by_engine for vote in engine]
         if len(votes) != (workers := self._core.engines * self._core.config.parallel_config.world_size):
@@ -33,7 +33,8 @@ class VllmEngine:
         return votes
 
     def pause(self, recompute: bool) -> None:
-        self._core.call(PAUSE_CALL, "recompute" if recompute and self._in_flight == "keep" else self._in_flight)
+        mode = "recompute" if recompute and self._in_flight == "keep" else self._in_flight
+        self._core.call(PAUSE_CALL, mode, drains=mode == "wait")
 
     def resume(self, version: Version | None) -> None:
         self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))

@@ -4,9 +4,13 @@ Unlike a collective, that works on every backend and from any thread, and each w
 shapes, digests and addresses go there.
 """
 
-import contextlib
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 import zstandard
@@ -15,14 +19,24 @@ from ckptsync.errors import ReplicaError
 
 MAX_NAP_S = 0.05
 PAGE_BYTES = 4 << 20  # a TCPStore takes values of up to 8 MiB
+ANSWER_S = 20.0
+
+T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def _in_contact() -> Iterator[None]:
-    try:
-        yield
-    except dist.DistError as error:
-        raise ReplicaError(f"Contact with the trainer's other ranks was lost: {str(error).splitlines()[0]}") from error
+def in_background(work: Callable[[], T], name: str) -> Future[T]:
+    """Unlike a pool's, this thread does not keep the process from ending."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
 
 
 def wait_until(condition: Callable[[], object], deadline: float) -> bool:
@@ -38,36 +52,46 @@ def wait_until(condition: Callable[[], object], deadline: float) -> bool:
 class Board:
     def __init__(self, store: dist.Store, prefix: str) -> None:
         self._owner = store  # on one rank, the server lives as long as this object
-        self._store = dist.PrefixStore(prefix, store.clone())  # a connection that the trainer's own waits cannot block
+        self._overdue: Future[Any] | None = None
+        # A connection that the trainer's own waits cannot block.
+        self._store = dist.PrefixStore(prefix, self._ask(store.clone))
 
-    @_in_contact()
+    def _ask(self, question: Callable[..., T], *args: Any) -> T:
+        """A TCPStore's timeout does not cover a server that is frozen or cut off."""
+        lost = "Contact with the trainer's other ranks was lost"
+        if self._overdue is None or self._overdue.done():
+            answer = in_background(partial(question, *args), "ckptsync-store")
+            if futures.wait([answer], ANSWER_S).done:
+                if isinstance(error := answer.exception(), dist.DistError):
+                    raise ReplicaError(f"{lost}: {str(error).splitlines()[0]}") from error
+                return answer.result()
+            self._overdue = answer
+        raise ReplicaError(
+            f"{lost}: torch.distributed's store gave no answer in {ANSWER_S:g} s. Check rank 0 and its machine."
+        )
+
     def post(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)  # type: ignore[arg-type]
+        self._ask(self._store.set, key, value)
 
-    @_in_contact()
     def claim(self, key: str, value: bytes) -> bytes:
         """Posts `value` unless another is there already. Returns whichever stands."""
-        return self._store.compare_set(key, "", value)  # type: ignore[arg-type]
+        return self._ask(self._store.compare_set, key, "", value)
 
-    @_in_contact()
     def count(self, key: str, more: int = 0) -> int:
-        return self._store.add(key, more)
+        return self._ask(self._store.add, key, more)
 
-    @_in_contact()
     def has(self, *keys: str) -> bool:
-        return self._store.check(list(keys))
+        return self._ask(self._store.check, list(keys))
 
-    @_in_contact()
     def read(self, keys: Sequence[str]) -> list[bytes]:
-        return self._store.multi_get(list(keys))
+        return self._ask(self._store.multi_get, list(keys))
 
     def peek(self, key: str) -> bytes | None:
         return self.read([key])[0] if self.has(key) else None
 
-    @_in_contact()
     def remove(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self._store.delete_key(key)
+        if keys:
+            self._ask(lambda: [self._store.delete_key(key) for key in keys])
 
     def post_large(self, key: str, value: bytes) -> list[str]:
         """Returns the keys that it took."""

@@ -44,6 +44,7 @@ class _Lead(NamedTuple):
     address: str
     machine: str
     fault: Fault | None
+    has_token: bool = False  # nothing of the token itself goes to the store, which anyone may read
 
 
 class Team:
@@ -77,7 +78,8 @@ class Team:
         except SyncError as error:
             self._board.post("lead", msgspec.msgpack.encode(_Lead("", "", Fault.of(error))))
             raise
-        self._board.post("lead", msgspec.msgpack.encode(_Lead(listener.address, socket.gethostname(), None)))
+        lead = _Lead(listener.address, socket.gethostname(), None, bool(endpoint.token))
+        self._board.post("lead", msgspec.msgpack.encode(lead))
         return listener, listener.address
 
     def _follow(self, endpoint: Endpoint) -> tuple[Listener, str]:
@@ -95,7 +97,17 @@ class Team:
         lead = msgspec.msgpack.decode(self._board.read(["lead"])[0], type=_Lead)
         if lead.fault:
             raise lead.fault.error()
-        return listen(sibling(Endpoint(lead.address, endpoint.token), lead.machine, self.rank)), lead.address
+        try:
+            if lead.has_token != bool(endpoint.token):
+                raise InputError(
+                    f"Of rank {self.rank} and the rank that listens on {lead.address}, only one has a token. Give "
+                    "every rank the same token= or CKPTSYNC_TOKEN."
+                )
+            return listen(sibling(Endpoint(lead.address, endpoint.token), lead.machine, self.rank)), lead.address
+        except SyncError as error:
+            self.call += 1  # the others' first publish, which would wait for this rank
+            self.fail(error)
+            raise
 
     def is_collective(self, sharded: bool) -> bool:
         """Settled at the first publish: a lead that nobody has joined by then publishes alone."""

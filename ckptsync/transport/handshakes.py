@@ -1,0 +1,100 @@
+"""What became of a ZMQ socket's connections. Left to itself, ZMQ turns peers away in silence."""
+
+import contextlib
+import logging
+import math
+import secrets
+import time
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+LOOK_S = 0.25
+REPEAT_S = 60.0  # a peer that is turned away comes back several times a second
+CUTS = 3  # of handshakes in a row, before a dialer speaks up: one may have met a publisher that was closing
+
+CURE = "Give both sides the same token= or CKPTSYNC_TOKEN."
+
+_REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_PROGRESS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+
+log = logging.getLogger("ckptsync")
+
+
+class _Watch:
+    def __init__(self, sock: zmq.Socket, events: int, has_token: bool) -> None:
+        self._socket, self._has_token = sock, has_token
+        sock.monitor(name := f"inproc://handshakes-{secrets.token_hex(8)}", events)
+        self._events = sock.context.socket(zmq.PAIR)
+        self._events.linger = self._events.rcvhwm = 0  # a full queue would stop ZMQ's own thread
+        self._events.connect(name)
+        self._looked = self._logged = -math.inf
+        self.complaint: str | None = None
+
+    def _news(self) -> list[tuple[int, int]] | None:
+        """Each event with its value. None if the last look was a moment ago."""
+        if (now := time.monotonic()) < self._looked + LOOK_S:
+            return None
+        self._looked, news = now, []
+        with contextlib.suppress(zmq.Again):
+            while True:
+                event = parse_monitor_message(self._events.recv_multipart(zmq.NOBLOCK))
+                news.append((int(event["event"]), event["value"]))
+        return news
+
+    def _cause(self, event: int, value: int) -> str:
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH or value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:
+            return f"has another token. {CURE}"
+        if value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
+            tokens = "has no token, and this side has one" if self._has_token else "has a token, and this side has none"
+            return f"{tokens}. {CURE}"
+        return "does not speak ckptsync's protocol. Check the address."
+
+    def _complain(self, complaint: str) -> None:
+        self.complaint = complaint
+        if self._looked >= self._logged + REPEAT_S:
+            self._logged = self._looked
+            log.error("%s", complaint)
+
+    def close(self) -> None:
+        """Before the socket, whose next event would wait for ever for a reader."""
+        self._socket.disable_monitor()
+        self._events.close()
+
+
+class ListenerWatch(_Watch):
+    def __init__(self, sock: zmq.Socket, has_token: bool) -> None:
+        super().__init__(sock, _REFUSALS, has_token)
+
+    def look(self, address: str) -> None:
+        for event, value in self._news() or ():
+            self._complain(f"A peer was turned away from {address}, because it {self._cause(event, value)}")
+
+
+class DialerWatch(_Watch):
+    def __init__(self, sock: zmq.Socket, has_token: bool) -> None:
+        super().__init__(sock, _REFUSALS | _PROGRESS | _ENDINGS, has_token)
+        self._cuts, self._ended = 0, False
+
+    def look(self, address: str) -> bool:
+        """Whether ZMQ has given up. It never redials a peer that broke its protocol, as one without a token does."""
+        if (news := self._news()) is None:
+            return False
+        for event, value in news:
+            if event & _ENDINGS:
+                self._ended = event == zmq.EVENT_DISCONNECTED
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._cuts, self._logged = 0, -math.inf
+            elif event & _REFUSALS:
+                self._complain(f"The publisher at {address} {self._cause(event, value)}")
+            else:  # CURVE gives no reason to a peer that lacks the key
+                self._cuts += 1
+                if self._cuts >= CUTS:
+                    self._complain(
+                        f"{address} keeps breaking off the handshake, as a publisher with another token does. {CURE}"
+                    )
+        if not self._ended or news:
+            return False
+        self._ended = False
+        return True
