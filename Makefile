@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Without cached bytecode, vLLM takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-gpu lint bench constraints
+.PHONY: install demo test test-long test-gpu chaos lint bench constraints
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs an NVIDIA GPU that torch can see.")'
 	$(BIN)/pytest tests/gpu $(ARGS)
 	$(BIN)/python benchmarks/gpu.py
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

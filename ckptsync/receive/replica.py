@@ -101,6 +101,7 @@ class Agent:
             self._retry_at = now + RETRY_S
             with contextlib.suppress(Exception):  # reported when the commit broke off
                 self.end_commit()
+                return [(LEAD, AgentHello(self.name, self.workers, self.version))]  # so the lead brings it up to date
         return []
 
     def end_commit(self) -> None:

@@ -102,6 +102,21 @@ def test_a_commit_that_breaks_off_is_finished_or_taken_back_once_the_engine_answ
     assert_holds(module, weights(3))
 
 
+def test_a_replica_whose_engine_answers_again_catches_up_by_itself(publisher):
+    with (
+        ckptsync.attach(module := Served(), publisher.address) as replica,
+        ckptsync.attach(Served(), publisher.address),
+    ):
+        publisher.wait_for(2)
+        publisher.publish(A, "A")
+        replica._agent.engine = engine = Mute(replica._agent.engine, "write", carried_out=True)
+        with pytest.raises(ckptsync.SyncError, match="No answer"):
+            publisher.publish(B, "B")
+        engine.mute = False
+        wait_until(lambda: replica.version == "B")
+    assert_holds(module, B)
+
+
 def test_a_forward_pass_never_sees_new_weights_under_the_old_label(publisher, monkeypatch):
     resume, labels = ModuleEngine.resume, []
 

@@ -71,9 +71,11 @@ def test_a_frozen_worker_is_reported_and_recovers_and_a_dead_core_ends_every_wai
             worker.kill()
 
 
-def test_a_server_shows_its_token_nowhere_and_ctrl_c_leaves_nothing(zoo, tmp_path):
+def test_a_server_shows_its_token_nowhere_and_ctrl_c_leaves_nothing(zoo, tmp_path, folder):
     setup, token = Setup("dense"), secrets.token_hex(16)
-    env = dict(CKPTSYNC_TOKEN=token, VLLM_LOGGING_LEVEL="DEBUG", VLLM_SERVER_DEV_MODE="1")
+    env = dict(
+        CKPTSYNC_TOKEN=token, VLLM_LOGGING_LEVEL="DEBUG", VLLM_SERVER_DEV_MODE="1", VLLM_RPC_BASE_PATH=str(folder)
+    )
     flags = ["--worker-extension-cls", setup.args["worker_extension_cls"]]
     with (
         ckptsync.Publisher("tcp://127.0.0.1:0", token=token) as publisher,
@@ -92,7 +94,8 @@ def test_a_server_shows_its_token_nowhere_and_ctrl_c_leaves_nothing(zoo, tmp_pat
         family = [parent := psutil.Process(server.process.pid), *parent.children(recursive=True)]
         shown = [str(failure.value), *(" ".join(member.cmdline()) for member in family)]
         shown += [server.http.get(route).text for route in ("/metrics", "/server_info")]
-        assert interrupt(server.process) == []
+        # vLLM never removes the sockets between its own processes, with or without ckptsync.
+        assert [left for left in interrupt(server.process) if not str(left).startswith(str(folder))] == []
     log = server.log.read_text()
     assert all(mark in log for mark in ("DEBUG", "planted fault", "Invocation of collective_rpc method failed"))
     assert not any(token in text for text in (*shown, log))

@@ -14,6 +14,11 @@ def shared_memory(processes):
     return {m.path for process in processes for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 def interrupt(process):
     """As a terminal does. Returns what the process and its descendants leave behind."""
     family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
@@ -22,10 +27,6 @@ def interrupt(process):
     os.killpg(process.pid, signal.SIGINT)
     process.wait(120)
 
-    def alive(member):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
-
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: not any(map(alive, family)))
-    return [*filter(alive, family), *filter(os.path.exists, files)]
+        wait_until(lambda: not any(map(is_alive, family)))
+    return [*filter(is_alive, family), *filter(os.path.exists, files)]

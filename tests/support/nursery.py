@@ -27,15 +27,22 @@ def freeze(*processes):
 
 class Child:
     def __init__(self, line):
-        self._line = line
+        self._line, self._unwanted = line, 0
         self.process = psutil.Process(self.result())
 
     def start(self, function, *args, **options):
         self._line.send((function, args, options))
 
+    def tell(self, function, *args):
+        """For a call whose result nobody waits for."""
+        self.start(function, *args)
+        self._unwanted += 1
+
     def result(self, timeout=PATIENCE_S):
-        assert self._line.poll(timeout), f"A process gave no answer in {timeout} s."
-        value, error = self._line.recv()
+        for _ in range(self._unwanted + 1):
+            assert self._line.poll(timeout), f"A process gave no answer in {timeout} s."
+            value, error = self._line.recv()
+        self._unwanted = 0
         if error:
             raise error
         return value

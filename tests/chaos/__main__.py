@@ -1,0 +1,36 @@
+"""`make chaos`: kills, freezes and cuts off trainers and replicas. docs/guarantees.md gives the method.
+
+The run has network, mount and process namespaces of its own. However it ends, the kernel removes all that it made.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.chaos.network import isolated, why_not
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="decides the faults, though not the timing")
+    parser.add_argument("--faults", type=int, default=200, help="at least this many")
+    parser.add_argument("--no-vllm", action="store_true", help="plain modules only")
+    parser.add_argument("--out", type=Path, default=Path("out/chaos"), help="for the logs and the summary")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.inside and os.getpid() == 1:
+        from tests.chaos.run import run
+
+        return run(args.seed, args.faults, not args.no_vllm, args.out.absolute())
+    if reason := why_not():
+        return reason
+    try:
+        command = isolated(sys.executable, "-m", "tests.chaos", "--inside", *sys.argv[1:])
+        return subprocess.run(command, stdin=subprocess.DEVNULL, start_new_session=True).returncode
+    except KeyboardInterrupt:
+        return 130
+
+
+sys.exit(main())
