@@ -199,6 +199,8 @@ class Fleet:
             if (other := member.displaced.pop()) not in self.peers:
                 self._send(other, pack(Welcome()), None)
         for update in self.open:
+            if on_purpose and unsure and member.agent:  # a worker whose engine has died. The agent knows the cause.
+                continue
             if on_purpose:
                 update.waiting.discard(member.name)
             else:
