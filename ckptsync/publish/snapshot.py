@@ -49,7 +49,7 @@ class Snapshot:
         if rest is None:
             self.done.set_result(None)
         else:
-            rest.add_done_callback(lambda _: self.fail(error) if (error := rest.exception()) else self.finish(None))
+            rest.add_done_callback(lambda it: self.fail(error) if (error := it.exception()) else self.finish(None))
 
     def fail(self, error: BaseException) -> None:
         # Without its traceback, which would keep the source's tensors and this snapshot alive.

@@ -47,10 +47,10 @@ class Pool:
                 self._idle.pop(size, None)
 
     def next_round(self) -> None:
-        """Frees what has lain idle for the whole of the last round."""
+        """Frees what has lain idle for the whole of the last two rounds."""
         for blocks in self._idle.copy().values():
             with contextlib.suppress(IndexError):
-                while blocks[0][0] < self._round:
+                while blocks[0][0] < self._round - 1:
                     blocks.popleft()
         self._round += 1
 

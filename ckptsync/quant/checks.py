@@ -40,7 +40,7 @@ def check_quantized(name: str, values: torch.Tensor, scales: torch.Tensor, schem
     """For FP8 that someone else quantized."""
     cure = "Quantize the weights again, or publish them unquantized."
     codes = values.view(torch.uint8)
-    if codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F:
+    if codes.numpy().max() == 0xFF or codes.view(torch.int8).numpy().max() == 0x7F:  # far quicker than torch's
         _refuse_any(name, codes & 0x7F == 0x7F, "NaN", cure)
     bad = ~(scales.isfinite() & (scales > 0))
     height, width = scheme.block

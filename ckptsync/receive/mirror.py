@@ -30,6 +30,7 @@ class Mirror:
         self.data = allocate(needs.offsets[-1], sharers)
         self._valid: dict[int, Digests] = {}  # the slices that hold real weights
         self._quantized: dict[tuple[int, bytes], bytes] = {}  # the digest of what each part quantized here became
+        self._backup: np.ndarray | None = None  # the old bytes of overwritten slices
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -38,7 +39,6 @@ class Mirror:
         self._arriving: dict[tuple[int, Box], tuple[np.ndarray, int]] = {}  # parts on their way, and bytes missing
         self._undigested: dict[tuple[int, Slice], bool] = {}  # whether the chunk in hand has touched it
         self._undo_log: list[int | Changes] = []
-        self._backup: np.ndarray | None = None
         self._saved: set[int] = set()
         self._patched: set[int] = set()
 
@@ -186,6 +186,9 @@ class Mirror:
         raise ReplicaError("The weights that arrived do not match the publisher's digest. Publish again.")
 
     def accept(self) -> None:
+        # Fresh pages cost more than the rest of a dense update, and the next update is usually like this one.
+        if sum(self.needs.slices[number].nbytes for number in self._saved) < len(self.data) / 4:
+            self._backup = None
         for number in self._incoming:
             self._valid[number] = self._verified[number]
         self._quantized = {
