@@ -1,6 +1,7 @@
 """What a growing number of replicas costs one publisher over ZMQ."""
 
 import collections
+import ctypes
 import json
 import multiprocessing.context
 import time
@@ -36,6 +37,7 @@ def versions(hidden):
 def start(hidden):
     here.update(versions=versions(hidden), publisher=ckptsync.Publisher("tcp://127.0.0.1:0"))
     ckptsync.quantize(torch.ones(128, 128).bfloat16())
+    ctypes.CDLL(None).malloc_trim(0)  # or what making the weights left free would hide some of the publisher's memory
     here["peak"] = Peak()
     return here["publisher"].address
 

@@ -16,7 +16,7 @@ from ckptsync.publish.shard import Shard
 from ckptsync.publish.tools import Tools
 from ckptsync.quant import quantize_into
 from ckptsync.quant.checks import check_kv_scale, check_quantized
-from ckptsync.quant.cpu import copy_checked
+from ckptsync.quant.cpu import copy_checked, copy_codes
 from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX
 from ckptsync.receive.memory import available_bytes
 from ckptsync.wire.digests import digest
@@ -133,7 +133,7 @@ class Encoder:
             self._residents.take(piece, shard)
         elif part.dtype == FP8 and piece.scheme:
             halves = self._halves_of(name, piece)
-            piece.values(halves.data).copy_(part)
+            copy_codes(part, piece.values(halves.data))
             halves.values = True
             self._join(name, piece)
         elif self._quantize and self._can_defer(piece, part):

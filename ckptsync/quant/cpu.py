@@ -120,6 +120,14 @@ def copy_checked(weight: torch.Tensor, out: torch.Tensor) -> bool:
     return bool(peaks.max() < INFINITY >> 16)
 
 
+def copy_codes(values: torch.Tensor, out: torch.Tensor) -> None:
+    """FP8, into host memory. torch's own copy would leave its threads spinning while the sender needs the cores."""
+    if values.is_cpu:
+        np.copyto(out.view(torch.uint8).numpy(), values.detach().view(torch.uint8).numpy())
+    else:
+        out.copy_(values)
+
+
 def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor) -> None:
     """As the reference, into contiguous outputs. A block that holds NaN or infinity gets an infinite scale."""
     if values.itemsize != 1 or values.shape != weight.shape or scales.shape != scheme.grid(weight.shape):

@@ -1,8 +1,10 @@
 """Encoding, sending and staging overlap, and a version is still all or nothing."""
 
+import gc
 import os
 import stat
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from ckptsync.publish import encode
 from ckptsync.receive.mirror import Mirror
 from ckptsync.transport import shared
 from ckptsync.transport.base import Payload
-from tests.support.modules import assert_holds, wait_until
+from tests.support.modules import Served, assert_holds, wait_until, weights
 
 
 def version(seed):
@@ -120,3 +122,16 @@ def test_a_slot_is_private_shared_by_its_readers_and_reused_only_after_the_last(
     assert ring.put(payloads[-1], "third") == spans[3]
     ring.close()
     assert shared.View.open(ring.door) is None
+
+
+def test_a_deferred_version_is_freed_without_the_garbage_collector():
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(Served(), publisher.address):
+        gc.disable()
+        try:
+            publisher.publish(weights(0), wait=False).result()
+            first = weakref.ref(publisher._hub.head.snapshot)
+            for seed in (1, 2):
+                publisher.publish(weights(seed), wait=False).result()
+            wait_until(lambda: first() is None)
+        finally:
+            gc.enable()

@@ -27,9 +27,9 @@ def test_idle_memory_is_bounded():
     assert buffers.MAX_IDLE_BYTES / 2 < buffers.COMMON.idle_bytes <= buffers.MAX_IDLE_BYTES
 
 
-def test_a_pool_frees_what_a_whole_round_had_no_use_for():
+def test_a_pool_frees_what_two_whole_rounds_had_no_use_for():
     pool, size = buffers.Pool(), 1 << 20
-    for count, left in [(3, 3), (1, 1), (0, 0)]:
+    for count, left in [(3, 3), (1, 3), (1, 1), (0, 1), (0, 0)]:
         held = [pool.take(size) for _ in range(count)]
         del held
         pool.next_round()
