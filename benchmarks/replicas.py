@@ -45,7 +45,7 @@ def start(hidden):
 def publish(replicas):
     publisher, counts, reports = here["publisher"], collections.Counter(), []
     publisher.wait_for(replicas)
-    cpu = time.process_time()
+    connected, cpu = here["peak"].kept, time.process_time()
     with (
         _counted(counts, encode, "quantize_into"),
         _counted(counts, delta, "find_changes"),
@@ -56,6 +56,7 @@ def publish(replicas):
         "replicas": reports[-1].replicas,
         "calls": dict(counts),
         "extra MiB": round(here["peak"].bytes / 2**20, 1),
+        "of that for connections": round(connected / 2**20, 1),
         "CPU s": round(time.process_time() - cpu, 2),
         "wire bytes a replica": [report.wire_bytes // replicas for report in reports],
     }

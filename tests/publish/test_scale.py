@@ -35,6 +35,8 @@ def test_64_replicas_cost_the_publisher_no_more_encoding_or_memory_than_one_and_
     assert (many["replicas"], many["calls"]) == (64, one["calls"])
     assert one["calls"]["encode"] == 3
     model_mib = sum(weight.numel() for weight in versions[0].values()) / 2**20
-    assert many["extra MiB"] < one["extra MiB"] + model_mib  # a copy for each would be 64 times that
+    for_one, for_many = (row["extra MiB"] - row["of that for connections"] for row in (one, many))
+    assert for_many < for_one + model_mib  # a copy for each would be 64 times that
+    assert many["of that for connections"] < 64 / 8  # ZMQ's buffers, which do not depend on the model
     for module in modules:
         assert_holds(module, versions[-1])
