@@ -23,7 +23,7 @@ from ckptsync.wire.slices import Needs
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found
 BUSY_TICK_S = 2.0
 ROLL_CALL_S = 1.0
-STUCK_S = 30.0  # how late this thread may be
+STUCK_S = 90.0  # how late this thread may be. It may first have waited for the ranks' store.
 STUCK = "The publisher's thread is stuck. Callbacks of a future from `publish` run on it, so they must not block."
 
 log = logging.getLogger("ckptsync")

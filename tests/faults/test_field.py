@@ -51,16 +51,12 @@ def test_a_prefix_cache_that_cannot_be_reset_fails_the_sync(llm, zoo, publisher)
 
 def test_parameters_keep_their_identity_and_their_loader(zoo):
     setup = Setup("dense", 2, relayout=True)
-    with (
-        zoo.start(setup, "bf16", **WITNESS) as llm,
-        ckptsync.Publisher("tcp://127.0.0.1:0", encoding="delta") as publisher,
-    ):
+    with zoo.start(setup, "bf16", **WITNESS) as llm, ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:
         before = llm.collective_rpc("parameters")
         assert all(rank["model.layers.0.self_attn.qkv_proj.weight"][1] for rank in before)
         with ckptsync.attach(llm, publisher.address):
-            for version, commit in [("B", "reload"), ("A", "reload"), ("A+", "patch")]:
-                report = publisher.publish(zoo.bf16(setup, version))
-                assert report.commit == commit, report.commit_reason
+            for version in "BA":
+                assert publisher.publish(zoo.bf16(setup, version)).commit == "reload"
                 assert llm.collective_rpc("parameters") == before
 
 

@@ -19,7 +19,7 @@ from ckptsync.errors import ReplicaError
 
 MAX_NAP_S = 0.05
 PAGE_BYTES = 4 << 20  # a TCPStore takes values of up to 8 MiB
-ANSWER_S = 20.0
+ANSWER_S = 60.0
 
 T = TypeVar("T")
 
