@@ -21,9 +21,17 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        text = path.read_bytes()
+    except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as JSON: {error}.") from error
+    return parse_json(text, str(path))
+
+
+def parse_json(text: bytes, path: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as JSON: {error if text else 'it is empty'}.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content

@@ -3,6 +3,7 @@
 import typer
 
 from ckptsync.cli.bench import bench
+from ckptsync.cli.doctor import doctor
 from ckptsync.cli.push import push
 from ckptsync.cli.quantize import quantize
 from ckptsync.cli.serve import serve
@@ -15,6 +16,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 app.command()(push)
 app.command()(quantize)
 app.command()(status)
+app.command()(doctor)
 app.command()(bench)
 
 

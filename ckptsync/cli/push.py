@@ -10,11 +10,15 @@ import typer
 from rich.progress import Progress
 
 from ckptsync.checkpoint.files import read_headers, read_tensors, weight_files
+from ckptsync.cli.doctor import SkipChecks, check_first
 from ckptsync.cli.terminal import console, say
+from ckptsync.doctor.examination import Options
 from ckptsync.publish.publisher import Publisher
 from ckptsync.publish.transfer import Encoding
 
 REDIAL_S = 0.5  # replicas redial five times a second or more, so any beyond --replicas are in by then
+# A sync quantizes what is not quantized, and a replica keeps the static scales that it is not sent.
+TOLERATED = {"no-config", "weight-not-quantized", "input-scale-missing", "kv-scale-missing"}
 
 
 def push(
@@ -25,9 +29,12 @@ def push(
     encoding: Annotated[Encoding, typer.Option(help="What goes on the wire.")] = "auto",
     partial: Annotated[bool, typer.Option("--partial", help="Leave tensors that PATH lacks as they are.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for replicas, and again for the sync.")] = 600,
+    skip_checks: SkipChecks = False,
 ) -> None:
     """Send a checkpoint on disk to running replicas."""
     files = weight_files(path)
+    if not skip_checks:
+        check_first(path, Options(), TOLERATED | ({"tensor-missing"} if partial else set()))
     count = len(read_headers(files))  # a damaged file is refused before anyone waits
     label = int(version) if version and re.fullmatch(r"0|[1-9][0-9]{0,17}", version) else version
 

@@ -12,8 +12,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from ckptsync.checkpoint.recipe import Sharding
+from ckptsync.cli.doctor import SkipChecks, check_first
 from ckptsync.cli.terminal import BLOCK_HELP, parse_block, say
+from ckptsync.doctor.examination import Options
 from ckptsync.engines import InFlight, commit_setting
+from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
 from ckptsync.transport import Endpoint
@@ -25,6 +29,7 @@ def serve(
     address: Annotated[str, typer.Option("--from", help="The publisher: tcp://HOST:PORT or ipc://PATH.")],
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
     in_flight: Annotated[InFlight, typer.Option(help="What a commit does to running requests.")] = "recompute",
+    skip_checks: SkipChecks = False,
 ) -> None:
     """Serve a model in block FP8 and follow a publisher. Any other flag goes to `vllm serve`."""
     if model.startswith("-"):
@@ -34,6 +39,8 @@ def serve(
     if importlib.util.find_spec("vllm") is None:
         raise InputError("Serving needs vLLM. Install ckptsync[vllm].")
     known, others = _split_flags(context.args)
+    if not skip_checks:
+        _check(model, known)
     args = vllm_args(model, block=parse_block(block), **known)
 
     environment = {"CKPTSYNC_FROM": address, "CKPTSYNC_IN_FLIGHT": in_flight, "VLLM_PLUGINS": _plugins()}
@@ -47,6 +54,21 @@ def serve(
 
     command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", args.pop("model")]
     os.execve(sys.executable, [*command, *_as_flags(args), *others], os.environ | environment)
+
+
+def _check(model: str, args: dict[str, Any]) -> None:
+    weights = args.get("load_format") != "dummy"
+    folder = model_folder(model, args.get("revision"), args.get("download_dir"), weights)
+    tp, dp = args.get("tensor_parallel_size", 1), args.get("data_parallel_size", 1)
+    if min(tp, dp) < 1:
+        raise InputError("The tensor-parallel and data-parallel sizes must be 1 or more.")
+    options = Options(
+        sharding=Sharding(tp, dp, "enable_expert_parallel" in args),
+        kv_cache_dtype=args.get("kv_cache_dtype", "auto"),
+        weights=weights,
+        overrides=args.get("hf_overrides", {}),
+    )
+    check_first(folder, options, tolerated={"weight-not-quantized"})  # ckptsync's loader quantizes it
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -64,7 +86,7 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--hf-overrides", type=_json_object)
     parser.add_argument("--trust-remote-code", action="store_const", const=True)
-    for flag in ("--load-format", "--revision", "--download-dir", "--linear-backend"):
+    for flag in ("--load-format", "--revision", "--download-dir", "--linear-backend", "--kv-cache-dtype"):
         parser.add_argument(flag)
     # vLLM takes underscores for dashes.
     flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]

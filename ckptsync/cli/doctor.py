@@ -1,0 +1,121 @@
+"""`ckptsync doctor`, and the checks that other commands run first."""
+
+import json
+import signal
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from ckptsync.checkpoint.recipe import Sharding
+from ckptsync.cli.terminal import console, say
+from ckptsync.doctor.checkpoint import Source, find
+from ckptsync.doctor.examination import Diagnosis, Options, examine
+from ckptsync.doctor.findings import Finding, has_errors
+from ckptsync.doctor.fix import NoCure, check_destination, fix
+from ckptsync.errors import InputError, printable
+
+HEALTHY, FAULTY, UNREADABLE = 0, 1, 2
+SkipChecks = Annotated[bool, typer.Option("--skip-checks", help="Do not run the checks of `ckptsync doctor` first.")]
+
+_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla")
+_SELF_SCALING_CACHES = ("nvfp4", "mxfp4", "turboquant", "octave", "ultraquant", "int4_per", "int8_per", "fp8_per")
+
+
+def doctor(
+    path: Annotated[str, typer.Argument(help="A checkpoint folder, a config, a GGUF file or a Hub id.")],
+    tp: Annotated[int, typer.Option(min=1, max=4096, help="The tensor-parallel size that you will serve with.")] = 1,
+    expert_parallel: Annotated[bool, typer.Option("--enable-expert-parallel", help="As for vLLM.")] = False,
+    kv_cache_dtype: Annotated[str, typer.Option(help="As for vLLM.")] = "auto",
+    deep: Annotated[bool, typer.Option("--deep", help="Read every value, not only headers and scales.")] = False,
+    dst: Annotated[Path | None, typer.Option("--fix", metavar="DST", help="Write a repaired copy there.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and all else on stderr.")] = False,
+) -> None:
+    """Find what keeps a quantized checkpoint from loading or serving. Exits with 1 on errors, 2 if unreadable."""
+    options = Options(sharding=Sharding(tp, 1, expert_parallel), kv_cache_dtype=kv_cache_dtype, deep=deep)
+    try:
+        if kv_cache_dtype not in _CACHE_DTYPES and not kv_cache_dtype.startswith(_SELF_SCALING_CACHES):
+            raise InputError(f"--kv-cache-dtype takes a value of vLLM's, such as auto or fp8, not {kv_cache_dtype!r}.")
+        source = find(path)
+        if dst:
+            check_destination(source, dst)
+        with _progress(options, "Reading") as shown:
+            diagnosis = examine(source, shown)
+        print(printable(_report(path, diagnosis)), file=sys.stderr if as_json else sys.stdout, flush=True)
+        if dst:
+            diagnosis = _fix(source, diagnosis, dst, options, as_json)
+    except InputError as error:
+        say(f"error: {error}")
+        raise typer.Exit(UNREADABLE) from None
+    if as_json:
+        print(json.dumps(diagnosis.as_json(), indent=2))
+    raise typer.Exit(FAULTY if has_errors(diagnosis.findings) else HEALTHY)
+
+
+def _fix(source: Source, diagnosis: Diagnosis, dst: Path, options: Options, as_json: bool) -> Diagnosis:
+    """The diagnosis of the copy, or of the input if none was written."""
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that it cleans up
+    try:
+        with _progress(options, "Repairing") as shown:
+            repaired = fix(source, diagnosis, dst, shown)
+    except NoCure as error:
+        say(f"error: {error}")
+        if has_errors(diagnosis.findings):
+            return diagnosis
+        raise typer.Exit(FAULTY) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if repaired:
+        lines = [*(f"repair: {cost}" for cost in repaired.costs), "", _report(f"Wrote {dst}", repaired.diagnosis)]
+    else:
+        lines = [f"There is nothing to repair, so {dst} was not written."]
+    print(printable("\n".join(["", *lines])), file=sys.stderr if as_json else sys.stdout)
+    return repaired.diagnosis if repaired else diagnosis
+
+
+@contextmanager
+def _progress(options: Options, description: str) -> Iterator[Options]:
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(description, total=None)
+        yield replace(options, progress=lambda done, total: bar.update(task, completed=done, total=total))
+
+
+def _report(title: str, diagnosis: Diagnosis) -> str:
+    scheme, summary, reason = diagnosis.scheme, diagnosis.scheme.as_json(), diagnosis.why_not_syncable
+    facts = {
+        "weights": f"{'; '.join(map(str, scheme.formats))} ({scheme.method})" if scheme.formats else summary["weights"],
+        "activations": summary["activations"],
+        "kv cache": scheme.kv_cache or "none",
+        "read": diagnosis.read,
+        "sync": f"ckptsync cannot sync it. {reason}" if reason else "ckptsync can sync this scheme.",
+    }
+    errors = sum(each.severity == "error" for each in diagnosis.findings)
+    head = "\n".join([title, *(f"  {key:<12} {value}" for key, value in facts.items())])
+    tail = (
+        f"{errors} error(s), {len(diagnosis.findings) - errors} warning(s)"
+        if diagnosis.findings
+        else "No faults found."
+    )
+    return "\n\n".join([head, *map(_described, diagnosis.findings), tail])
+
+
+def _described(finding: Finding) -> str:
+    where = f"\n  where: {finding.where}" if len(finding.names) > 1 or finding.where not in finding.message else ""
+    return f"{finding.severity} [{finding.code}]: {finding.message}{where}\n  cure: {finding.cure}"
+
+
+def check_first(path: Path, options: Options, tolerated: Collection[str]) -> None:
+    """Prints the findings whose codes are not `tolerated`, and raises if one is an error."""
+    findings = [each for each in examine(find(str(path.absolute())), options).findings if each.code not in tolerated]
+    for finding in findings:
+        say(_described(finding))
+    if has_errors(findings):
+        raise InputError(
+            f"{path} has the errors above. `ckptsync doctor --fix DST` repairs some, and --skip-checks goes on "
+            "regardless."
+        )

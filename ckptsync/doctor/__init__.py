@@ -1,0 +1,1 @@
+"""`ckptsync doctor`: what is wrong with a quantized checkpoint, and the repairs that are certain."""

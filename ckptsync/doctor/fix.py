@@ -1,0 +1,230 @@
+"""Writing the repaired copy. It appears whole and free of errors, or not at all."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ckptsync.checkpoint.files import INDEX
+from ckptsync.doctor import fused
+from ckptsync.doctor.checkpoint import SIDE_CONFIG, Checkpoint, Source, find, read_checkpoint, read_object
+from ckptsync.doctor.examination import Diagnosis, Options, examine
+from ckptsync.doctor.findings import EXPORT_AGAIN, Finding
+from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.repairs import Plan, plan_repairs, scale_grid
+from ckptsync.doctor.shards import read_shards
+from ckptsync.doctor.stores import Folder
+from ckptsync.errors import InputError, SyncError, describe
+
+_OTHER_WEIGHTS = re.compile(
+    r"((pytorch_)?model|(original/)?consolidated)[-.\dof]*\.(safetensors|bin|pth?)(\.index\.json)?"
+)
+
+
+class NoCure(SyncError):
+    """An error has no certain repair. Nothing was written."""
+
+
+class Repaired(NamedTuple):
+    costs: list[str]
+    diagnosis: Diagnosis  # of the copy
+
+
+def check_destination(source: Source, dst: Path) -> None:
+    if not isinstance(source.store, Folder):
+        raise InputError("--fix works on local files. Fetch the model with `hf download`, and give its folder.")
+    given, target = (source.store.path / (source.file or "")).resolve(), dst.resolve()
+    if target.is_relative_to(given):
+        raise InputError(f"{dst} is the input or lies in it, and the input is never touched. Choose another place.")
+    try:
+        if os.path.lexists(dst) and (not dst.is_dir() or any(dst.iterdir())):
+            raise InputError(f"{dst} already exists and is not an empty folder. Choose another, or remove it.")
+    except OSError as error:
+        raise InputError(f"Cannot write {dst}: {error.strerror}.") from error
+
+
+def fix(source: Source, diagnosis: Diagnosis, dst: Path, options: Options) -> Repaired | None:
+    """None if there is nothing to repair. For a lone file, a `dst` with the same suffix is a file, not a folder."""
+    check_destination(source, dst)
+    costs, cured, write = _gguf_repairs(source) if source.gguf else _repairs(source, diagnosis, options)
+    _refuse([each for each in diagnosis.findings if each.code not in cured], "cannot be repaired")
+    if not costs:
+        return None
+    lone = source.file and len(source.gguf) <= 1 and dst.suffix == Path(source.file).suffix != "" and not dst.is_dir()
+    with _draft(dst.resolve()) as draft:
+        write(draft)
+        after = examine(find(str(draft / (source.file or ""))), options)
+        _refuse(after.findings, "would remain after the repairs")
+        (draft / source.file if source.file and lone else draft).replace(dst.resolve())
+    return Repaired(costs, after)
+
+
+def _refuse(findings: list[Finding], state: str) -> None:
+    if errors := [each for each in findings if each.severity == "error"]:
+        codes = ", ".join(dict.fromkeys(each.code for each in errors))
+        raise NoCure(
+            f"Nothing was written, because {codes} {state}: the data is lost, or the cure is not certain. "
+            f"{errors[0].message}"
+        )
+
+
+@contextmanager
+def _draft(dst: Path) -> Iterator[Path]:
+    draft = dst.with_name(f".{dst.name}.{os.getpid()}.partial")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot write {dst}: {error}. Nothing was written.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+_Repairs = tuple[list[str], set[str], Callable[[Path], None]]  # the costs, the codes cured, and the writer
+
+
+def _gguf_repairs(source: Source) -> _Repairs:
+    from ckptsync.doctor.gguf_files import read_model, widened, widened_bytes, write_file
+
+    model = read_model(source)
+    types = widened(model)
+    parts = [model.tensors[name] for name in types]
+    growth = sum(widened_bytes(part, types[part.name]) - (part.stop - part.start) for part in parts)
+    cost = (
+        f"Dequantized {len(parts):,} parts of fused layers to {' or '.join(sorted(set(types.values())))}. They take "
+        f"{growth / 1e6:,.1f} MB more. They keep the error of their quantization, and gain only that of one rounding."
+    )
+
+    def write(draft: Path) -> None:
+        _copy_companions(source, draft, source.gguf)
+        for file in source.gguf:
+            with open(draft / file, "wb") as output:
+                write_file(model, file, types, output)
+
+    return [cost] if parts else [], {fused.CODE}, write
+
+
+def _repairs(source: Source, diagnosis: Diagnosis, options: Options) -> _Repairs:
+    checkpoint = read_checkpoint(source, options.overrides)
+    plan = plan_repairs(checkpoint, diagnosis.findings)
+    return plan.costs, plan.cured, lambda draft: _write_checkpoint(checkpoint, plan, draft, options)
+
+
+def _copy_companions(source: Source, draft: Path, skip: Collection[str]) -> None:
+    """The tokenizer, the model's code and the like. Other copies of the weights stay behind, being unrepaired."""
+    assert isinstance(source.store, Folder)
+    for folder, folders, files in () if source.file else os.walk(source.store.path):
+        folders[:] = [name for name in folders if name[0] != "."]
+        inside = Path(folder).relative_to(source.store.path)
+        (draft / inside).mkdir(exist_ok=True)
+        for name in files:
+            left = name[0] == "." or str(inside / name) in skip or _OTHER_WEIGHTS.fullmatch(str(inside / name))
+            if not left and os.path.isfile(Path(folder, name)):
+                shutil.copyfile(Path(folder, name), draft / inside / name)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_checkpoint(checkpoint: Checkpoint, plan: Plan, draft: Path, options: Options) -> None:
+    source = checkpoint.source
+    assert isinstance(source.store, Folder)
+    files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
+    _copy_companions(source, draft, {*files, SIDE_CONFIG} if checkpoint.scheme.method == "modelopt" else files)
+    if source.config:
+        _write_json(draft / source.config, plan.config)
+    if plan.side_config:
+        _write_json(draft / SIDE_CONFIG, plan.side_config)
+
+    changed = {checkpoint.tensors[name].file for name in (*plan.dropped, *plan.widened)}
+    for done, file in enumerate(files):
+        options.progress(done, len(files))
+        (draft / file).parent.mkdir(parents=True, exist_ok=True)
+        if file in changed:
+            _rewrite_shard(checkpoint, plan, file, draft)
+        else:
+            shutil.copyfile(source.store.path / file, draft / file)
+    if source.indexed:
+        index, written = read_object(source.store, INDEX), read_shards(Folder(draft), files, {})[0]
+        index["weight_map"] = {name: written[name].file for name in sorted(written)}
+        metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+        index["metadata"] = metadata | {"total_size": sum(each.stop - each.start for each in written.values())}
+        _write_json(draft / INDEX, index)
+
+
+def _rewrite_shard(checkpoint: Checkpoint, plan: Plan, file: str, draft: Path) -> None:
+    assert isinstance(checkpoint.source.store, Folder)
+    tensors = {}
+    with safe_open(checkpoint.source.store.path / file, "pt") as shard:
+        for name in shard.offset_keys():
+            if layer := plan.widened.get(name):
+                tensors[f"{layer.name}.weight"] = _dequantized(checkpoint, layer)
+            elif name not in plan.dropped:
+                tensors[name] = shard.get_tensor(name)
+        (draft / file).touch()
+        mode = (draft / file).stat().st_mode  # safetensors makes its files private
+        save_file(tensors, draft / file, shard.metadata())
+        (draft / file).chmod(mode)
+
+
+def _load(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    assert isinstance(checkpoint.source.store, Folder)
+    with safe_open(checkpoint.source.store.path / checkpoint.tensors[name].file, "pt") as shard:
+        tensor: torch.Tensor = shard.get_tensor(name)
+        return tensor
+
+
+def _dequantized(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
+    assert layer.weight
+    assert layer.scale
+    if layer.stored == "fp8":
+        weight, (grid, block) = _load(checkpoint, layer.weight.name).float(), scale_grid(layer)
+        scale = _load(checkpoint, layer.scale.name)
+        scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float().reshape(grid)
+        rows, columns = (torch.arange(size) // side for size, side in zip(weight.shape, block, strict=True))
+        weight *= scale[rows][:, columns]
+    else:
+        weight = _decompressed(checkpoint, layer)
+    stated = [
+        config.get(key)
+        for config in (checkpoint.config, checkpoint.dimensions.config)
+        for key in ("dtype", "torch_dtype")
+    ]
+    weight = weight.to(torch.float16 if "float16" in stated else torch.bfloat16).contiguous()
+    if not weight.isfinite().all():
+        raise NoCure(
+            f"Nothing was written, because {layer.weight.name} holds values that are not finite. {EXPORT_AGAIN}"
+        )
+    return weight
+
+
+def _decompressed(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
+    """A packed compressed-tensors weight, through that library."""
+    from compressed_tensors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    assert layer.format
+    scheme, prefix = checkpoint.scheme, f"{layer.name}."
+    groups = [group for group in scheme.settings["config_groups"].values() if group.get("weights")]
+    group = next(group for group, rule in zip(groups, scheme.rules, strict=True) if rule.format == layer.format)
+    state = {
+        name.removeprefix(prefix): _load(checkpoint, name) for name in checkpoint.tensors if name.startswith(prefix)
+    }
+    try:
+        compressor = BaseCompressor.get_value_from_registry(group.get("format") or scheme.settings["format"])
+        arguments = QuantizationScheme(targets=["Linear"], weights=group["weights"])
+        weight: torch.Tensor = compressor.decompress(state, arguments)["weight"]
+    except Exception as error:
+        raise NoCure(
+            f"Nothing was written, because compressed-tensors cannot unpack {layer.name} ({describe(error)})."
+        ) from error
+    return weight

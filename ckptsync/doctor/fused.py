@@ -1,0 +1,61 @@
+"""Layers that vLLM fuses, and whose parts are not quantized alike."""
+
+from collections.abc import Iterator
+
+from ckptsync.doctor.checkpoint import Checkpoint
+from ckptsync.doctor.findings import Finding, error
+from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.names import FUSED, FUSED_INTO, PROJECTIONS, experts_of
+
+CODE = "fused-partly-quantized"
+CURE = "Bring the parts to one precision, as --fix does."
+
+
+def stacks(layers: dict[str, Layer]) -> Iterator[list[Layer]]:
+    """The parts of each fused matrix, top to bottom. An absent part is simply left out."""
+    parents = {name.rpartition(".")[0]: None for name, layer in layers.items() if layer.projection in FUSED_INTO}
+    for parent in parents:
+        for _, names in FUSED:
+            parts = [part for name in names if (part := layers.get(f"{parent}.{name}")) and part.weight and part.served]
+            if len(parts) > 1:
+                yield parts
+
+
+def mixed_layers(checkpoint: Checkpoint) -> list[list[Layer]]:
+    experts: dict[str, list[Layer]] = {}
+    for layer in checkpoint.layers.values():
+        if layer.weight and layer.served and layer.projection in PROJECTIONS and (key := experts_of(layer.name)):
+            experts.setdefault(key, []).append(layer)
+    mixed = [parts for parts in experts.values() if len({part.stored for part in parts}) > 1]
+    for parts in stacks(checkpoint.layers):
+        if not experts_of(parts[0].name) and len({_precision(part) for part in parts}) > 1:
+            mixed.append(parts)
+    return mixed
+
+
+def _precision(part: Layer) -> tuple[object, ...]:
+    return part.stored, None if part.ignored else part.format
+
+
+def check_fused(checkpoint: Checkpoint, mixed: list[list[Layer]]) -> Iterator[Finding]:
+    for parts in mixed:
+        kinds: dict[tuple[object, ...], list[Layer]] = {}
+        for part in parts:
+            kinds.setdefault(_precision(part), []).append(part)
+        odd_first = sorted(kinds.values(), key=len)
+        states = "; ".join(f"{_some(kind)}: {_state(checkpoint, kind[0])}" for kind in odd_first)
+        names = [part.weight.name for kind in odd_first for part in kind if part.weight]
+        yield error(CODE, names, f"vLLM fuses these into one layer, but they are not quantized alike ({states}).", CURE)
+
+
+def _some(parts: list[Layer]) -> str:
+    return ", ".join(part.name for part in parts[:2]) + (f" and {len(parts) - 2} more" if len(parts) > 2 else "")
+
+
+def _state(checkpoint: Checkpoint, part: Layer) -> str:
+    assert part.weight
+    stored = [part.weight.dtype] if checkpoint.tensors else []
+    stated = (
+        [f"in {checkpoint.scheme.ignore_key}"] if part.ignored else [f"{part.format} by the config"] * bool(part.format)
+    )
+    return ", ".join(stored + stated) or "not quantized"

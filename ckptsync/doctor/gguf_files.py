@@ -1,0 +1,205 @@
+"""GGUF files: their checks, and their one repair."""
+
+import math
+import re
+import struct
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import gguf
+import numpy as np
+
+from ckptsync.doctor import fused
+from ckptsync.doctor.checkpoint import Source
+from ckptsync.doctor.findings import EXPORT_AGAIN, Finding, error
+from ckptsync.doctor.names import Patterns
+from ckptsync.doctor.scheme import Format, Rule, Scheme
+from ckptsync.doctor.shards import Tensor, missing, truncated, unreadable
+from ckptsync.doctor.stores import Folder, Store
+from ckptsync.doctor.values import RUN_BYTES, Progress
+from ckptsync.errors import InputError, describe
+
+Type = gguf.GGMLQuantizationType
+
+HEADER_BYTES = (16 << 20, 128 << 20)  # tried in turn on the Hub, since only parsing tells a header's length
+
+_FLOATS = ("F16", "BF16", "F32")
+_FUSED = (
+    ("attn_q", "attn_k", "attn_v"),
+    ("attn_q_a", "attn_kv_a_mqa"),
+    ("ffn_gate", "ffn_up"),
+    ("ffn_gate_shexp", "ffn_up_shexp"),
+    ("ffn_gate_exps", "ffn_up_exps"),
+    ("ssm_beta", "ssm_alpha"),
+)
+_KIMI_DELTA = ("attn_q", "attn_k", "attn_v", "ssm_beta", "ssm_f_a")
+_GATED_DELTA = ("attn_qkv", "attn_gate")
+
+
+class _Reader(gguf.GGUFReader):
+    """The library reads on past the end of a file, for ever if a count is damaged."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        self.data = np.asarray(self.data)  # type: ignore[assignment]  # slices of a memmap are several times slower
+        if (stop := int(offset) + np.dtype(dtype).itemsize * int(count)) > len(self.data):
+            raise EOFError(stop)
+        return super()._get(offset, dtype, count, override_order)
+
+
+@dataclass
+class Model:
+    source: Source
+    tensors: dict[str, Tensor]
+    faults: list[Finding]
+
+    @property
+    def scheme(self) -> Scheme:
+        types = {tensor.dtype for name, tensor in self.tensors.items() if name.startswith("blk.")}
+        formats = [Format(name.lower(), "group", group=group) for name in types if (group := _block(name)[0]) > 1]
+        return Scheme("gguf", rules=[Rule(Patterns(), format) for format in formats])
+
+
+def _block(dtype: str) -> tuple[int, int]:
+    """Values and bytes."""
+    return gguf.GGML_QUANT_SIZES[Type[dtype]]
+
+
+def read_model(source: Source) -> Model:
+    model, store = Model(source, {}, []), source.store
+    for file in source.gguf:
+        if (size := store.size(file)) is None:
+            model.faults.append(missing(file))
+            continue
+        try:
+            model.tensors |= _read_header(store, file, size)
+        except EOFError as needed:
+            model.faults.append(truncated(file, size, needed.args[0]))
+        except (ValueError, KeyError, IndexError, OSError, RecursionError) as why:
+            if len(source.gguf) == 1:
+                raise InputError(f"Cannot read {store.locate(file)} as GGUF ({describe(why)}).") from why
+            model.faults.append(unreadable(file, describe(why)))
+    return model
+
+
+def _read_header(store: Store, file: str, size: int) -> dict[str, Tensor]:
+    if isinstance(store, Folder):
+        return _tensors(_Reader(store.path / file), file)
+    with tempfile.NamedTemporaryFile() as copy:  # sparse: the header, and a hole for the weights
+        copy.truncate(size)
+        for length in HEADER_BYTES:
+            copy.write(store.read(file, copy.tell(), min(length, size)))
+            copy.flush()
+            try:
+                if (reader := _Reader(copy.name)).data_offset <= length:
+                    return _tensors(reader, file)
+            except (ValueError, KeyError):
+                if length >= size or length == HEADER_BYTES[-1]:
+                    raise
+    raise ValueError(f"its header is larger than {HEADER_BYTES[-1] >> 20} MiB")
+
+
+def _tensors(reader: _Reader, file: str) -> dict[str, Tensor]:
+    if reader.byte_order != "I":
+        raise ValueError("it is for machines of the other byte order")
+    return {
+        each.name: Tensor(
+            each.name,
+            each.tensor_type.name,
+            tuple(each.shape.tolist()[::-1]),
+            file,
+            each.data_offset,
+            each.data_offset + each.n_bytes,
+        )
+        for each in reader.tensors
+    }
+
+
+def mixed_layers(model: Model) -> Iterator[list[Tensor]]:
+    """vLLM's plugin takes parts of different quantized types, as Q4_K_M has, but for experts. It takes no floats."""
+    for layer in sorted({match[0] for name in model.tensors if (match := re.match(r"blk\.\d+\.", name))}):
+        groups = list(_FUSED)
+        if f"{layer}ssm_f_a.weight" in model.tensors:
+            groups[0] = _KIMI_DELTA
+        elif f"{layer}ssm_alpha.weight" in model.tensors:
+            groups[0] = _GATED_DELTA
+        for names in groups:
+            parts = [part for name in names if (part := model.tensors.get(f"{layer}{name}.weight"))]
+            experts = names[0].endswith("_exps")
+            if len({"float" if part.dtype in _FLOATS else part.dtype if experts else "" for part in parts}) > 1:
+                yield parts
+
+
+def check_model(model: Model, deep: bool, progress: Progress) -> Iterator[Finding]:
+    yield from model.faults
+    for parts in mixed_layers(model):
+        states = ", ".join(f"{part.name} is {part.dtype}" for part in parts)
+        message = f"vLLM fuses these into one layer, but they differ in precision ({states}), so loading aborts."
+        yield error(fused.CODE, [part.name for part in parts], message, fused.CURE)
+    done, total = 0, sum(tensor.stop - tensor.start for tensor in model.tensors.values())
+    for tensor in model.tensors.values() if deep else ():
+        try:
+            if not all(np.isfinite(values).all() for values in _values(model.source.store, tensor)):
+                message = f"{tensor.name} holds NaN or infinite values or scales."
+                yield error("weight-not-finite", tensor.name, message, f"The values are lost. {EXPORT_AGAIN}")
+        except NotImplementedError:  # integers, or a type that the library cannot decode
+            pass
+        progress(done := done + tensor.stop - tensor.start, total)
+
+
+def _values(store: Store, tensor: Tensor) -> Iterator[np.ndarray]:
+    size = _block(tensor.dtype)[1]
+    step = RUN_BYTES // 4 // size * size
+    for start in range(tensor.start, tensor.stop, step):
+        content = store.read(tensor.file, start, min(start + step, tensor.stop))
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(np.frombuffer(content, "u1"), Type[tensor.dtype])
+        yield values
+
+
+def widened(model: Model) -> dict[str, str]:
+    """The new type of each tensor that the repair changes. Float parts are left as they are."""
+    types = {}
+    for parts in mixed_layers(model):
+        wide = max((part.dtype for part in parts if part.dtype in _FLOATS), key=_FLOATS.index, default="F16")
+        types |= {part.name: wide for part in parts if part.dtype not in _FLOATS}
+    return types
+
+
+def widened_bytes(tensor: Tensor, dtype: str) -> int:
+    return math.prod(tensor.shape) * _block(dtype)[1]
+
+
+def write_file(model: Model, file: str, types: dict[str, str], output: BinaryIO) -> None:
+    """The header is copied and patched, since the library's writer cannot write back all that its reader reads."""
+    store = model.source.store
+    assert isinstance(store, Folder)
+    reader = _Reader(store.path / file)
+    header, alignment = bytearray(reader.data[: reader.data_offset].tobytes()), int(reader.alignment)
+    output.seek(base := int(reader.data_offset))
+    for each in reader.tensors:
+        tensor = model.tensors[each.name]
+        dtype = Type[types.get(each.name, tensor.dtype)]
+        # A tensor's entry ends with its type and its offset.
+        end = int(each.field.offset) + sum(part.nbytes for part in each.field.parts)
+        struct.pack_into("<IQ", header, end - 12, dtype, output.tell() - base)
+        if each.name in types:
+            for values in _widened_values(store, tensor, dtype):
+                output.write(values.tobytes())
+        else:
+            for start in range(tensor.start, tensor.stop, RUN_BYTES):
+                output.write(store.read(file, start, min(start + RUN_BYTES, tensor.stop)))
+        output.write(bytes(-output.tell() % alignment))
+    output.seek(0)
+    output.write(header)
+
+
+def _widened_values(store: Store, tensor: Tensor, dtype: Type) -> Iterator[np.ndarray]:
+    try:
+        for values in _values(store, tensor):
+            if not (np.abs(values) <= (65504 if dtype == Type.F16 else 3e38)).all():
+                raise InputError(f"{tensor.name} has values that are not finite in {dtype.name}. {EXPORT_AGAIN}")
+            yield gguf.quantize(values, dtype)
+    except NotImplementedError:
+        raise InputError(f"The gguf library cannot decode {tensor.name}, which is {tensor.dtype}.") from None

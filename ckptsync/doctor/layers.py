@@ -1,0 +1,156 @@
+"""A checkpoint's tensors, gathered into the matrices that they make up."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ckptsync.doctor.names import decoder_layer
+from ckptsync.doctor.scheme import Format, Scheme
+from ckptsync.doctor.shards import Tensor
+
+FLOATS = {"BF16", "F16", "F32", "F64"}
+MAX_LAYERS = 1000
+
+_ROLES = {
+    **dict.fromkeys(["weight", "weight_packed", "qweight", "blocks"], "weight"),
+    **dict.fromkeys(["weight_scale", "weight_scale_inv", "scale_inv", "scale", "scales", "qscale_weight"], "scale"),
+    **dict.fromkeys(["weight_scale_2", "weight_global_scale"], "global_scale"),
+    **dict.fromkeys(["input_scale", "activation_scale", "input_global_scale", "qscale_act"], "input_scale"),
+}
+# Experts that share a 3-D tensor have no module of their own, so an underscore stands for the dot.
+_STACKED = re.compile(r"(.*\.experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+
+
+@dataclass(slots=True)
+class Layer:
+    name: str
+    weight: Tensor | None = None
+    scale: Tensor | None = None
+    global_scale: Tensor | None = None
+    input_scale: Tensor | None = None
+    format: Format | None = None  # what the config gives it, unless it is ignored
+    ignored: bool = False
+    served: bool = False  # in a layer of the language model proper: not in a vision tower, a head or an MTP layer
+
+    @property
+    def projection(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def stored(self) -> str:
+        """The kind of its values: "float", "fp8" or "packed"."""
+        assert self.weight
+        return "float" if self.weight.dtype in FLOATS else "fp8" if self.weight.dtype.startswith("F8_") else "packed"
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """Rows and columns before any packing, if they are certain."""
+        if not self.weight or len(self.weight.shape) != 2:
+            return None
+        if self.stored != "packed":
+            return self.weight.shape
+        slots = {"U8": 8, "I8": 8, "I32": 32, "F4": 4}.get(self.weight.dtype)
+        width = self.format and {"int8": 8, "int4": 4, "mxfp4": 4, "nvfp4": 4}.get(self.format.weights)
+        # GPTQ, AWQ and Quark's integers are packed the other way round.
+        transposed = self.weight.dtype == "I32" and not self.weight.name.endswith("weight_packed")
+        if not slots or not width or transposed:
+            return None
+        return self.weight.shape[0], self.weight.shape[1] * slots // width
+
+
+class Dimensions:
+    """The language model's part of a config. A key that is absent or not a count reads as 0."""
+
+    def __init__(self, config: dict[str, Any]):
+        for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+            if isinstance(config.get(key), dict):
+                config = config[key]
+        self.config = config
+
+    def __call__(self, *keys: str) -> int:
+        return next((value for key in keys if type(value := self.config.get(key)) is int and value > 0), 0)
+
+    def kind(self, key: str, layer: int) -> Any:
+        """The entry for `layer` in a list that has one for each."""
+        kinds = self.config.get(key)
+        return kinds[layer] if isinstance(kinds, list) and layer < len(kinds) else None
+
+    @property
+    def depth(self) -> int:
+        return min(self("num_hidden_layers"), MAX_LAYERS)
+
+    def serves(self, name: str) -> bool:
+        number = decoder_layer(name)
+        return number is not None and number < (self.depth or MAX_LAYERS) and ".cross_attn." not in name
+
+
+def gather(tensors: dict[str, Tensor], scheme: Scheme, dimensions: Dimensions) -> dict[str, Layer]:
+    layers: dict[str, Layer] = {}
+    for name, tensor in tensors.items():
+        module, _, last = name.rpartition(".")
+        if last not in _ROLES and (stacked := _STACKED.fullmatch(name)):
+            module, last = stacked[1], stacked[2] or "weight"
+        if role := _ROLES.get(last):
+            setattr(layers.get(module) or layers.setdefault(module, Layer(module)), role, tensor)
+    for layer in layers.values():
+        bare = layer.scale and not layer.scale.name.endswith(("weight_scale", "scale_inv"))
+        if bare and (not layer.weight or layer.stored == "float"):  # norms and routers have a `scale` of their own
+            layer.scale = None
+    # A norm's weight is a vector.
+    matrices = (each for each in layers.values() if each.scale or (each.weight and len(each.weight.shape) > 1))
+    return {layer.name: _described(layer, scheme, dimensions) for layer in matrices}
+
+
+def _described(layer: Layer, scheme: Scheme, dimensions: Dimensions) -> Layer:
+    layer.format, layer.ignored = scheme.format_of(layer.name), layer.name in scheme.ignore
+    layer.served = dimensions.serves(layer.name)
+    return layer
+
+
+def implied(scheme: Scheme, dimensions: Dimensions) -> dict[str, Layer]:
+    """For a config without weights: the quantized projections that the usual architectures have."""
+    layers = {}
+    for number in range(dimensions.depth):
+        for module, shape in _usual_shapes(dimensions, number):
+            name = f"model.layers.{number}.{module}"
+            layer = _described(Layer(name, Tensor(f"{name}.weight", "F8_E4M3", shape)), scheme, dimensions)
+            layer.ignored = scheme.ignore.may_mean(name)  # the names are a guess
+            if layer.format and all(shape):
+                layers[name] = layer
+    return layers
+
+
+def _usual_shapes(get: Dimensions, number: int) -> Iterator[tuple[str, tuple[int, int]]]:
+    hidden, heads, config = get("hidden_size"), get("num_attention_heads"), get.config
+    if heads and get("kv_lora_rank"):
+        rope, nope, rank = get("qk_rope_head_dim"), get("qk_nope_head_dim"), get("q_lora_rank")
+        yield "self_attn.q_a_proj", (rank, hidden)
+        yield "self_attn.q_b_proj" if rank else "self_attn.q_proj", (heads * (rope + nope), rank or hidden)
+        yield "self_attn.kv_a_proj_with_mqa", (get("kv_lora_rank") + rope, hidden)
+        yield "self_attn.kv_b_proj", (heads * (nope + get("v_head_dim")), get("kv_lora_rank"))
+        yield "self_attn.o_proj", (hidden, heads * get("v_head_dim"))
+    elif heads and get.kind("layer_types", number) in (None, "full_attention", "sliding_attention"):
+        size = get("head_dim") or hidden // heads
+        yield "self_attn.q_proj", (heads * size, hidden)
+        yield "self_attn.o_proj", (hidden, heads * size)
+        if not (config.get("attention_k_eq_v") or get("num_kv_shared_layers")):  # some layers have no k or v
+            for part in "kv":
+                yield f"self_attn.{part}_proj", ((get("num_key_value_heads") or heads) * size, hidden)
+
+    dense_layers = config.get("mlp_only_layers")
+    dense = number < get("first_k_dense_replace") or get.kind("mlp_layer_types", number) == "dense"
+    dense = dense or (isinstance(dense_layers, list) and number in dense_layers)
+    widths = {"mlp": get("intermediate_size")}
+    if not dense and get("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts") > 1:
+        width = get("moe_intermediate_size", "intermediate_size")
+        widths = {
+            "mlp.experts.0": width,
+            "mlp.shared_expert": get("shared_expert_intermediate_size"),
+            "mlp.shared_experts": get("moe_shared_expert_intermediate_size") or get("n_shared_experts") * width,
+        }
+    gated = "relu2" not in (config.get("hidden_act"), config.get("mlp_hidden_act"))
+    for module, width in widths.items():
+        yield f"{module}.gate_proj", (width * gated, hidden)
+        yield f"{module}.up_proj", (width, hidden)
+        yield f"{module}.down_proj", (hidden, width)

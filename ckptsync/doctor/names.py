@@ -1,0 +1,90 @@
+"""What the names of modules tell, and how a config's lists refer to them."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+# The projections that vLLM stacks in one matrix, top to bottom, under the name that it gives the whole.
+FUSED = (
+    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+    ("gate_up_proj", ("w1", "w3")),
+    ("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa")),
+    ("fused_wqa_wkv", ("wq_a", "wkv")),
+    ("in_proj_qkvz", ("in_proj_qkv", "in_proj_z")),
+    ("in_proj_ba", ("in_proj_b", "in_proj_a")),
+)
+FUSED_INTO = {part: whole for whole, parts in FUSED for part in parts}
+SHARDED_BY_ROWS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3", "q_b_proj", "kv_b_proj"}
+SHARDED_BY_COLUMNS = {"o_proj", "down_proj", "w2"}
+# Those that a quantization config always covers unless it says otherwise. Routers, heads and the like vary by model.
+PROJECTIONS = SHARDED_BY_ROWS | SHARDED_BY_COLUMNS | {"qkv_proj", "gate_up_proj", "q_a_proj", "kv_a_proj_with_mqa"}
+
+_WRAPPERS = r"(?:(?:model|language_model|text_model|thinker|llm|transformer|backbone)\.)*"
+_DECODER_LAYER = re.compile(_WRAPPERS + r"layers\.(\d{1,9})\.")
+_WRAPPED = re.compile(_WRAPPERS)
+_RENAMED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "block_sparse_moe": "mlp", "ffn": "mlp"}
+
+
+def decoder_layer(name: str) -> int | None:
+    """The number of the language model's layer that holds `name`. None for vision towers, heads and so on."""
+    return int(match[1]) if (match := _DECODER_LAYER.match(name)) else None
+
+
+def experts_of(module: str) -> str | None:
+    """The set of routed experts that `module` belongs to, which vLLM holds as one layer."""
+    parent, found, _ = module.partition(".experts.")
+    return f"{parent}.experts" if found else None
+
+
+class Patterns:
+    """An ignore list or a list of targets: module names, globs, and regular expressions after `re:`."""
+
+    def __init__(self, entries: Iterable[str] = ()):
+        self.entries = list(entries)
+        self._names = {_unwrapped(entry) for entry in self.entries}
+        self._expressions = [re.compile(entry[3:]) for entry in self.entries if entry.startswith("re:")]
+        globs = [_unwrapped(entry) for entry in self.entries if "*" in entry and not entry.startswith("re:")]
+        self._globs = re.compile("|".join(map(fnmatch.translate, globs))) if globs else None
+        self._experts = {experts for name in self._names if (experts := experts_of(name))}
+
+    def __contains__(self, module: str) -> bool:
+        """Whether an entry names the module or its fused layer. So `mlp.gate` is not `mlp.gate_proj`."""
+        parent, _, last = module.rpartition(".")
+        return self._has(module) or (last in FUSED_INTO and self._has(f"{parent}.{FUSED_INTO[last]}"))
+
+    def _has(self, module: str) -> bool:
+        bare = _unwrapped(module)
+        if bare in self._names or (self._globs and (self._globs.match(bare) or self._globs.match(module))):
+            return True
+        return any(expression.match(module) for expression in self._expressions)
+
+    def may_mean(self, module: str) -> bool:
+        """Whether any exporter's way of spelling would make an entry cover the module."""
+        if not self.entries:
+            return False
+        return module in self or any(
+            spelling in self
+            or f"model.{_unwrapped(spelling)}" in self
+            or experts_of(_unwrapped(spelling)) in self._experts
+            or any(run in self._names or (self._globs and self._globs.match(run)) for run in _runs(spelling))
+            for spelling in _spellings(module)
+        )
+
+
+@functools.lru_cache(16)  # every list asks about the same module in turn
+def _unwrapped(name: str) -> str:
+    return _WRAPPED.sub("", name, count=1)
+
+
+def _spellings(module: str) -> Iterator[str]:
+    for name in {module, ".".join(_RENAMED.get(part, part) for part in module.split("."))}:
+        yield name
+        if experts := experts_of(name):
+            yield from (experts, f"{experts}.0.gate_proj", f"{experts}.gate_up_proj")
+
+
+def _runs(module: str) -> Iterator[str]:
+    parts = module.split(".")
+    return (".".join(parts[start:stop]) for stop in range(1, len(parts) + 1) for start in range(stop))

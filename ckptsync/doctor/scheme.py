@@ -1,0 +1,332 @@
+"""What a config says about quantization, in each exporter's dialect."""
+
+import re
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from ckptsync.doctor.names import Patterns, experts_of
+
+_Side = Annotated[int, msgspec.Meta(gt=0)]
+_Block = tuple[_Side, _Side]
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one layer is quantized."""
+
+    weights: str
+    granularity: str | None = None
+    block: tuple[int, int] | None = None
+    group: int | None = None
+    activations: str = "none"
+    ue8m0: bool = False
+
+    def __str__(self) -> str:
+        size = f" {self.block[0]}x{self.block[1]}" if self.block else f" {self.group}" if self.group else ""
+        return self.weights + (f", {self.granularity}{size}" if self.granularity else "") + ", ue8m0" * self.ue8m0
+
+
+class Rule(NamedTuple):
+    targets: Patterns
+    format: Format
+
+
+@dataclass
+class Scheme:
+    method: str = "none"
+    key: str = "quantization_config"  # where the settings are
+    settings: dict[str, Any] = field(default_factory=dict)
+    default: Format | None = None
+    rules: list[Rule] = field(default_factory=list)  # these come before the default
+    ignore: Patterns = field(default_factory=Patterns)
+    ignore_key: str = "modules_to_not_convert"
+    kv_cache: str | None = None
+
+    @property
+    def formats(self) -> list[Format]:
+        """The main one first, whatever the order of the keys."""
+        others = sorted({rule.format for rule in self.rules} - {self.default}, key=repr)
+        return [self.default, *others] if self.default else others
+
+    def format_of(self, module: str) -> Format | None:
+        """Before the ignore list has its say."""
+        experts = experts_of(module)
+        matches = (rule for rule in self.rules if module in rule.targets or (experts and experts in rule.targets))
+        return next((rule.format for rule in matches), self.default)
+
+    def as_json(self) -> dict[str, Any]:
+        main = self.formats[0] if self.formats else Format("unknown" if self.method == "unknown" else "none")
+        return {
+            "weights": "mixed" if len({each.weights for each in self.formats}) > 1 else main.weights,
+            "granularity": main.granularity,
+            "block": list(main.block) if main.block else None,
+            "activations": main.activations,
+            "kv_cache": "fp8" if self.kv_cache == "fp8" else None,
+        }
+
+
+class BadSetting(Exception):
+    def __init__(self, key: str, why: str):
+        super().__init__(why)
+        self.key = key
+
+
+def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
+    """The key and the value, from wherever vLLM looks for them."""
+    text = config.get("text_config")
+    places = {
+        "quantization_config": config.get("quantization_config"),
+        "text_config.quantization_config": text.get("quantization_config") if isinstance(text, dict) else None,
+        "compression_config": config.get("compression_config"),
+    }
+    return next(((key, value) for key, value in places.items() if value), ("quantization_config", None))
+
+
+def read_scheme(config: dict[str, Any]) -> Scheme:
+    key, settings = locate_settings(config)
+    if settings is None:
+        return Scheme()
+    try:
+        method = _method(msgspec.convert(settings, dict[str, Any]))
+        scheme = Scheme(method, key, settings)
+        _READERS.get(method, _read_other)(scheme, config)
+    except msgspec.ValidationError as why:
+        text, _, inner = str(why).partition(" - at `$")
+        raise BadSetting(key + inner.rstrip("`"), text) from why
+    except re.error as why:
+        raise BadSetting(key, f"{why.pattern!r} is not a regular expression: {why.msg}") from why
+    return scheme
+
+
+def _method(settings: dict[str, Any]) -> str:
+    method = str(settings.get("quant_method") or "").lower()
+    if method.startswith("modelopt") or (not method and settings.keys() & {"quantization", "quant_algo"}):
+        return "modelopt"
+    if method in ("compressed_tensors", "sparseml") or (not method and "config_groups" in settings):
+        return "compressed-tensors"
+    return method or ("bitsandbytes" if "load_in_4bit" in settings else "unnamed")
+
+
+class _Fp8(msgspec.Struct):
+    activation_scheme: str | None = None
+    weight_block_size: _Block | None = None
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def _read_fp8(scheme: Scheme, config: dict[str, Any]) -> None:
+    settings, stated = scheme.settings, msgspec.convert(scheme.settings, _Fp8)
+    activations = stated.activation_scheme or "dynamic"
+    if activations not in ("dynamic", "static"):
+        raise BadSetting(f"{scheme.key}.activation_scheme", f"Expected dynamic or static, got {activations!r}")
+    block, ue8m0 = stated.weight_block_size, settings.get("scale_fmt") == "ue8m0"
+    scheme.default = Format("fp8", "block" if block else "tensor", block, None, activations, ue8m0)
+    scheme.ignore = Patterns(stated.ignored_layers or stated.modules_to_not_convert or ())
+    scheme.ignore_key = "ignored_layers" if stated.ignored_layers else "modules_to_not_convert"
+    scheme.kv_cache = "fp8" if settings.get("kv_cache_scheme") else None
+
+    experts = settings.get("store_dtype") or settings.get("expert_dtype") or config.get("expert_dtype")
+    experts = settings.get("moe_quant_algo") or experts or ("fp4" if config.get("model_type") == "deepseek_v4" else "")
+    if name := {"fp4": "mxfp4", "mxfp4": "mxfp4", "nvfp4": "nvfp4"}.get(str(experts).lower()):
+        scheme.rules = [Rule(Patterns(["*.experts"]), _grouped(name, activations))]
+
+
+def _grouped(weights: str, activations: str) -> Format:
+    return Format(weights, "group", group=16 if weights == "nvfp4" else 32, activations=activations)
+
+
+class _Group(msgspec.Struct):
+    targets: list[str]
+    weights: dict[str, Any] | None = None
+    input_activations: dict[str, Any] | None = None
+
+
+class _CompressedTensors(msgspec.Struct):
+    config_groups: dict[str, _Group] | None = None
+    ignore: list[str] | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
+
+
+def _read_compressed_tensors(scheme: Scheme, config: dict[str, Any]) -> None:
+    stated = msgspec.convert(scheme.settings, _CompressedTensors)
+    scheme.ignore, scheme.ignore_key = Patterns(stated.ignore or ()), "ignore"
+    for name, group in (stated.config_groups or {}).items():
+        if not group.weights:  # attention's own group, which vLLM passes over
+            continue
+        key = f"{scheme.key}.config_groups.{name}"
+        weights = _arguments(f"{key}.weights", group.weights)
+        inputs = group.input_activations and _arguments(f"{key}.input_activations", group.input_activations)
+        kind = f"{'int' if weights.type == 'int' else 'fp'}{weights.num_bits}"
+        if weights.type == "float" and weights.strategy in ("group", "tensor_group"):
+            kind = {32: "mx", 16: "nv"}.get(weights.group_size, "") + kind
+        format = Format(
+            kind,
+            "group" if weights.strategy == "tensor_group" else getattr(weights.strategy, "value", weights.strategy),
+            tuple(weights.block_structure) if weights.block_structure else None,
+            weights.group_size if weights.strategy in ("group", "tensor_group") else None,
+            "none" if not inputs else "dynamic" if inputs.dynamic is True else "static",  # "local" has a static scale
+        )
+        scheme.rules.append(Rule(Patterns(target for target in group.targets if target != "Linear"), format))
+        if "Linear" in group.targets:
+            scheme.default = format
+    if stated.kv_cache_scheme:
+        kv = _arguments(f"{scheme.key}.kv_cache_scheme", stated.kv_cache_scheme)
+        scheme.kv_cache = f"{'int' if kv.type == 'int' else 'fp'}{kv.num_bits}"
+
+
+def _arguments(key: str, stated: dict[str, Any]) -> Any:
+    """Validated by the class that vLLM uses. The import takes seconds, so only this format pays for it."""
+    from compressed_tensors.quantization import QuantizationArgs
+
+    try:
+        return QuantizationArgs.model_validate(stated)
+    except ValueError as why:
+        first = why.errors()[0]  # type: ignore[attr-defined]
+        raise BadSetting(".".join([key, *map(str, first["loc"][:1])]), first["msg"].splitlines()[0]) from why
+    except (NotImplementedError, TypeError) as why:  # its validators let these through
+        raise BadSetting(key, str(why)) from why
+
+
+class _Algorithm(msgspec.Struct):
+    quant_algo: str | None = None
+    group_size: int | str | None = None
+
+
+class _ModelOpt(_Algorithm):
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: dict[str, Any] | str | None = None
+    ignore: list[str] | None = None
+    exclude_modules: list[str] | None = None
+    quantized_layers: dict[str, _Algorithm] | None = None
+
+
+_MODELOPT = {
+    "FP8": Format("fp8", "tensor", activations="static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Format("fp8", "channel", activations="dynamic"),
+    "FP8_PB_WO": Format("fp8", "block", (128, 128), activations="dynamic"),
+    "MXFP8": _grouped("mxfp8", "dynamic"),
+    "NVFP4": _grouped("nvfp4", "static"),
+    "W4A16_NVFP4": _grouped("nvfp4", "none"),
+    "MIXED_PRECISION": Format("mixed"),
+}
+
+
+def _read_modelopt(scheme: Scheme, config: dict[str, Any]) -> None:
+    if "quantization" in scheme.settings:
+        scheme.key, scheme.settings = f"{scheme.key}.quantization", scheme.settings["quantization"]
+        if not isinstance(scheme.settings, dict):
+            raise BadSetting(scheme.key, "Expected `object`")
+    stated = msgspec.convert(scheme.settings, _ModelOpt)
+    scheme.ignore_key = "exclude_modules" if stated.ignore is None else "ignore"
+    scheme.ignore = Patterns(getattr(stated, scheme.ignore_key) or ())
+    kv = stated.kv_cache_scheme or stated.kv_cache_quant_algo
+    scheme.kv_cache = f"fp{kv.get('num_bits')}" if isinstance(kv, dict) else kv.lower() if kv else None
+
+    modules: dict[Format, list[str]] = {}
+    for module, algorithm in (stated.quantized_layers or {}).items():
+        modules.setdefault(_modelopt_format(algorithm), []).append(module)
+    scheme.rules = [Rule(Patterns(names), format) for format, names in modules.items()]
+    if not modules:
+        if not stated.quant_algo:
+            raise BadSetting(f"{scheme.key}.quant_algo", "It is missing")
+        scheme.default = _modelopt_format(stated)
+
+
+def _modelopt_format(stated: _Algorithm) -> Format:
+    name = (stated.quant_algo or "unknown").upper()
+    format = _MODELOPT.get(name) or Format(name.lower())
+    size = stated.group_size
+    return replace(format, group=size) if format.group and isinstance(size, int) and size > 0 else format
+
+
+class _QuarkSpec(msgspec.Struct):
+    dtype: str
+    is_dynamic: bool | None = None
+    qscheme: str | None = None
+    group_size: int | None = None
+    block_size: _Block | None = None
+
+
+class _QuarkLayer(msgspec.Struct):  # a list has a second stage, which quantizes the scales of the first
+    weight: _QuarkSpec | Annotated[list[_QuarkSpec], msgspec.Meta(min_length=1)] | None = None
+    input_tensors: _QuarkSpec | Annotated[list[_QuarkSpec], msgspec.Meta(min_length=1)] | None = None
+    output_tensors: _QuarkSpec | list[_QuarkSpec] | None = None
+
+
+class _QuarkExport(msgspec.Struct):
+    kv_cache_group: list[str] | None = None
+
+
+class _Quark(msgspec.Struct):
+    global_quant_config: _QuarkLayer
+    export: _QuarkExport | None = None
+    layer_quant_config: dict[str, _QuarkLayer] | None = None
+    exclude: list[str] | None = None
+
+
+def _read_quark(scheme: Scheme, config: dict[str, Any]) -> None:
+    stated = msgspec.convert(scheme.settings, _Quark)
+    scheme.ignore, scheme.ignore_key = Patterns(stated.exclude or ()), "exclude"
+    scheme.default = _quark_format(stated.global_quant_config)
+    cached = Patterns((stated.export and stated.export.kv_cache_group) or ())
+    formats = {}
+    for pattern, layer in (stated.layer_quant_config or {}).items():
+        if format := _quark_format(layer):
+            formats[pattern] = format
+        if isinstance(layer.output_tensors, _QuarkSpec) and pattern in cached:
+            scheme.kv_cache = layer.output_tensors.dtype.partition("_")[0]
+    scheme.rules = [Rule(Patterns(run), format) for format, run in groupby(formats, formats.__getitem__)]
+
+
+def _quark_format(layer: _QuarkLayer) -> Format | None:
+    if not layer.weight:
+        return None
+    weight = layer.weight[0] if isinstance(layer.weight, list) else layer.weight
+    inputs = layer.input_tensors[-1] if isinstance(layer.input_tensors, list) else layer.input_tensors
+    kind, granularity = weight.dtype.partition("_")[0].removeprefix("u"), (weight.qscheme or "").removeprefix("per_")
+    group = weight.group_size if granularity == "group" and (weight.group_size or 0) > 0 else None
+    if kind.startswith("fp") and group:
+        kind = {32: "mx", 16: "nv"}.get(group, "") + kind
+    activations = "none" if not inputs else "dynamic" if inputs.is_dynamic else "static"
+    return Format(kind, granularity or None, weight.block_size if granularity == "block" else None, group, activations)
+
+
+class _Other(msgspec.Struct):
+    bits: float | None = None
+    w_bit: int | None = None
+    group_size: int | None = None
+    q_group_size: int | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def _read_other(scheme: Scheme, config: dict[str, Any]) -> None:
+    settings, stated = scheme.settings, msgspec.convert(scheme.settings, _Other)
+    scheme.ignore = Patterns(stated.modules_to_not_convert or ())
+    if scheme.method == "mxfp4":
+        scheme.rules = [Rule(Patterns(["*.experts"]), _grouped("mxfp4", "none"))]
+    elif scheme.method == "mxfp8":
+        scheme.default = _grouped("mxfp8", "dynamic")
+    elif scheme.method == "fbgemm_fp8":
+        scheme.default = Format("fp8", "channel", activations="dynamic")
+    elif scheme.method == "bitsandbytes":
+        four = Format(str(settings.get("bnb_4bit_quant_type") or "fp4"), "group", group=64)
+        scheme.default = four if settings.get("load_in_4bit") else Format("int8", "channel")
+    elif bits := stated.bits or stated.w_bit:  # GPTQ, AWQ, AutoRound and their like
+        group = max(stated.group_size or stated.q_group_size or 0, 0)
+        scheme.default = Format(f"int{bits:g}", "group" if group else "channel", group=group or None)
+    elif scheme.method == "unnamed":
+        raise BadSetting(f"{scheme.key}.quant_method", "It is missing")
+    else:
+        scheme.default = Format(scheme.method)
+
+
+_READERS = {
+    "fp8": _read_fp8,
+    "compressed-tensors": _read_compressed_tensors,
+    "modelopt": _read_modelopt,
+    "quark": _read_quark,
+}
+KNOWN_METHODS = {*_READERS, "mxfp4", "fbgemm_fp8"}  # whose tensors the checks can hold against the config

@@ -1,0 +1,64 @@
+"""Faults that show in the config alone."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ckptsync.doctor.findings import Finding, error, warning
+from ckptsync.doctor.scheme import Scheme
+
+
+def check_settings(scheme: Scheme, kv_cache_dtype: str) -> Iterator[Finding]:
+    settings, key = scheme.settings, scheme.key
+    if orphans := orphan_groups(scheme):
+        yield error(
+            "kv-group-orphan",
+            f"{key}.export.kv_cache_group",
+            f"kv_cache_group lists {', '.join(orphans)}, but layer_quant_config gives no kv cache settings for it. "
+            "vLLM refuses the config.",
+            "Remove the orphan entries, as --fix does.",
+        )
+    if rotation := _rotation(scheme):
+        yield warning(
+            "rotation-folded",
+            f"{key}.{rotation}",
+            f"{rotation} says that a rotation is folded into the weights. The model serves correctly, but a "
+            "trainer's unrotated weights do not fit it.",
+            "To sync from a trainer, serve a checkpoint that was quantized without a rotation.",
+        )
+    if scheme.method == "fp8" and scheme.default:
+        where, cure = f"{key}.activation_scheme", 'Set "activation_scheme": "dynamic", as --fix does.'
+        if not settings.get("activation_scheme"):
+            message = "activation_scheme is absent. transformers takes that for dynamic, but vLLM demands the key."
+            yield warning("activation-scheme", where, message, cure)
+        if scheme.default.block and scheme.default.activations == "static":
+            yield error("activation-scheme", where, "vLLM runs block FP8 only with dynamic activations.", cure)
+    if scheme.method == "compressed-tensors" and scheme.kv_cache not in (None, "fp8"):
+        message = f"kv_cache_scheme asks for {scheme.kv_cache}, and vLLM takes only 8-bit floats."
+        yield error("kv-scheme-unsupported", f"{key}.kv_cache_scheme", message, "Drop the scheme, as --fix does.")
+    takes_kv_scales = scheme.method in ("fp8", "modelopt", "quark") or scheme.kv_cache
+    if kv_cache_dtype == "fp8_e5m2" and takes_kv_scales:
+        message = f"vLLM refuses an fp8_e5m2 kv cache for a {scheme.method} checkpoint."
+        yield error("cache-dtype", "--kv-cache-dtype", message, "Use fp8 or auto.")
+
+
+def orphan_groups(scheme: Scheme) -> list[str]:
+    if scheme.method != "quark":
+        return []
+    layers = scheme.settings.get("layer_quant_config") or {}
+    cached = [name for name, layer in layers.items() if layer.get("output_tensors")]
+    entries = (scheme.settings.get("export") or {}).get("kv_cache_group") or []
+    return [entry for entry in entries if not any(name == entry or fnmatchcase(name, entry) for name in cached)]
+
+
+def _rotation(scheme: Scheme) -> str | None:
+    """The key that tells of one."""
+    if _mentions(scheme.settings.get("transform_config"), "location", ("weight_input", "weight_output")):
+        return "transform_config"
+    return "algo_config" if _mentions(scheme.settings.get("algo_config"), "name", ("rotation", "quarot")) else None
+
+
+def _mentions(tree: Any, key: str, values: tuple[str, ...]) -> bool:
+    if isinstance(tree, dict):
+        return tree.get(key) in values or _mentions(list(tree.values()), key, values)
+    return isinstance(tree, list) and any(_mentions(branch, key, values) for branch in tree)

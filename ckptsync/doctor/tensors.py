@@ -1,0 +1,170 @@
+"""Tensors whose names, dtypes or scale grids contradict the config."""
+
+from collections.abc import Iterator
+
+from ckptsync.doctor.checkpoint import Checkpoint
+from ckptsync.doctor.findings import EXPORT_AGAIN, Finding, error
+from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.names import PROJECTIONS, decoder_layer
+from ckptsync.doctor.scheme import KNOWN_METHODS, Format, Scheme
+from ckptsync.doctor.shards import FETCH_AGAIN
+
+_FP8 = ("F8_E4M3", "F8_E4M3FNUZ")
+_DTYPES = {
+    "fp8": _FP8,
+    "mxfp8": _FP8,
+    "mxfp4": ("U8", "I8", "F4"),
+    "nvfp4": ("U8", "I8", "F4"),
+    "int4": ("I32", "I8", "U8"),
+    "int8": ("I32", "I8", "U8"),
+}
+# vLLM's loaders for these models rename the scales themselves.
+_RENAMING = ("mistral3", "ministral3", "mistral4", "deepseek_v4", "minimax_m3", "glm5", "hy_v4", "nemotron_shortcut")
+_MATCH = "Use the config that was exported with these tensors, or quantize the original model again."
+
+
+def check_tensors(checkpoint: Checkpoint, reported: set[str]) -> Iterator[Finding]:
+    """`reported` has the layers that another check has explained."""
+    if checkpoint.whole:
+        yield from _absent_layers(checkpoint)
+    for layer in checkpoint.layers.values() if checkpoint.tensors else ():
+        if layer.name not in reported and (fault := _contradiction(checkpoint, layer) or _absence(checkpoint, layer)):
+            yield fault
+
+
+def _absent_layers(checkpoint: Checkpoint) -> Iterator[Finding]:
+    depth = checkpoint.dimensions.depth
+    absent = set(range(depth)) - {decoder_layer(name) for name in checkpoint.tensors}
+    if len(absent) < depth:  # or else the model names its layers in another way
+        for name in (f"layers.{number}" for number in absent):
+            yield error(
+                "tensor-missing", name, f"num_hidden_layers is {depth}, but {name} has no tensors.", FETCH_AGAIN
+            )
+
+
+def _absence(checkpoint: Checkpoint, layer: Layer) -> Finding | None:
+    if not checkpoint.whole or "embed" in layer.name:  # the shards of a large table share a scale
+        return None
+    if not layer.weight:
+        assert layer.scale
+        if layer.projection not in PROJECTIONS:
+            return None
+        return error("tensor-missing", f"{layer.name}.weight", f"{layer.scale.name} has no weight.", FETCH_AGAIN)
+    method, format, name = checkpoint.scheme.method, layer.format, layer.weight.name
+    if method in KNOWN_METHODS:
+        scaled = format and layer.stored != "float" and (layer.served or layer.stored == "fp8")
+        scaled = scaled and (layer.stored == "fp8" or layer.projection in PROJECTIONS)
+    else:
+        scaled = method == "unknown" and layer.stored == "fp8"
+    if scaled and not layer.scale:
+        wanted = _scale_name(checkpoint.scheme, format) if format else "weight_scale_inv"
+    elif scaled and format and format.weights == "nvfp4" and not layer.global_scale and method != "quark":
+        wanted = "weight_global_scale" if method == "compressed-tensors" else "weight_scale_2"
+    else:
+        return None
+    message = f"{name} is {layer.weight.dtype}, and means nothing without its {wanted}, which is missing."
+    return error("weight-scale-missing", f"{layer.name}.{wanted}", message, f"The scales are lost. {EXPORT_AGAIN}")
+
+
+def _scale_name(scheme: Scheme, format: Format) -> str:
+    return "weight_scale_inv" if scheme.method == "fp8" and format.block else "weight_scale"
+
+
+def _contradiction(checkpoint: Checkpoint, layer: Layer) -> Finding | None:
+    scheme, weight, format = checkpoint.scheme, layer.weight, layer.format
+    if not weight or not layer.served:
+        return None
+    if scheme.method == "none" and layer.scale and layer.stored != "float":
+        message = f"{weight.name} is {weight.dtype} with scales, but the config has no quantization_config."
+        return error("tensor-dtype", weight.name, message, _MATCH)
+    if scheme.method not in KNOWN_METHODS:
+        return None
+    listed = f"{scheme.key}.{scheme.ignore_key}"
+    if layer.ignored:
+        if layer.stored == "float" or layer.projection not in PROJECTIONS or scheme.method == "mxfp4":
+            return None
+        message = f"{weight.name} is {weight.dtype}, but {listed} says that it is not quantized."
+        return error("tensor-dtype", weight.name, message, f"Take its layer out of {scheme.ignore_key}.")
+    if not format or format.weights not in _DTYPES:
+        return None
+    if layer.stored == "float" and not layer.scale:
+        if layer.projection not in PROJECTIONS or scheme.ignore.may_mean(layer.name):
+            return None
+        message = f"{weight.name} is {weight.dtype} with no scales, but the config makes it {format.weights}."
+        cure = f"Add its layer to {listed}; or, if nothing is quantized, remove {scheme.key}."
+        return error("weight-not-quantized", weight.name, message, cure)
+    if fault := _misnamed(checkpoint, layer, format):
+        return fault
+    if weight.dtype not in _DTYPES[format.weights]:
+        message = f"{weight.name} is {weight.dtype}, but {format.weights} is stored as {_DTYPES[format.weights][0]}."
+        return error("tensor-dtype", weight.name, message, _MATCH)
+    return _wrong_grid(layer, format)
+
+
+def _misnamed(checkpoint: Checkpoint, layer: Layer, format: Format) -> Finding | None:
+    scheme, weight, scale = checkpoint.scheme, layer.weight, layer.scale
+    assert weight
+    found, wanted = weight.name.rpartition(".")[2], "weight"
+    if scheme.method == "compressed-tensors":
+        packed = weight.dtype in ("I32", "U8") and format.weights in ("int4", "int8", "mxfp4", "nvfp4")
+        wanted = "weight_packed" if packed else "weight"
+    tensor = weight
+    if found == wanted or found not in ("weight", "weight_packed", "qweight"):
+        renaming = str(checkpoint.config.get("model_type")).startswith(_RENAMING)
+        if not scale or renaming or format.weights != "fp8" or scheme.method == "quark":
+            return None
+        tensor, found, wanted = scale, scale.name.rpartition(".")[2], _scale_name(scheme, format)
+        if found == wanted or found not in ("weight_scale", "weight_scale_inv"):
+            return None
+    message = (
+        f"{tensor.name} ({tensor.dtype}) is named as another format names it: for {scheme.method} {format}, "
+        f"vLLM looks for {wanted}. If it is forced to load, the layer stays unfilled."
+    )
+    return error("tensor-name", tensor.name, message, _MATCH)
+
+
+def _wrong_grid(layer: Layer, format: Format) -> Finding | None:
+    weight, scale = layer.weight, layer.scale
+    if not weight or not scale or not (grids := _grids(layer, format)):
+        return None
+    found = _squeezed(scale.shape)
+    if any(found == _squeezed(grid) for grid in grids):
+        return None
+    # Parts that were quantized one by one and then stacked have scales, and edge blocks, of their own.
+    if layer.projection in ("qkv_proj", "gate_up_proj") and len(weight.shape) == 2:
+        if format.granularity == "tensor" and scale.numel <= 3:
+            return None
+        rows, columns = grids[0] if format.block else (0, 0)
+        if len(scale.shape) == 2 and rows < scale.shape[0] < 1.25 * rows and scale.shape[1] == columns:
+            return None
+    message = (
+        f"{scale.name} has shape {list(scale.shape)}, but a {list(weight.shape)} weight in {format} "
+        f"needs {list(grids[0])}."
+    )
+    return error("scale-grid", scale.name, message, _MATCH)
+
+
+def _grids(layer: Layer, format: Format) -> list[tuple[int, ...]]:
+    """The shapes that its scales may have, dimensions of 1 aside. Empty if that is not certain."""
+    assert layer.weight
+    stack = layer.weight.shape[:-2]
+    if layer.weight.name.endswith("_blocks"):
+        return [layer.weight.shape[:-1]]
+    if stack and layer.stored == "fp8":  # exporters stack experts either way round
+        shapes = [layer.weight.shape[-2:], layer.weight.shape[:-3:-1]]
+    else:
+        shapes = [layer.shape] if layer.shape else []
+    if format.granularity == "tensor":
+        return [stack, (*stack, 2), ()] if stack else [()]
+    grids: list[tuple[int, ...]] = []
+    for rows, columns in shapes:
+        if block := format.block or (format.group and (1, format.group)):
+            grid = -(-rows // block[0]), -(-columns // block[1])
+            grids += [(*stack, *grid), (*stack, *grid[::-1])] if stack else [grid]
+        elif format.granularity == "channel":
+            grids.append((*stack, rows, 1))
+    return grids
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

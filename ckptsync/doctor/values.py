@@ -1,0 +1,107 @@
+"""Reading the values of many tensors in few requests and little memory, and the check of every value."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+
+from ckptsync.doctor.checkpoint import Checkpoint
+from ckptsync.doctor.findings import Finding, error, warning
+from ckptsync.doctor.names import PROJECTIONS
+from ckptsync.doctor.shards import FETCH_AGAIN, Tensor
+from ckptsync.doctor.stores import Store
+
+RUN_BYTES = 8 << 20  # the most that one read takes
+GAP_BYTES = 4 << 10  # tensors this close are read together
+
+Progress = Callable[[int, int], None]  # bytes read, and bytes to read
+
+_BYTE_FLOATS = {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.float8_e8m0fnu,  # as MX formats store their scales
+}
+# The type that holds the bits, and the least magnitude that is not finite.
+_NOT_FINITE = {
+    "F64": ("<u8", 0x7FF << 52),
+    "F32": ("<u4", 0xFF << 23),
+    "BF16": ("<u2", 0x7F80),
+    "F16": ("<u2", 0x7C00),
+    "F8_E4M3": ("u1", 0x7F),
+    "F8_E5M2": ("u1", 0x7C),
+}
+DECODABLE = {"F64", "F32", "F16", "BF16", *_BYTE_FLOATS}
+
+
+@functools.cache
+def _table(dtype: str) -> np.ndarray:
+    return torch.arange(256, dtype=torch.uint8).view(_BYTE_FLOATS[dtype]).float().numpy()
+
+
+def decode(dtype: str, content: bytes | memoryview) -> np.ndarray:
+    if dtype in _BYTE_FLOATS:
+        return _table(dtype)[np.frombuffer(content, "u1")]
+    if dtype == "BF16":
+        return (np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4")
+    return np.frombuffer(content, {"F64": "<f8", "F32": "<f4", "F16": "<f2"}[dtype])
+
+
+def read_pieces(store: Store, tensors: Iterable[Tensor], progress: Progress) -> Iterator[tuple[Tensor, memoryview]]:
+    """Each tensor's bytes, in one piece or in several."""
+    runs: list[list[tuple[Tensor, int, int]]] = []
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.file, tensor.start)):
+        for start in range(tensor.start, tensor.stop, RUN_BYTES):
+            stop, run = min(start + RUN_BYTES, tensor.stop), runs[-1] if runs else None
+            if (
+                run
+                and run[0][0].file == tensor.file
+                and start - run[-1][2] <= GAP_BYTES
+                and stop - run[0][1] <= RUN_BYTES
+            ):
+                run.append((tensor, start, stop))
+            else:
+                runs.append([(tensor, start, stop)])
+    done, total = 0, sum(run[-1][2] - run[0][1] for run in runs)
+    contents = store.map(lambda run: store.read(run[0][0].file, run[0][1], run[-1][2]), runs)
+    for run, content in zip(runs, contents, strict=True):
+        for tensor, start, stop in run:
+            yield tensor, memoryview(content)[start - run[0][1] : stop - run[0][1]]
+        done += len(content)
+        progress(done, total)
+
+
+def ranges(store: Store, tensors: Iterable[Tensor], progress: Progress) -> dict[str, tuple[float, float]]:
+    """The least and the greatest value of each tensor. Both are NaN if any value is."""
+    found: dict[str, tuple[float, float]] = {}
+    with np.errstate(invalid="ignore"):
+        for tensor, piece in read_pieces(store, (each for each in tensors if each.dtype in DECODABLE), progress):
+            values = decode(tensor.dtype, piece)
+            low, high = float(values.min()), float(values.max())
+            if (before := found.get(tensor.name)) and not math.isnan(high):
+                low, high = min(before[0], low), max(before[1], high)  # these keep a NaN that comes first
+            found[tensor.name] = low, high
+    return found
+
+
+def check_values(checkpoint: Checkpoint, skip: set[str], progress: Progress) -> Iterator[Finding]:
+    """Reads every tensor that is not in `skip`."""
+    tensors = [tensor for name, tensor in checkpoint.tensors.items() if name not in skip]
+    peaks: dict[str, int] = {}
+    for tensor, piece in read_pieces(checkpoint.source.store, tensors, progress):
+        words = np.frombuffer(piece, _NOT_FINITE.get(tensor.dtype, ("u1",))[0])
+        if tensor.dtype in _NOT_FINITE:
+            words = words & (np.iinfo(words.dtype).max >> 1)
+        peaks[tensor.name] = max(peaks.get(tensor.name, 0), int(words.max()))
+    for tensor in tensors:
+        if tensor.dtype in _NOT_FINITE and peaks.get(tensor.name, 0) >= _NOT_FINITE[tensor.dtype][1]:
+            cure = "The values are lost. Go back to a checkpoint that has none, and quantize that."
+            yield error("weight-not-finite", tensor.name, f"{tensor.name} holds NaN or infinite values.", cure)
+    for layer in checkpoint.layers.values():
+        if layer.weight and layer.projection in PROJECTIONS and peaks.get(layer.weight.name) == 0:
+            message = f"{layer.weight.name} is all zeros, as an unfinished download or copy leaves it."
+            yield warning("weight-zero", layer.weight.name, message, f"Unless it was pruned: {FETCH_AGAIN}")
