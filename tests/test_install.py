@@ -11,6 +11,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.support.engines import Server, Setup, served_logprobs
+from tests.support.exports import MLP, Export, save_gguf
 
 UV = [sys.executable, "-m", "uv"]
 OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
@@ -62,7 +63,12 @@ def test_with_only_its_declared_dependencies_it_syncs(tmp_path):
     python = install("wheel", tmp_path, dependencies=True)
     assert "vllm" not in run(*UV, "pip", "list", "--python", python, cwd=tmp_path)
     assert_minimal_example_syncs(python, tmp_path)
-    assert "push" in run(python.with_name("ckptsync"), "--help", cwd=tmp_path)
+    command = python.with_name("ckptsync")
+    assert "push" in run(command, "--help", cwd=tmp_path)
+    # These repairs need the gguf and compressed-tensors libraries.
+    mixed = Export("ct-int4").store(f"{MLP}.up_proj", "float").save(tmp_path / "mixed")
+    for broken in (mixed, save_gguf(tmp_path / "mixed.gguf", dict(attn_q="Q8_0", attn_k="F16"))):
+        assert "No faults found" in run(command, "doctor", broken, "--fix", f"fixed-{broken.name}", cwd=tmp_path)
 
 
 @pytest.mark.long

@@ -99,7 +99,7 @@ def _gguf_repairs(source: Source) -> _Repairs:
     parts = [model.tensors[name] for name in types]
     growth = sum(widened_bytes(part, types[part.name]) - (part.stop - part.start) for part in parts)
     cost = (
-        f"Dequantized {len(parts):,} parts of fused layers to {' or '.join(sorted(set(types.values())))}. They take "
+        f"Dequantized {len(parts):,} part(s) of fused layers to {' or '.join(sorted(set(types.values())))}. They take "
         f"{growth / 1e6:,.1f} MB more. They keep the error of their quantization, and gain only that of one rounding."
     )
 

@@ -55,7 +55,7 @@ def _some(parts: list[Layer]) -> str:
 def _state(checkpoint: Checkpoint, part: Layer) -> str:
     assert part.weight
     stored = [part.weight.dtype] if checkpoint.tensors else []
-    stated = (
-        [f"in {checkpoint.scheme.ignore_key}"] if part.ignored else [f"{part.format} by the config"] * bool(part.format)
-    )
-    return ", ".join(stored + stated) or "not quantized"
+    if part.ignored:
+        return " and ".join([*stored, f"listed in {checkpoint.scheme.ignore_key}"])
+    plain = stored and (part.stored == "float" or not part.format)
+    return stored[0] if plain else " as ".join([*stored, str(part.format)])

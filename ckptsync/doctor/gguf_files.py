@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as GgmlType
 
 from ckptsync.doctor import fused
 from ckptsync.doctor.checkpoint import Source
@@ -20,8 +21,6 @@ from ckptsync.doctor.shards import Tensor, missing, truncated, unreadable
 from ckptsync.doctor.stores import Folder, Store
 from ckptsync.doctor.values import RUN_BYTES, Progress
 from ckptsync.errors import InputError, describe
-
-Type = gguf.GGMLQuantizationType
 
 HEADER_BYTES = (16 << 20, 128 << 20)  # tried in turn on the Hub, since only parsing tells a header's length
 
@@ -63,7 +62,7 @@ class Model:
 
 def _block(dtype: str) -> tuple[int, int]:
     """Values and bytes."""
-    return gguf.GGML_QUANT_SIZES[Type[dtype]]
+    return gguf.GGML_QUANT_SIZES[GgmlType[dtype]]
 
 
 def read_model(source: Source) -> Model:
@@ -154,13 +153,13 @@ def _values(store: Store, tensor: Tensor) -> Iterator[np.ndarray]:
     for start in range(tensor.start, tensor.stop, step):
         content = store.read(tensor.file, start, min(start + step, tensor.stop))
         with np.errstate(all="ignore"):
-            values = gguf.dequantize(np.frombuffer(content, "u1"), Type[tensor.dtype])
+            values = gguf.dequantize(np.frombuffer(content, "u1"), GgmlType[tensor.dtype])
         yield values
 
 
 def widened(model: Model) -> dict[str, str]:
     """The new type of each tensor that the repair changes. Float parts are left as they are."""
-    types = {}
+    types: dict[str, str] = {}
     for parts in mixed_layers(model):
         wide = max((part.dtype for part in parts if part.dtype in _FLOATS), key=_FLOATS.index, default="F16")
         types |= {part.name: wide for part in parts if part.dtype not in _FLOATS}
@@ -180,7 +179,7 @@ def write_file(model: Model, file: str, types: dict[str, str], output: BinaryIO)
     output.seek(base := int(reader.data_offset))
     for each in reader.tensors:
         tensor = model.tensors[each.name]
-        dtype = Type[types.get(each.name, tensor.dtype)]
+        dtype = GgmlType[types.get(each.name, tensor.dtype)]
         # A tensor's entry ends with its type and its offset.
         end = int(each.field.offset) + sum(part.nbytes for part in each.field.parts)
         struct.pack_into("<IQ", header, end - 12, dtype, output.tell() - base)
@@ -195,10 +194,10 @@ def write_file(model: Model, file: str, types: dict[str, str], output: BinaryIO)
     output.write(header)
 
 
-def _widened_values(store: Store, tensor: Tensor, dtype: Type) -> Iterator[np.ndarray]:
+def _widened_values(store: Store, tensor: Tensor, dtype: GgmlType) -> Iterator[np.ndarray]:
     try:
         for values in _values(store, tensor):
-            if not (np.abs(values) <= (65504 if dtype == Type.F16 else 3e38)).all():
+            if not (np.abs(values) <= (65504 if dtype == GgmlType.F16 else 3e38)).all():
                 raise InputError(f"{tensor.name} has values that are not finite in {dtype.name}. {EXPORT_AGAIN}")
             yield gguf.quantize(values, dtype)
     except NotImplementedError:

@@ -104,7 +104,7 @@ def _widen_fused_layers(checkpoint: Checkpoint, plan: Plan) -> str | None:
         extras = ("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_point")
         plan.dropped |= {name for extra in extras if (name := f"{part.name}.{extra}") in checkpoint.tensors}
     return (
-        f"Dequantized {len(quantized):,} parts of fused layers, and listed those layers in "
+        f"Dequantized {len(quantized):,} part(s) of fused layers, and listed those layers in "
         f"{checkpoint.scheme.ignore_key}. They take {growth / 1e6:,.1f} MB more and run at 16-bit speed. They keep "
         "the error of their quantization, and gain only that of one rounding."
     )

@@ -1,9 +1,10 @@
 """What a config says about quantization, in each exporter's dialect."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -177,8 +178,37 @@ def _read_compressed_tensors(scheme: Scheme, config: dict[str, Any]) -> None:
         scheme.kv_cache = f"{'int' if kv.type == 'int' else 'fp'}{kv.num_bits}"
 
 
+class _UsualArguments(msgspec.Struct, forbid_unknown_fields=True):
+    """The forms of QuantizationArgs that llm-compressor commonly writes, all of which are valid."""
+
+    num_bits: Literal[4, 8]
+    type: Literal["int", "float"]
+    strategy: Literal["tensor", "channel", "block", "group", "tensor_group", "token"]
+    symmetric: bool = True
+    group_size: _Side | None = None
+    block_structure: _Block | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: Literal["weight", "static"] | None = None
+    observer: str | None = None
+    observer_kwargs: dict[str, Any] = {}
+    scale_dtype: Literal["torch.float8_e4m3fn", "torch.uint8"] | None = None
+    zp_dtype: Literal["torch.float8_e4m3fn", "torch.uint8", "torch.int8"] | None = None
+
+    def __post_init__(self) -> None:
+        usual = {
+            False: ("tensor", "channel", "block", "group", "tensor_group"),
+            True: ("tensor", "group", "token"),
+            "local": ("tensor_group",),
+        }
+        sized = bool(self.group_size), bool(self.block_structure)
+        if self.strategy not in usual[self.dynamic] or sized != ("group" in self.strategy, self.strategy == "block"):
+            raise ValueError
+
+
 def _arguments(key: str, stated: dict[str, Any]) -> Any:
-    """Validated by the class that vLLM uses. The import takes seconds, so only this format pays for it."""
+    """The library judges all but the usual forms, as it does in vLLM. Importing it takes seconds and 200 MB."""
+    with contextlib.suppress(msgspec.ValidationError):
+        return msgspec.convert(stated, _UsualArguments)
     from compressed_tensors.quantization import QuantizationArgs
 
     try:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from ckptsync.checkpoint.files import INDEX
-from ckptsync.doctor.findings import Finding, error, finding
+from ckptsync.doctor.findings import Finding, Severity, error, finding
 from ckptsync.doctor.stores import Store
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -89,7 +89,7 @@ def read_shards(store: Store, files: list[str], index: dict[str, Any]) -> tuple[
         for tensor in content:
             if other := tensors.get(tensor.name):
                 message = f"{tensor.name} is in both {other.file} and {file}, and vLLM takes whichever it reads last."
-                severity = "warning" if index else "error"
+                severity: Severity = "warning" if index else "error"
                 findings.append(finding(severity, "tensor-duplicate", tensor.name, message, "Remove the stale copy."))
             tensors[tensor.name] = tensor
     for name, file in index.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ckptsync.errors import InputError, describe
 
@@ -77,7 +77,7 @@ class Hub:
 
     def _list(self, folder: str) -> dict[str, int]:
         try:
-            entries = self._files.ls(f"{self.path}/{folder}".rstrip("/"))
+            entries: list[Any] = self._files.ls(f"{self.path}/{folder}".rstrip("/"))
         except Exception as error:
             if folder and isinstance(error, FileNotFoundError):
                 return {}

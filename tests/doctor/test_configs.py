@@ -1,5 +1,6 @@
 """Configs on their own: real ones, other spellings of them, and unreadable ones."""
 
+import itertools
 import json
 import os
 import random
@@ -7,11 +8,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from compressed_tensors.quantization import QuantizationArgs
 from typer.testing import CliRunner
 
 from ckptsync.cli import app
+from ckptsync.doctor.scheme import BadSetting, read_scheme
 from tests.conftest import ROOT
-from tests.support.exports import CONFIG, DIALECTS, Export, doctor
+from tests.support.exports import CONFIG, DIALECTS, Export, ct, doctor
 
 REAL = Path(os.environ.get("CKPTSYNC_TEST_CONFIGS", ROOT.parent / "shared/configs"))
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="CKPTSYNC_TEST_CONFIGS names no folder of real configs")
@@ -119,6 +122,30 @@ def test_a_setting_that_is_not_valid_is_named(dialect, change, key, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(CONFIG | {"quantization_config": DIALECTS[dialect][0] | change}))
     run = doctor(tmp_path / "c.json")
     assert (run.status, run.codes, run.findings[0]["where"]) == (1, {"config-invalid"}, key)
+
+
+def test_compressed_tensors_arguments_are_valid_exactly_where_the_library_says_so():
+    choices = dict(
+        num_bits=[4, 8],
+        type=["int", "float"],
+        strategy=["tensor", "channel", "block", "group", "tensor_group", "token", None],
+        group_size=[None, 32, -1],
+        block_structure=[None, [128, 128]],
+        dynamic=[False, True, "local"],
+        actorder=[None, "weight", "group"],
+        zp_dtype=[None, "torch.int8"],
+    )
+
+    def accepts(read, argument):
+        try:
+            return bool(read(argument))
+        except (ValueError, BadSetting):
+            return False
+
+    for values in itertools.product(*choices.values()):
+        weights = dict(zip(choices, values, strict=True))
+        ours = accepts(read_scheme, {"quantization_config": ct(weights, None)})
+        assert ours == accepts(QuantizationArgs.model_validate, weights), weights
 
 
 def paths_in(tree, path=()):
