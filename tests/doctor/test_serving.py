@@ -59,7 +59,7 @@ def test_input_scales_of_zero_give_rubbish_until_activations_are_dynamic(error_o
 @pytest.mark.long
 def test_with_quant_method_fp8_a_kv_scale_of_zero_is_a_bare_assertion(error_of, tmp_path):
     export = Export("fp8-block")
-    export.tensors |= {f"{ATTENTION}.{x}_scale": torch.tensor(0.0) for x in "kv"}
+    export.tensors |= {f"model.layers.{i}.self_attn.{x}_scale": torch.tensor(0.02 * i) for i in (0, 1) for x in "kv"}
     broken, repaired = broken_and_repaired(export, tmp_path, {"kv-scale-zero"}, "--kv-cache-dtype", "fp8")
     with pytest.raises(AssertionError, match=r"^$"):
         served(broken, kv_cache_dtype="fp8")
@@ -71,9 +71,14 @@ def test_vllm_refuses_an_orphan_group_until_it_is_removed(error_of, tmp_path):
     export = Export("quark-fp8")
     export.settings |= dict(layer_quant_config={}, kv_cache_quant_config={})
     export.settings["export"]["kv_cache_group"] = ["*kv_b_proj"]
-    export.tensors = {name: each for name, each in export.tensors.items() if "output_scale" not in name}
+    export.tensors = {
+        name: each for name, each in export.tensors.items() if not name.endswith(("input_scale", "output_scale"))
+    }
+    export.settings["global_quant_config"]["input_tensors"] = dict(
+        dtype="fp8_e4m3", qscheme="per_tensor", is_dynamic=True
+    )
     broken, repaired = broken_and_repaired(export, tmp_path, {"kv-group-orphan"})
-    with pytest.raises(Exception, match="kv_cache_group"):
+    with pytest.raises(ValueError, match="kv_cache_group"):
         served(broken)
     assert error_of(repaired) < SOUND
 

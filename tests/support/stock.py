@@ -10,7 +10,10 @@ def next_logprobs(model, args):
     from vllm import LLM, SamplingParams
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    llm = LLM(model, **ENGINE | dict(max_logprobs=-1) | args)
+    try:
+        llm = LLM(model, **ENGINE | dict(max_logprobs=-1) | args)
+    except ValueError as error:  # pydantic's cannot be pickled
+        raise ValueError(str(error)) from None
     sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=-1, detokenize=False)
     [output] = llm.generate([{"prompt_token_ids": PROMPT}], sampling, use_tqdm=False)
     return [entry.logprob for _, entry in sorted(output.outputs[0].logprobs[0].items())]
