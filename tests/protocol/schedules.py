@@ -1,0 +1,219 @@
+"""Seeded schedules of faults. `python -m tests.protocol.schedules COUNT [FIRST_SEED]` runs many."""
+
+import gc
+import sys
+import time
+from collections import Counter
+
+import torch
+
+from ckptsync.publish.update import Report
+from ckptsync.wire.messages import (
+    Ack,
+    AgentHello,
+    Begin,
+    Commit,
+    End,
+    Failed,
+    Fetch,
+    Gone,
+    Patch,
+    Pieces,
+    Serving,
+    Staged,
+    Verified,
+    WorkerHello,
+    unpack,
+)
+from tests.protocol import model
+from tests.protocol.replicas import INJECTED
+from tests.protocol.world import World, require
+
+STORMS, TURNS = 3, 130
+FAULTS = ("cut", "stall", "delay", "verify", "replica crash", "replica leaves", "trainer restart", "rank crash")
+WEIGHTS = (5, 3, 3, 1, 1, 0.5, 0.7, 0.7)
+UNRULY_FAULTS = ("loss", "duplicate", "echo", "reorder")  # no transport does these to a connection that lasts
+COMMIT_FAULTS = {
+    "refused commit": 0.15,
+    "failed pause": 0.15,
+    "failed write": 0.35,
+    "failed encoding": 0.25,
+    "engine timeout": 0.1,
+}
+MOMENTS = (AgentHello, WorkerHello, Begin, Fetch, Pieces, Patch, Ack, End, End, Staged, *[Commit, Serving] * 2, Failed)
+
+TRUE_CAUSES = (INJECTED, "sent nothing for")  # a replica is not given the same version again after these
+PASSING_CAUSES = ("dropped when the connection broke",)
+
+
+def _kind(frames):
+    return type(unpack(frames)[0]) if frames else None
+
+
+class Schedule(World):
+    """Storms with calm between them. Each has only some kinds of fault, so that rare orders get their turn."""
+
+    def play(self):
+        self.unruly = self.rng.random() < 0.4
+        self.calm()
+        if self.rng.random() < 0.7:
+            self.come_to_rest()
+        for _ in range(STORMS):
+            self.storm()
+            self.calm()
+            self.come_to_rest()
+            self.check_converged()
+        self.pass_time(1000)
+        self.come_to_rest()
+        require(not self.trainer.fleet.open, "an update has outlived its deadline")
+        self.check_converged()
+        last = self.publish()
+        self.come_to_rest()
+        self.check_all_serve(last)
+
+    def storm(self):
+        """Some faults come at any step. Others lie in wait for a kind of message, and strike its connection."""
+        rng = self.rng
+        self.faults = rng.choices(FAULTS, WEIGHTS, k=rng.randint(1, 4))
+        self.faults += rng.choices(UNRULY_FAULTS, k=6) if self.unruly else []
+        self.ambushes = {kind: rng.choices(self.faults, k=rng.randint(1, 2)) for kind in rng.sample(MOMENTS, 3)}
+        self.odds = {fault: odds for fault, odds in COMMIT_FAULTS.items() if rng.random() < 0.25}
+        self.fault_rate, self.haste = rng.choice([0, 0.01, 0.03, 0.1]), rng.choice([0.01, 0.05, 0.2])
+        end = self.steps + rng.randrange(TURNS // 4, TURNS)
+        while self.steps < end:
+            self.turn()
+
+    def calm(self):
+        self.faults, self.ambushes, self.odds, self.haste = [], {}, {}, None
+        for link in self.links:
+            if link.unruly:
+                self.cut(link)
+        if not self.trainer.is_whole:
+            self.restart_trainer()
+
+    def turn(self):
+        rng = self.rng
+        committing = any(party.busy for party in self.parties)  # short, and where most can go wrong
+        if self.faults and self.links and rng.random() < self.fault_rate * (3 if committing else 1):
+            links = [link for link in self.links if link.line.link is link] or self.links
+            link = rng.choice(links)
+            self._strike(rng.choice(self.faults), link, rng.choice([link.up, link.line.down]))
+        idle = not self.step()
+        if self.haste and self.trainer.is_free and (idle or rng.random() < self.haste):
+            self.publish(
+                names=tuple(rng.sample(list(model.SHAPES), 1)) if rng.random() < 0.15 else tuple(model.SHAPES),
+                wait=rng.random() < 0.5,
+                timeout=rng.choice([5, 600]),
+                min_replicas=rng.choice([None, None, None, 0, 1]),
+                fails=self.strikes("failed encoding"),
+            )
+        elif self.haste and idle and rng.random() < 0.1:
+            self._strike("delay", None, None)
+
+    def to_trainer(self, link):
+        if not self._ambushed(link, link.up):
+            super().to_trainer(link)
+
+    def to_replica(self, line):
+        if not (line.link and self._ambushed(line.link, line.down)):
+            super().to_replica(line)
+
+    def _ambushed(self, link, queue):
+        if not (self.ambushes and (kind := _kind(queue[0])) in self.ambushes and self.rng.random() < 0.5):
+            return False
+        for fault in self.ambushes.pop(kind) if self.rng.random() < 0.5 else self.ambushes[kind]:
+            self._strike(fault, link, queue)
+        return True
+
+    def _strike(self, fault, link, queue):
+        rng, trainer = self.rng, self.trainer
+        known = [*queue.past, *queue] if fault in UNRULY_FAULTS else ()
+        match fault:
+            case "cut":
+                self.cut(link)
+            case "stall":  # a frozen process or a slow path. It may outlast its connection.
+                queue.stalled_until = self.steps + rng.randrange(10, 80)
+                if rng.random() < 0.3:
+                    self.cut(link)
+            case "delay":
+                self.pass_time(rng.choice([6, 6, 40, 700]))
+            case "verify":  # no fault, but it sets aside what is staged
+                self.ask(verify=True)
+            case "replica crash" | "replica leaves":
+                self.stop_replica(replica := rng.choice(self.replicas), on_purpose=fault == "replica leaves")
+                self.start_replica(replica.size if rng.random() < 0.8 else 1)
+            case "rank crash" if trainer.is_whole and len(trainer.ranks) > 1:
+                self.stop_rank(rng.choice(trainer.ranks[1:]))
+            case "trainer restart":
+                self.restart_trainer()
+            case "loss" if queue:
+                del queue[rng.randrange(len(queue))]
+            case "duplicate" if known:  # of the last message of some kind
+                latest = list({_kind(frames): frames for frames in known[-12:]}.values())
+                queue.insert(rng.choice([0, rng.randint(0, len(queue))]), rng.choice(latest))
+            case "echo" if known:  # of an old one like the next, even from an earlier connection or trainer
+                alike = [frames for frames in queue.past if queue and _kind(frames) is _kind(queue[0])]
+                queue.appendleft(rng.choice(alike or known))
+            case "reorder" if len(queue) > 1:
+                queue.rotate(rng.randrange(1, len(queue)))
+            case _:
+                return
+        if fault in UNRULY_FAULTS:
+            (link.line.link or link if queue is link.line.down else link).unruly = True
+        self.seen.update([fault, *["fault within a commit"] * any(party.busy for party in self.parties)])
+
+    def said(self, party, reply):
+        if isinstance(reply, Verified) and "differs" in (reply.check.problem or ""):
+            require(party.replica.halted, f"a check found damage: {reply.check.problem}")
+        if isinstance(reply, Failed) and not self.unruly:
+            expected = any(cause in reply.reason for cause in TRUE_CAUSES + PASSING_CAUSES)
+            require(expected, f"an update failed for no reason: {reply.reason}")
+
+    def check_converged(self):
+        """With no further publish: all serve the version on offer, but for those that have said why they cannot."""
+        trainer, head = self.trainer, self.trainer.fleet.head
+        require(trainer.roster.keys() == trainer.fleet.members.keys(), "the lead remembers part of a replica")
+        require(trainer.roster.keys() == {replica.name for replica in self.replicas}, "the lead has lost a replica")
+        done = [version.serial for version in trainer.publications.values() if isinstance(version.verdict, Report)]
+        require(not done or (head and head.update.serial >= max(done)), "a version was withdrawn after its report")
+        for replica in self.replicas:
+            member, label = trainer.roster[replica.name], None if replica.halted else replica.label
+            require(not member.attempt and not replica.paused, "an attempt hangs")
+            require(replica.agent.version == label, "the agent names a version that is not served")
+            require(member.version == label, "the lead names a version that is not served")
+            if head and (replica.halted or trainer.publications[head.update.serial] not in self.versions_held(replica)):
+                require(member.refused == head.update.serial, "a replica is stale, and the lead does not know")
+                require(self._has_cause(replica, head), f"a replica is left stale for no reason: {replica.refusal}")
+                self.seen["needs the next publish"] += 1
+
+    def _has_cause(self, replica, head):
+        if self.unruly or any(w.mirror.needs.key not in head.snapshot.catalog.layouts for w in replica.workers):
+            return True
+        if isinstance(replica.refusal, Gone):  # ranks keep their share once, and a withdrawn version overwrote it
+            return len(self.trainer.ranks) > 1
+        return replica.refusal and any(cause in replica.refusal.reason for cause in TRUE_CAUSES)
+
+
+def run(seeds):
+    """Returns how often each thing happened."""
+    total = Counter()
+    for seed in seeds:
+        schedule = Schedule(seed)
+        try:
+            seen = schedule.run()
+        except BaseException as error:
+            error.add_note(f"At step {schedule.steps} of `python -m tests.protocol.schedules 1 {seed}`")
+            raise
+        most = max(seen.pop("most steps to rest"), total["most steps to rest"])
+        total.update(seen, step=schedule.steps, schedule=1)
+        total["most steps to rest"] = most
+    return total
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    gc.freeze()  # or each collection walks all of torch
+    count, first = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    for event, times in sorted(run(range(first, first + count)).items()):
+        print(f"{times:>12,}  {event}")
+    print(f"No rule was broken, in {time.process_time():.0f} s of CPU time.")

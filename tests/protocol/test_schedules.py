@@ -1,0 +1,23 @@
+import pytest
+
+from tests.protocol import bugs, schedules
+from tests.protocol.world import Violation
+
+OUTCOMES = ("commit", "halt", "partial update", "delta sync", "fp8 sync", "bf16 sync", "DeadlineError", "ReplicaError")
+
+
+def test_under_any_faults_each_replica_holds_one_published_version_and_all_converge():
+    seen = schedules.run(range(300))
+    events = (*schedules.FAULTS, *schedules.UNRULY_FAULTS, *schedules.COMMIT_FAULTS, "fault within a commit", *OUTCOMES)
+    assert [event for event in events if seen[event] < 5] == []
+
+
+def test_a_seed_fixes_a_schedule():
+    assert schedules.run(range(3)) == schedules.run(range(3))
+
+
+@pytest.mark.parametrize("bug", [*bugs.COMMON, *(pytest.param(bug, marks=pytest.mark.long) for bug in bugs.RARE)])
+def test_a_planted_bug_is_found(bug, monkeypatch):
+    bug(monkeypatch.setattr)
+    with pytest.raises(Violation):
+        schedules.run(range(2000))
