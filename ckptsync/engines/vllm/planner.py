@@ -22,6 +22,7 @@ from ckptsync.engines.vllm.rehearsal import Load, rehearse, scratch_bytes
 from ckptsync.errors import UnsupportedError, describe
 from ckptsync.receive.mirror import Mirror
 
+RELOAD_OVERHEAD_BYTES = 2 << 20  # even an empty reload takes longer than copying these
 TOO_DENSE = "too many bytes changed for a patch"
 
 Forms = dict[tuple[str, str], torch.Tensor]  # by module and attribute
@@ -53,7 +54,7 @@ class Planner:
         self._model, self._mirror, self._kv_scales, self._device = model, mirror, kv_scales, device
         self._untraced = placement.untraced
         self._stream = SideStream(device) if has_kernels(device) else None
-        self._capacity = capacity(device, len(mirror.data))
+        self._capacity = capacity(device, len(mirror.data) + RELOAD_OVERHEAD_BYTES)
         self._forms: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for (module, name), form in forms.items():
             self._forms[module][name] = form
