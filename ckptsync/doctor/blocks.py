@@ -111,6 +111,6 @@ def _edges(checkpoint: Checkpoint) -> dict[_Edge, list[str]]:
 
 
 def _has_blocks(layer: Layer) -> bool:
-    if not layer.served or layer.ignored or not layer.weight or not layer.format:
+    if not layer.served or layer.ignored or layer.own_layout or not layer.weight or not layer.format:
         return False
     return layer.stored != "float" and bool(layer.format.block or layer.format.group)

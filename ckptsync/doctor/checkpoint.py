@@ -101,7 +101,7 @@ def read_checkpoint(source: Source, overrides: dict[str, Any], weights: bool = T
     config, from_side_file = _read_config(source, overrides)
     tensors, faults = _read_weights(source) if weights else ({}, [])
     try:
-        scheme = read_scheme(config) if source.config else Scheme("unknown")
+        scheme = read_scheme(config, SIDE_CONFIG if from_side_file else None) if source.config else Scheme("unknown")
     except BadSetting as why:
         scheme = Scheme("unknown")
         message = f"{why.key} is not valid. {str(why).rstrip('.')}."
@@ -115,7 +115,7 @@ def _read_config(source: Source, overrides: dict[str, Any]) -> tuple[dict[str, A
     if not source.config:
         return {}, False
     store, config = source.store, read_object(source.store, source.config)
-    if source.config.endswith(SIDE_CONFIG):
+    if source.file and "quantization" in config and not config.keys() & _MODEL_KEYS:  # the side file itself
         return {"quantization_config": config}, True
     if source.file and not config.keys() & _MODEL_KEYS:
         raise InputError(f"{store.locate(source.config)} is not a model's config: it has no model_type.")

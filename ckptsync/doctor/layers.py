@@ -20,6 +20,8 @@ _ROLES = {
 }
 # Experts that share a 3-D tensor have no module of their own, so an underscore stands for the dot.
 _STACKED = re.compile(r"(.*\.experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+# MiMo's blocks start afresh for each kv head, and vLLM pads DeepSeek-V4's shared experts.
+_OWN_LAYOUTS = (("mimo_v2", ".self_attn."), ("deepseek_v4", ".shared_experts."))
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Layer:
     input_scale: Tensor | None = None
     format: Format | None = None  # what the config gives it, unless it is ignored
     ignored: bool = False
+    own_layout: bool = False  # its model's loader cuts the scales by rules of its own
     served: bool = False  # in a layer of the language model proper: not in a vision tower, a head or an MTP layer
 
     @property
@@ -105,17 +108,20 @@ def gather(tensors: dict[str, Tensor], scheme: Scheme, dimensions: Dimensions) -
 def _described(layer: Layer, scheme: Scheme, dimensions: Dimensions) -> Layer:
     layer.format, layer.ignored = scheme.format_of(layer.name), layer.name in scheme.ignore
     layer.served = dimensions.serves(layer.name)
+    model = str(dimensions.config.get("model_type"))
+    layer.own_layout = any(model.startswith(kind) and part in layer.name for kind, part in _OWN_LAYOUTS)
     return layer
 
 
 def implied(scheme: Scheme, dimensions: Dimensions) -> dict[str, Layer]:
     """For a config without weights: the quantized projections that the usual architectures have."""
-    layers = {}
+    layers, lists_shared = {}, any(re.search(r"shared?_expert(?!_gate)", entry) for entry in scheme.ignore.entries)
     for number in range(dimensions.depth):
         for module, shape in _usual_shapes(dimensions, number):
             name = f"model.layers.{number}.{module}"
             layer = _described(Layer(name, Tensor(f"{name}.weight", "F8_E4M3", shape)), scheme, dimensions)
-            layer.ignored = scheme.ignore.may_mean(name)  # the names are a guess
+            # The names are a guess.
+            layer.ignored = scheme.ignore.may_mean(name) or (lists_shared and ".shared_" in name)
             if layer.format and all(shape):
                 layers[name] = layer
     return layers

@@ -86,19 +86,20 @@ def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
     return next(((key, value) for key, value in places.items() if value), ("quantization_config", None))
 
 
-def read_scheme(config: dict[str, Any]) -> Scheme:
+def read_scheme(config: dict[str, Any], name: str | None = None) -> Scheme:
+    """`name` is what messages call the settings, if not by their key."""
     key, settings = locate_settings(config)
     if settings is None:
         return Scheme()
+    scheme = Scheme(key=name or key, settings=settings)
     try:
-        method = _method(msgspec.convert(settings, dict[str, Any]))
-        scheme = Scheme(method, key, settings)
-        _READERS.get(method, _read_other)(scheme, config)
+        scheme.method = _method(msgspec.convert(settings, dict[str, Any]))
+        _READERS.get(scheme.method, _read_other)(scheme, config)
     except msgspec.ValidationError as why:
         text, _, inner = str(why).partition(" - at `$")
-        raise BadSetting(key + inner.rstrip("`"), text) from why
+        raise BadSetting(scheme.key + inner.rstrip("`"), text) from why
     except re.error as why:
-        raise BadSetting(key, f"{why.pattern!r} is not a regular expression: {why.msg}") from why
+        raise BadSetting(scheme.key, f"{why.pattern!r} is not a regular expression: {why.msg}") from why
     return scheme
 
 
@@ -225,9 +226,13 @@ class _Algorithm(msgspec.Struct):
     group_size: int | str | None = None
 
 
+class _Bits(msgspec.Struct):
+    num_bits: float
+
+
 class _ModelOpt(_Algorithm):
     kv_cache_quant_algo: str | None = None
-    kv_cache_scheme: dict[str, Any] | str | None = None
+    kv_cache_scheme: _Bits | str | None = None
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
     quantized_layers: dict[str, _Algorithm] | None = None
@@ -253,7 +258,7 @@ def _read_modelopt(scheme: Scheme, config: dict[str, Any]) -> None:
     scheme.ignore_key = "exclude_modules" if stated.ignore is None else "ignore"
     scheme.ignore = Patterns(getattr(stated, scheme.ignore_key) or ())
     kv = stated.kv_cache_scheme or stated.kv_cache_quant_algo
-    scheme.kv_cache = f"fp{kv.get('num_bits')}" if isinstance(kv, dict) else kv.lower() if kv else None
+    scheme.kv_cache = f"fp{kv.num_bits:g}" if isinstance(kv, _Bits) else kv.lower() if kv else None
 
     modules: dict[Format, list[str]] = {}
     for module, algorithm in (stated.quantized_layers or {}).items():

@@ -125,7 +125,7 @@ def _misnamed(checkpoint: Checkpoint, layer: Layer, format: Format) -> Finding |
 
 def _wrong_grid(layer: Layer, format: Format) -> Finding | None:
     weight, scale = layer.weight, layer.scale
-    if not weight or not scale or not (grids := _grids(layer, format)):
+    if not weight or not scale or layer.own_layout or not (grids := _grids(layer, format)):
         return None
     found = _squeezed(scale.shape)
     if any(found == _squeezed(grid) for grid in grids):

@@ -316,6 +316,12 @@ def gptq():
     return export
 
 
+def blocks_for_each_head():
+    export = Export("fp8-block", SHAPES | {"self_attn.k_proj": (384, 256)}, model_type="mimo_v2_flash")
+    export.tensors[f"{ATTENTION}.k_proj.weight_scale_inv"] = torch.full((4, 2), 5e-4)
+    return export
+
+
 def fused_on_disk():
     export = Export("autofp8", {"self_attn.qkv_proj": (512, 256), "mlp.gate_up_proj": (1024, 256)})
     export.tensors[f"{ATTENTION}.qkv_proj.weight_scale"] = torch.full((3,), 5e-4)
@@ -343,6 +349,7 @@ def fused_on_disk():
         massive_activations,
         signed_integer_scales,
         gptq,
+        blocks_for_each_head,
         fused_on_disk,
     ],
 )

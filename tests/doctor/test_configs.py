@@ -93,6 +93,7 @@ def test_real_configs_at_the_sizes_that_people_serve_them():
         (DIALECTS["autofp8"][0] | {"kv_cache_scheme": "static"}, ("fp8", "tensor", None, "static", "fp8")),
         (DIALECTS["quark-fp8"][0], ("fp8", "tensor", None, "static", "fp8")),
         ({"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}, BLOCK_FP8),
+        ({"quant_algo": "FP8", "kv_cache_scheme": {"num_bits": 8.0}}, ("fp8", "tensor", None, "static", "fp8")),
         (
             {
                 "quant_algo": "MIXED_PRECISION",
@@ -193,7 +194,11 @@ def test_an_unreadable_file_is_named_with_the_cause(name, content, cause, tmp_pa
 
 def test_an_empty_folder_and_a_broken_side_file_are_unreadable(tmp_path):
     assert doctor(tmp_path).status == 2
-    (Export("modelopt-fp8").save(tmp_path) / "hf_quant_config.json").write_text("{")
+    side = Export("modelopt-fp8").save(tmp_path) / "hf_quant_config.json"
+    assert doctor(side).scheme == doctor(tmp_path).scheme
+    side.write_text('{"quantization": {"quant_algo": 8}}')
+    assert doctor(tmp_path).findings[0]["where"] == "hf_quant_config.json.quantization.quant_algo"
+    side.write_text("{")
     run = doctor(tmp_path)
     assert run.status == 2
     assert "hf_quant_config.json as JSON" in run.text
