@@ -1,7 +1,6 @@
 """What a growing number of replicas costs one publisher over ZMQ."""
 
 import collections
-import ctypes
 import json
 import multiprocessing.context
 import time
@@ -11,7 +10,7 @@ from unittest import mock
 import torch
 
 import ckptsync
-from ckptsync.bench.memory import Peak
+from ckptsync.bench.memory import Peak, release_free_heap
 from ckptsync.bench.workload import Trainer, served_module
 from ckptsync.publish import encode
 from ckptsync.wire import delta
@@ -37,7 +36,7 @@ def versions(hidden):
 def start(hidden):
     here.update(versions=versions(hidden), publisher=ckptsync.Publisher("tcp://127.0.0.1:0"))
     ckptsync.quantize(torch.ones(128, 128).bfloat16())
-    ctypes.CDLL(None).malloc_trim(0)  # or what making the weights left free would hide some of the publisher's memory
+    release_free_heap()
     here["peak"] = Peak()
     return here["publisher"].address
 

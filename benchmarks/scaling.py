@@ -17,7 +17,7 @@ import torch
 from rich.console import Console
 
 import ckptsync
-from ckptsync.bench.memory import Peak
+from ckptsync.bench.memory import Peak, release_free_heap
 from ckptsync.bench.ratios import Ratio, judged
 from ckptsync.bench.stats import interleave
 from ckptsync.bench.table import ratios_table, rows_table
@@ -45,6 +45,7 @@ def start(shapes):
     here.pair, here.held = Pair(shapes), 0
     here.pair.step(STEP)
     here.module = served_module(here.pair.versions[0])
+    release_free_heap()
     here.peak = Peak()
     here.publisher = ckptsync.Publisher("tcp://127.0.0.1:0")
     here.replica = ckptsync.attach(here.module, here.publisher.address)

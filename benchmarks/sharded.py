@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ckptsync
 from benchmarks.ranks import Ranks
-from ckptsync.bench.memory import Peak
+from ckptsync.bench.memory import Peak, release_free_heap
 from ckptsync.bench.workload import served_module
 
 WIDTH = 4096
@@ -40,6 +40,7 @@ def start(layers):
     for weight in here.model.parameters():
         (local := weight.detach().to_local()).copy_(pattern[: len(local)])
     del pattern
+    release_free_heap()
     here.peak = Peak()
     here.publisher = ckptsync.Publisher("tcp://127.0.0.1:0")
     return here.publisher.address

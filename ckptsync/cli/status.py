@@ -50,7 +50,7 @@ def status(
 
 
 def _answers(line: Dialer, address: str, verify: bool, timeout: float) -> Iterator[Status]:
-    latest, deadline = _ask(line, address, verify), time.monotonic() + timeout
+    latest, deadline = _ask(line, address, verify, connected=False), time.monotonic() + timeout
     while verify and any(replica.checking for replica in latest.replicas) and time.monotonic() < deadline:
         time.sleep(POLL_S)
         latest = _ask(line, address)
@@ -60,12 +60,13 @@ def _answers(line: Dialer, address: str, verify: bool, timeout: float) -> Iterat
         latest = _ask(line, address)
 
 
-def _ask(line: Dialer, address: str, verify: bool = False) -> Status:
+def _ask(line: Dialer, address: str, verify: bool = False, connected: bool = True) -> Status:
     ask, deadline = Ask(time.monotonic_ns(), verify), time.monotonic() + ANSWER_S
-    line.send(address, pack(ask))
+    if connected:
+        line.send(address, pack(ask))
     while time.monotonic() < deadline:
         message = unpack(event[1])[0] if (event := line.receive(POLL_S)) else None
-        if isinstance(message, Welcome):  # what was sent before there was a connection is lost
+        if isinstance(message, Welcome):
             line.send(address, pack(ask))
         elif isinstance(message, Status) and message.ticket == ask.ticket:
             return message

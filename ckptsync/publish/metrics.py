@@ -16,8 +16,8 @@ def number(version: Version | None) -> float:
 BY_REPLICA: dict[str, tuple[str, Callable[[ReplicaStatus], float | None]]] = {
     "version": ("The label that it serves, if that is a number.", lambda r: number(r.version)),
     "lag_versions": ("Versions published after the one that it serves.", lambda r: r.lag),
-    "pause_seconds": ("How long its last commit paused it.", lambda r: r.last and r.last.pause_s),
-    "sync_seconds": ("From the call of publish until it served its version.", lambda r: r.last and r.last.total_s),
+    "pause_seconds": ("How long its last commit paused it.", lambda r: r.last.pause_s if r.last else None),
+    "sync_seconds": ("From the call of publish until it served.", lambda r: r.last.total_s if r.last else None),
 }
 
 

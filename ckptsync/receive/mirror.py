@@ -203,14 +203,14 @@ class Mirror:
         """Names the slices that no longer have the publisher's digests. The next update sends those whole."""
         slices = self.needs.slices
         damaged = {
-            number: slices[number].name
+            number
             for number, digests in self._valid.items()
             for box, known in digests.items()
             if self._digest(number, slices[number].narrowed(box)) != self._quantized.get((number, known), known)
         }
         for number in damaged:
             del self._valid[number]
-        return list(damaged.values())
+        return [piece.name for number, piece in enumerate(slices) if number not in self._valid]
 
     @contextlib.contextmanager
     def as_accepted(self) -> Iterator[None]:

@@ -392,7 +392,7 @@ class Receiver:
             if self._asleep or self._owed or self._committing or not self._settled:
                 raise ReplicaError("It is asleep, or its last commit is unfinished. Check again later.")
             with self._mirror.as_accepted():
-                place, wrong = "mirror", self._mirror.audit() or ["an earlier tensor"] * (not self._mirror.complete)
+                place, wrong = "mirror", self._mirror.audit()
                 if not wrong:
                     self._check_baseline(USE_COPY)
                     place, wrong = "live model", self._live.audit()

@@ -62,7 +62,9 @@ def encode(changes: Changes) -> list[bytes]:
     positions, differences = changes
     gaps = np.diff(positions, prepend=positions[0]).astype("<u4")
     compressor = zstandard.ZstdCompressor(level=1)
-    return [compressor.compress(plane.tobytes()) for plane in (*gaps.view(np.uint8).reshape(-1, 4).T, differences)]
+    planes = *gaps.view(np.uint8).reshape(-1, 4).T, differences
+    # Copied, because zstandard's result keeps a buffer as large as its input.
+    return [memoryview(compressor.compress(plane.tobytes())).tobytes() for plane in planes]
 
 
 def decode(frames: Sequence[Any], first: int, count: int, size: int) -> Changes:
