@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers, FP8 or unquantized, on top of `matmul`."""
+"""Mixture-of-experts layers, FP8, NVFP4 or unquantized, on top of `matmul`."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from .fp8 import scaled_matmul
 from .matmul import matmul
+from .packed import nvfp4_matmul
 from .platform import refuse
 
 
@@ -86,18 +87,27 @@ class Experts(FusedMoEExpertsModular):
             if expert < 0:
                 continue
             tokens, ranks = torch.where(chosen == expert)
-            fused = self._project(hidden_states[tokens], w1, self.w1_scale, self.a1_scale, expert)
-            result = self._project(self.activate(fused), w2, self.w2_scale, self.a2_scale, expert)
+            fused = self._project(hidden_states[tokens], w1, self.w1_scale, self.a1_scale, self.g1_alphas, expert)
+            result = self._project(self.activate(fused), w2, self.w2_scale, self.a2_scale, self.g2_alphas, expert)
             if not apply_router_weight_on_input:
                 result *= topk_weights[tokens, ranks].unsqueeze(1)
             mixed.index_add_(0, tokens, result)
         output.copy_(mixed)
 
     def _project(
-        self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, input_scale: Any, expert: int
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        scales: torch.Tensor | None,
+        input_scale: Any,
+        factors: Any,
+        expert: int,
     ) -> torch.Tensor:
-        if scales is None:
+        if weights.dtype.is_floating_point and weights.itemsize > 1:  # vLLM unpacks INT4 experts while it loads them
             return matmul(x, weights[expert])
+        assert scales is not None
+        if weights.dtype == torch.uint8:
+            return nvfp4_matmul(x, weights[expert], scales[expert], factors[expert])
         if self.block_shape is None:
             return scaled_matmul(x, weights[expert], scales[expert], input_scale)
         return matmul(x, weights[expert], scales[expert], self.block_shape)

@@ -31,6 +31,8 @@ class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
 class ScaledFp8Kernel(FP8ScaledMMLinearKernel):
     """FP8 weights with a scale for each tensor or channel. Activations are quantized only if their scale is static."""
 
+    ckptsync_layout = "kept"
+
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
         return True, None

@@ -15,7 +15,8 @@ DEFAULT_KV_CACHE_BYTES = 512 << 20
 # The only page size that vLLM's CPU backend for MLA has.
 PAGE_TOKENS = 16
 MOE_BACKEND = "ckptsync_cpu"
-QUANTIZATIONS = ("fp8", "fp8_per_tensor", "fp8_per_block", "compressed-tensors", "modelopt", "quark")
+QUANTIZATIONS = {"fp8", "fp8_per_tensor", "fp8_per_block", "compressed-tensors", "modelopt", "quark"}
+QUANTIZATIONS |= {"modelopt_fp4", "gptq", "auto_gptq"}
 
 
 def refuse(features: dict[str, Any]) -> None:

@@ -7,11 +7,13 @@ import torch
 from vllm import _cpu_ops
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe.experts import int4_emulation_moe
+from vllm.model_executor.layers.fused_moe.oracle import int_wna16, nvfp4
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as unquantized_moe
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from . import attention, batch, fp8, linear, sampling
+from . import attention, batch, fp8, linear, packed, sampling
 from .platform import MOE_BACKEND, PlainCpuPlatform
 
 
@@ -50,8 +52,14 @@ def install(linear_kernel: type, experts: type) -> None:
     # `register_linear_kernel` only appends, behind kernels that need the extension.
     linear_kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [linear_kernel]
     linear_kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [linear.ScaledFp8Kernel]
+    linear_kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [packed.Int4Kernel]
+    linear_kernels._POSSIBLE_MXFP4_KERNELS[PlatformEnum.CPU] = [packed.Mxfp4Kernel]
+    linear_kernels._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear_kernels.EmulationNvFp4LinearKernel]
     layer_utils.cpu_unquantized_gemm = linear.unquantized
 
-    # Only the choice of quantized experts asks the platform.
+    # Only the choice of FP8 experts asks the platform.
     PlainCpuPlatform.moe_backends = {MOE_BACKEND: experts}
     unquantized_moe.backend_to_kernel_cls = lambda backend: [experts]
+    nvfp4.backend_to_kernel_cls = lambda backend: [experts] if backend == nvfp4.NvFp4MoeBackend.EMULATION else []
+    int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.EMULATION]
+    int4_emulation_moe.Int4EmulationTritonExperts = experts

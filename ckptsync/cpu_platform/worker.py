@@ -43,11 +43,15 @@ class PlainCpuWorker(CPUWorker):
             self._sleepers.popitem()[1].wake()
         super().shutdown()
 
-    # vLLM compiles a few small functions (logprobs, min-p, routing) whatever the compilation mode.
+    # vLLM compiles a few small functions (logprobs, min-p, routing, online FP8) whatever the compilation mode.
     # That stalls the first request for many seconds, and needs a C++ compiler.
     @torch.compiler.set_stance("force_eager")
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         return super().execute_model(*args, **kwargs)
+
+    @torch.compiler.set_stance("force_eager")
+    def load_model(self, *args: Any, **kwargs: Any) -> Any:
+        return super().load_model(*args, **kwargs)
 
     @torch.compiler.set_stance("force_eager")
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptsync.checkpoint.layers import is_input_scale, quantized_layers
 from ckptsync.device.patch import can_patch
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.gate import Gate
 from ckptsync.engines.patcher import Patcher
 from ckptsync.errors import InputError
+from ckptsync.quant.scaling import PER_CHANNEL, PER_TENSOR, Scaling
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.receiver import Plan, Receiver, Step, Vote
 from ckptsync.wire.messages import Version
-from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
+from ckptsync.wire.slices import Format, Needs, Role, Slice, dtype_name, whole
 
 State = dict[str, torch.Tensor]
 
@@ -60,7 +62,8 @@ def _check_scales(name: str, state: State, scheme: Scheme) -> None:
     weight, scales = state[name], state.get(name + SCALE_SUFFIX)
     if scales is None or weight.dim() < 2:
         raise InputError(
-            f"{name} is FP8, so it must be a matrix with {name}{SCALE_SUFFIX} beside it in the state dict."
+            f"{name} is FP8, so it must be a matrix with {name}{SCALE_SUFFIX} or {name}_scale beside it in the "
+            "state dict."
         )
     grid, (height, width) = scheme.grid(weight.shape), scheme.block
     if scales.shape != grid or scales.dtype != torch.float32:
@@ -68,6 +71,26 @@ def _check_scales(name: str, state: State, scheme: Scheme) -> None:
             f"{name}{SCALE_SUFFIX} is {scales.dtype} of shape {list(scales.shape)}, but {height}x{width} blocks need "
             f"float32 of shape {list(grid)}. Pass the module's block size to attach() as block=."
         )
+
+
+def _scaling(weight: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> Scaling | None:
+    """The scales' shape tells what each covers. Where they have the model's dtype, llm-compressor's recipe fits."""
+    if weight.dtype != FP8 or weight.dim() != 2 or scales.dtype not in (torch.float32, getattr(torch, scheme.rounding)):
+        return None
+    blocks = dict.fromkeys([(len(weight),), (len(weight), 1)], PER_CHANNEL) | dict.fromkeys([(), (1,)], PER_TENSOR)
+    block = ({scheme.grid(weight.shape): scheme.block} | blocks).get(tuple(scales.shape))
+    return block and Scaling(block, scheme.rounding, "plain" if scales.dtype == torch.float32 else "compressed-tensors")
+
+
+def _formats(state: State, scheme: Scheme) -> dict[str, Format]:
+    """By tensor, for the quantized layers that are not in `scheme`."""
+    formats = {}
+    for weight, names in quantized_layers(state).items():
+        if weight + SCALE_SUFFIX not in names:
+            is_pair = names == (weight, f"{weight}_scale")
+            scaling = _scaling(state[weight], state[names[1]], scheme) if is_pair else None
+            formats.update(dict.fromkeys(names, Format(weight, names, scaling).short()))
+    return formats
 
 
 class LiveModule:
@@ -85,7 +108,8 @@ class LiveModule:
         dtypes = {tensor.dtype for tensor in state.values()}
         half = torch.float16 in dtypes and torch.bfloat16 not in dtypes
         scheme = Scheme(block, scale, rounding_for(torch.float16 if half else torch.bfloat16))
-        quantized = [name for name, tensor in state.items() if tensor.dtype == FP8]
+        formats = _formats(state, scheme)
+        quantized = [name for name, tensor in state.items() if tensor.dtype == FP8 and name not in formats]
         for name in quantized:
             _check_scales(name, state, scheme)
         scales = {name: state.pop(name + SCALE_SUFFIX) for name in quantized}
@@ -94,6 +118,15 @@ class LiveModule:
         own, aliases, ignored = _sort_out_sharing(state, parameters)
         if not own:
             raise InputError("The module has no parameter or persistent buffer to sync.")
+        for name in sorted(formats.keys() - own.keys()):
+            raise InputError(f"{name} is empty, or shares its memory with another tensor. Give it memory of its own.")
+        layers = {name.rpartition(".")[0] for name in formats}
+
+        def role(name: str) -> Role:
+            if is_input_scale(name) and name.rpartition(".")[0] in layers:
+                return "input_scale"
+            return "weight" if name in parameters or name in scales or name in formats else "buffer"
+
         slices = [
             Slice(
                 name,
@@ -101,7 +134,8 @@ class LiveModule:
                 whole(tensor.shape),
                 dtype_name(tensor.dtype),
                 scheme if name in scales else None,
-                "weight" if name in parameters or name in scales else "buffer",
+                role(name),
+                formats.get(name),
             )
             for name, tensor in own.items()
         ]

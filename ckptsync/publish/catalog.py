@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+import torch
+
+from ckptsync.checkpoint.layers import is_unquantized
 from ckptsync.errors import InputError
 from ckptsync.publish.names import nearest
 from ckptsync.quant.scheme import SCALE_SUFFIX
-from ckptsync.wire.slices import Needs, Slice, overlap
+from ckptsync.wire.slices import Format, Needs, Slice, overlap
 
 NAMED_IN_ERROR = 5
 
@@ -27,6 +30,47 @@ class Catalog:
         for number, needs in enumerate(self.layouts.values()):
             names = needs.names
             self.names, self._common = self.names | names, self._common & names if number else names
+        self.formats: dict[str, list[Format]] = {}  # by weight; several if replicas differ
+        members = (piece for pieces in self.wanted.values() for piece in pieces if piece.short_format)
+        for form in filter(None, dict.fromkeys(piece.format for piece in members)):
+            self.formats.setdefault(form.weight, []).append(form)
+        self.names = self.names.union(self.formats) if self.formats else self.names
+
+    def converts(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether the tensor is a weight that the publisher must bring into a `Format`."""
+        return name in self.formats and is_unquantized(dtype)
+
+    def scales_of(self, weight: str) -> list[Slice]:
+        """The slices that converting it fills, apart from its own."""
+        names = dict.fromkeys(name for form in self.formats[weight] for name in form.tensors[1:])
+        return [piece for name in names for piece in self.wanted[name] if piece.format]
+
+    def check_format(self, given: str, name: str, dtype: torch.dtype) -> None:
+        """`given` is the source's spelling of `name`."""
+        for form in self.formats.get(name, ()):
+            if form.scaling is None and is_unquantized(dtype):
+                raise InputError(
+                    f"{given} is {dtype}, but the served model holds {name} in a format that ckptsync does not "
+                    f"quantize to. Quantize it with the tool that made the checkpoint, and publish {_listed(form)}."
+                )
+            if form.scaling and form.scaling.method == "online" and not is_unquantized(dtype):
+                raise InputError(f"{given} is {dtype}, but the engine quantizes online. Publish it unquantized.")
+
+    def covered_by(self, names: set[str], converted: set[str]) -> set[str]:
+        """A source's `names`, and the scales that are made of its `converted` weights. Refuses half a layer."""
+        made = set[str]()
+        for form in (form for forms in self.formats.values() for form in forms):
+            given = [name for name in form.tensors if name in names]
+            if form.weight in converted:
+                if given[1:]:
+                    raise stray_scales(given[1], form.weight)
+                if absent := [name for name in form.fused if name not in converted]:
+                    raise InputError(f"{form.weight} shares its scale with {', '.join(absent)}. Publish them together.")
+                made.update(form.tensors)
+            elif 0 < len(given) < len(form.tensors):
+                absent = [name for name in form.tensors if name not in names]
+                raise InputError(f"{given[0]} comes without {', '.join(absent)}. Publish {_listed(form)} together.")
+        return names | made if made else names
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if no worker has a use for the tensor."""
@@ -41,6 +85,8 @@ class Catalog:
         """`given` is the source's spelling of `name`."""
         if name in self._common or not self.layouts:
             return
+        for form in self.formats.get(name.rpartition(".")[0] + ".weight", ()) if name not in self.names else ():
+            raise InputError(f"{given} is not of the served model's format, which has {_listed(form)}. {_cure(form)}")
         if (weight := name.removesuffix(SCALE_SUFFIX)) in self._common:
             raise held_unquantized(weight)
         if name in self.names:
@@ -50,6 +96,11 @@ class Catalog:
 
     def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         for piece in self.wanted.get(name, ()):
+            if shape != piece.shape and piece.format and name != piece.format.weight:
+                raise InputError(
+                    f"{name} has shape {list(shape)}, but in the served model's format it has {list(piece.shape)}. "
+                    f"{_cure(piece.format)}"
+                )
             if shape != piece.shape:
                 raise InputError(
                     f"{name} has shape {list(shape)}, but the served model's is {list(piece.shape)}. "
@@ -62,12 +113,24 @@ class Catalog:
             return
         covered = {piece for name in self.tied if name in names for piece in self.wanted.get(name, ())}
         lacking = (piece for name in absent for piece in self.wanted[name] if piece not in covered)
-        if missing := list(dict.fromkeys(piece.name for piece in lacking if piece.role != "kv_scale")):
+        if missing := list(dict.fromkeys(piece.name for piece in lacking if not piece.optional)):
             more = f" and {len(missing) - NAMED_IN_ERROR} more" if len(missing) > NAMED_IN_ERROR else ""
             raise InputError(
                 f"The source is missing {', '.join(missing[:NAMED_IN_ERROR])}{more}. "
                 "Publish the whole model, or pass partial=True to leave the rest as it is."
             )
+
+
+def _listed(form: Format) -> str:
+    return " and ".join(form.tensors)
+
+
+def _cure(form: Format) -> str:
+    return f"Quantize as the served checkpoint was{', or publish the weight unquantized' if form.scaling else ''}."
+
+
+def stray_scales(name: str, weight: str) -> InputError:
+    return InputError(f"{name} comes without {weight} in FP8. Give both, or leave the scales out.")
 
 
 def held_unquantized(name: str) -> InputError:

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 
 from ckptsync.errors import InputError
-from ckptsync.publish.catalog import Catalog, held_unquantized
+from ckptsync.publish.catalog import Catalog, held_unquantized, stray_scales
 from ckptsync.publish.entry import Entries, Entry
+from ckptsync.publish.peaks import Peaks
 from ckptsync.publish.shard import Shard
 from ckptsync.publish.tools import Tools
 from ckptsync.quant import quantize_into
-from ckptsync.quant.checks import check_kv_scale, check_quantized
+from ckptsync.quant.checks import check_kv_scale, check_passed_through, check_quantized
 from ckptsync.quant.cpu import copy_checked, copy_codes
+from ckptsync.quant.scaling import apply_scales
 from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX
 from ckptsync.receive.memory import available_bytes
 from ckptsync.wire.digests import digest
-from ckptsync.wire.slices import Slice, index, whole
+from ckptsync.wire.slices import Format, Slice, index, whole
 
 DEFER_SHARE = 0.25  # of the free memory: the most that copies awaiting quantization may take
 
@@ -57,6 +59,8 @@ class Encoder:
         self.entries: Entries = {}
         self._origins: dict[Slice, str] = {}
         self._halves: dict[tuple[str, Slice], _Halves] = {}
+        self.peaks = Peaks(catalog)
+        self._unscaled: dict[str, Shard] = {}  # weights that wait for others under the same scale
         self._views: set[tuple[object, ...]] = set()
         self._deferred: deque[tuple[str, Slice, np.ndarray]] = deque()
         self._room = available_bytes() * DEFER_SHARE + tools.pool.idle_bytes if defer else 0
@@ -64,8 +68,8 @@ class Encoder:
         self._residents.begin(catalog.wants)
 
     def take_all(self, shards: Iterable[Shard]) -> set[str]:
-        """For a source that this process holds all of. Returns its names."""
-        names = set()
+        """For a source that this process holds all of. Returns the names that it covers."""
+        names, converted = set(), set()
         for shard in shards:
             if shard.box != whole(shard.shape):
                 raise InputError(
@@ -74,17 +78,30 @@ class Encoder:
                 )
             self.take_whole(shard)
             names.add(shard.name)
-        return names
+            if self._catalog.converts(shard.name, shard.tensor.dtype):
+                converted.add(shard.name)
+        return self._catalog.covered_by(names, converted)
 
     def take_whole(self, shard: Shard) -> None:
         self._catalog.check_shape(shard.name, shard.shape)
+        if self._catalog.converts(shard.name, shard.tensor.dtype):
+            self.peaks.measure(shard := shard.merged())
+            ready = shard.lasting or self.peaks.cover(shard.name)
+            self._unscaled[shard.name] = shard if ready else shard._replace(tensor=shard.tensor.clone())
+            return self.take_measured()
         self.take(shard, self._catalog.wanted.get(shard.name, ()))
         if shard.name.endswith(SCALE_SUFFIX):
             for piece in self._catalog.wanted.get(weight := shard.name.removesuffix(SCALE_SUFFIX), ()):
-                self._take_scales(weight, piece, shard.tensor)
+                if not piece.format:
+                    self._take_scales(weight, piece, shard.tensor)
+
+    def take_measured(self) -> None:
+        """The whole weights whose scales are known by now."""
+        for name in [name for name in self._unscaled if self.peaks.cover(name)]:
+            self.take(self._unscaled.pop(name), [*self._catalog.wanted[name], *self._catalog.scales_of(name)])
 
     def take(self, shard: Shard, pieces: Iterable[Slice]) -> None:
-        """Each of `pieces` lies within the shard."""
+        """Each of `pieces` lies within the shard, or holds scales that are made of its weight."""
         for piece in pieces:
             tensor = (shard := shard.merged()).tensor
             if shard.lasting and tensor.dtype != FP8:
@@ -103,7 +120,7 @@ class Encoder:
                     f"{name} is FP8 but comes without its scales. Add {name}{SCALE_SUFFIX}, "
                     "or publish the weight unquantized."
                 )
-            raise InputError(f"{name}{SCALE_SUFFIX} comes without {name} in FP8. Give both, or leave the scales out.")
+            raise stray_scales(name + SCALE_SUFFIX, name)
 
     def finish(self) -> Future[None] | None:
         """Call it after `check`. Leaves to the background what does not need the source."""
@@ -128,6 +145,10 @@ class Encoder:
         return None
 
     def _take_values(self, piece: Slice, shard: Shard) -> None:
+        if piece.format:
+            data = self._in_format(piece, piece.format, shard)
+            self._add(shard.name, piece, Entry(data, digest(data)))
+            return
         name, part = shard.name, piece.part_of(shard.tensor, shard.box)
         if self._quantize and self._residents.accepts(piece, part):
             self._residents.take(piece, shard)
@@ -149,6 +170,21 @@ class Encoder:
             data = self._cast(piece.unquantized() if piece.scheme else piece, part, shard)
             self._add(name, piece, Entry(data, digest(data), unquantized=bool(piece.scheme)))
 
+    def _in_format(self, piece: Slice, form: Format, shard: Shard) -> np.ndarray:
+        is_values = piece.name == form.tensors[0]
+        if not self._catalog.converts(shard.name, shard.tensor.dtype):
+            data = self._cast(piece, piece.part_of(shard.tensor, shard.box), shard)
+            check_passed_through(shard.name, piece.values(data), is_fp8_scale=bool(form.scaling) and not is_values)
+            return data
+        assert form.scaling
+        scales, data = self.peaks.scales(form), self._allocate(piece)
+        if is_values:
+            corner = tuple(start for start, _ in piece.box)
+            apply_scales(piece.part_of(shard.tensor, shard.box), corner, scales, form.scaling, piece.values(data))
+        else:
+            piece.values(data).copy_(scales.view(piece.shape)[index(piece.box)])
+        return data
+
     def _can_defer(self, piece: Slice, part: torch.Tensor) -> bool:
         if self._room <= 0 or not part.is_cpu or piece.role != "weight" or piece.name in self._catalog.tied:
             return False
@@ -163,13 +199,17 @@ class Encoder:
     def _cast(self, piece: Slice, part: torch.Tensor, shard: Shard) -> np.ndarray:
         name, dtype = shard.name, piece.torch_dtype
         if part.dtype != dtype and not (part.dtype in FLOATS and dtype in FLOATS):
-            if part.dtype == FP8:
+            if part.dtype == FP8 and not piece.format:
                 raise held_unquantized(name)
             raise InputError(f"{name} is {part.dtype}, which the served model cannot take. Publish it as {dtype}.")
         data = self._allocate(piece)
         values = piece.values(data)
         if piece.role == "kv_scale":
             check_kv_scale(name, values.copy_(part))
+        elif piece.role == "input_scale":
+            check_kv_scale(name, values.copy_(part), "a static activation scale")
+        elif dtype == FP8:
+            copy_codes(part, values)
         elif dtype not in (*FLOATS, torch.float64):
             values.copy_(part)
         elif not copy_checked(part, values):
@@ -208,7 +248,7 @@ class Encoder:
         if piece not in self.entries:
             self.entries[piece], self._origins[piece] = self._keep(piece, entry), name
         elif self.entries[piece].digest != entry.digest:
-            raise untied(name, self._origins[piece])
+            raise stray_scales(piece.name, piece.format.weight) if piece.format else untied(name, self._origins[piece])
         return self.entries[piece]
 
 

@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 
 from ckptsync.errors import InputError
-from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme
+from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
 
 _DIVERGED = "Check the training step for divergence or overflow."
 
@@ -36,12 +36,16 @@ def refuse_non_finite(
         _refuse_any(name, tensor.to(dtype).isinf(), "overflowing", f"They do not fit the engine's {dtype}.", corner)
 
 
+def _refuse_nan_codes(name: str, codes: torch.Tensor, cure: str) -> None:
+    if codes.numpy().max() == 0xFF or codes.view(torch.int8).numpy().max() == 0x7F:  # far quicker than torch's
+        _refuse_any(name, codes & 0x7F == 0x7F, "NaN", cure)
+
+
 def check_quantized(name: str, values: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> None:
     """For FP8 that someone else quantized."""
     cure = "Quantize the weights again, or publish them unquantized."
     codes = values.view(torch.uint8)
-    if codes.numpy().max() == 0xFF or codes.view(torch.int8).numpy().max() == 0x7F:  # far quicker than torch's
-        _refuse_any(name, codes & 0x7F == 0x7F, "NaN", cure)
+    _refuse_nan_codes(name, codes, cure)
     bad = ~(scales.isfinite() & (scales > 0))
     height, width = scheme.block
     for *stack, r, c in (scales == 0).nonzero().tolist():  # some quantizers give an all-zero block scale 0
@@ -50,9 +54,18 @@ def check_quantized(name: str, values: torch.Tensor, scales: torch.Tensor, schem
     _refuse_any(name + SCALE_SUFFIX, bad, "zero, negative or non-finite", cure)
 
 
-def check_kv_scale(name: str, scale: torch.Tensor) -> None:
-    if not (scale.isfinite() & (scale > 0)).all():
+def check_passed_through(name: str, tensor: torch.Tensor, is_fp8_scale: bool) -> None:
+    """For one tensor of a layer that someone else quantized, in a format of theirs."""
+    cure = "Quantize the weights again."
+    if tensor.dtype == FP8:
+        _refuse_nan_codes(name, tensor.view(torch.uint8), cure)
+    elif is_fp8_scale:  # some quantizers give an all-zero row scale 0
+        _refuse_any(name, (tensor < 0) | ~tensor.any(), "zero or negative", cure)
+
+
+def check_kv_scale(name: str, scale: torch.Tensor, kind: str = "a kv-cache scale") -> None:
+    if (bad := ~(scale.isfinite() & (scale > 0))).any():
         raise InputError(
-            f"{name} is {scale.item()} in the engine's {scale.dtype}, but a kv-cache scale must be positive "
+            f"{name} is {scale[bad][0].item()} in the engine's {scale.dtype}, but {kind} must be positive "
             "and finite. Calibrate it, or leave it out to keep the scale that the engine has."
         )

@@ -5,6 +5,7 @@ import itertools
 import math
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from ckptsync.quant.buffers import COMMON, Pool
+from ckptsync.quant.scaling import Scaling
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
 from ckptsync.wire import limits
 from ckptsync.wire.digests import digest
@@ -24,6 +26,7 @@ Role = Literal[
     "weight",
     "buffer",  # may hold infinities, as attention masks do
     "kv_scale",  # a source may leave it out
+    "input_scale",  # a static activation scale, which a source may leave out too
 ]
 
 
@@ -58,6 +61,26 @@ def _as_tensor(data: Bytes) -> torch.Tensor:
     return torch.from_numpy(data) if isinstance(data, np.ndarray) else data
 
 
+class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
+    """A weight that the model holds quantized in another way than a `Scheme`, as several plain tensors."""
+
+    weight: str  # its name when it is unquantized
+    tensors: tuple[str, ...]  # they come all together or not at all, the values first
+    scaling: Scaling | None = None  # makes the values and their scales of an unquantized weight; None if nothing does
+    fused: tuple[str, ...] = ()  # all the weights under its one scale, where that is shared
+
+    def __post_init__(self) -> None:
+        if self.scaling and (len(self.tensors) != 2 or self.tensors[0] != self.weight):
+            raise ValueError(f"a scaling makes {self.weight} and its scales, not {self.tensors}")
+
+    def renamed(self, rename: Callable[[str], str]) -> "Format":
+        return Format(rename(self.weight), tuple(map(rename, self.tensors)), self.scaling, self.fused)
+
+    def short(self) -> "Format":
+        """Without the module's name, which each slice has already. That keeps a large model's layout in one frame."""
+        return self.renamed(lambda name: name.rpartition(".")[2])
+
+
 class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=True):
     """A box of one checkpoint tensor, in the format that the live model holds.
 
@@ -71,6 +94,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
     dtype: Annotated[str, limits.NAME.length]
     scheme: Scheme | None = None
     role: Role = "weight"
+    short_format: Format | None = None
 
     def __post_init__(self) -> None:
         limits.NAME.check(len(self.name), self.name)
@@ -86,10 +110,15 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
             if any(start % side or (stop % side and stop != size) for (start, stop), size, side in edges):
                 raise ValueError(f"{self.box} cuts a block of {self.name}")
 
+    @functools.cached_property
+    def format(self) -> Format | None:
+        module = self.name[: self.name.rfind(".") + 1]
+        return self.short_format and self.short_format.renamed(module.__add__)
+
     @property
     def optional(self) -> bool:
         """A source may leave it out, and the worker then keeps its own."""
-        return self.role == "kv_scale"
+        return self.role in ("kv_scale", "input_scale")
 
     @functools.cached_property
     def extent(self) -> tuple[int, ...]:
@@ -110,7 +139,11 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         return tensor if self.box == held else tensor[index(self.box, held)]
 
     def narrowed(self, box: Box) -> "Slice":
-        return self if box == self.box else Slice(self.name, self.shape, box, self.dtype, self.scheme, self.role)
+        return (
+            self
+            if box == self.box
+            else Slice(self.name, self.shape, box, self.dtype, self.scheme, self.role, self.short_format)
+        )
 
     def unquantized(self) -> "Slice":
         """What the `bf16` encoding sends in place of this FP8 slice."""
@@ -153,8 +186,21 @@ class Needs(msgspec.Struct, frozen=True, dict=True, weakref=True):
 
     def __post_init__(self) -> None:
         self._check_limits()
+        self._check_formats()
         # Under expert parallelism, each worker of a large model ignores much the same 90,000 names.
         msgspec.structs.force_setattr(self, "ignored", tuple(map(sys.intern, self.ignored)))
+
+    def _check_formats(self) -> None:
+        members = [(piece, piece.format) for piece in self.slices if piece.short_format]
+        shapes = {piece.name: piece.shape for piece, _ in members}
+        for piece, form in members:
+            assert form
+            if piece.scheme or piece.name not in form.tensors or not shapes.keys() >= {*form.tensors, *form.fused}:
+                raise ValueError(f"{piece.name} does not fit its format")
+            if form.scaling and piece.name == form.weight:
+                grid = form.scaling.grid(piece.shape) if len(piece.shape) == 2 else None
+                if piece.torch_dtype != FP8 or not grid or math.prod(grid) != math.prod(shapes[form.tensors[1]]):
+                    raise ValueError(f"{piece.name} is not an FP8 matrix with a scale for each block")
 
     def _check_limits(self) -> None:
         limits.TENSORS.check(len(self.slices) + len(self.aliases) + len(self.ignored), "The model")

@@ -10,6 +10,7 @@ from vllm import LLM, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
 from ckptsync.checkpoint.convert import quantize_checkpoint
+from tests.support.engines import running
 from tests.support.formats import write_checkpoint
 from tests.support.models import save_model, tensors_of
 
@@ -101,15 +102,18 @@ def test_experts_agree_with_transformers(tmp_path, kind, block, options):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "form"), [("moe", "ct-channel"), ("moe", "autofp8"), ("dense", "ct-block")])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("moe", "ct-channel"), ("moe", "autofp8"), ("moe", "int4"), ("moe", "modelopt-nvfp4"), ("dense", "mxfp4")],
+)
 def test_other_formats_agree_with_transformers(tmp_path, kind, form):
     source = save_model(tmp_path / "bf16", kind)
     held = write_checkpoint(source, tmp_path / form, form)
     save_file(held, source / "model.safetensors")
     reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    with engine(tmp_path / form, dtype="float16") as llm:
-        # The reference rounds neither activations nor the kv cache to FP8.
-        assert errors(generate(llm), reference).median() < 0.06
+    with running(model=str(tmp_path / form), skip_tokenizer_init=True, max_model_len=128) as llm:
+        # The reference does not round activations.
+        assert errors(generate(llm), reference).median() < (0.2 if "nvfp4" in form else 0.06)
 
 
 def test_an_fp8_kv_cache_uses_each_layers_scales(tmp_path):

@@ -38,6 +38,18 @@ class Served(nn.Module):
         return self.down(self.up(x * self.gain))
 
 
+def holding(state):
+    """A module with a copy of each tensor as a buffer."""
+    root = nn.Module()
+    for name, tensor in state.items():
+        *path, leaf = name.split(".")
+        module = root
+        for step in path:
+            module = module._modules.setdefault(step, nn.Module())
+        module.register_buffer(leaf, tensor.contiguous().clone())
+    return root
+
+
 def weights(seed):
     """A trainer's FP32 state for `Served`."""
     generator = torch.Generator().manual_seed(seed)

@@ -9,6 +9,8 @@ import torch
 from ckptsync.checkpoint.files import INDEX, weight_files
 from ckptsync.errors import InputError, describe
 
+MODELOPT_CONFIG = "hf_quant_config.json"
+
 
 def model_folder(model: str, revision: str | None, download_dir: str | None, weights: bool) -> Path:
     """`model` is a folder or a Hugging Face Hub id."""
@@ -16,7 +18,7 @@ def model_folder(model: str, revision: str | None, download_dir: str | None, wei
         return Path(model)
     from huggingface_hub import snapshot_download
 
-    patterns = ["config.json", *([INDEX, "model*.safetensors"] if weights else [])]
+    patterns = ["config.json", MODELOPT_CONFIG, *([INDEX, "model*.safetensors"] if weights else [])]
     try:
         return Path(snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns))
     except Exception as error:

@@ -1,12 +1,26 @@
-"""Which FP8 format each live layer wants."""
+"""Which format each live layer wants."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, rounding_for
+from ckptsync.checkpoint.layers import is_unquantized, quantized_layers
+from ckptsync.engines.vllm import alignment, internals
+from ckptsync.errors import UnsupportedError
+from ckptsync.quant.scaling import PER_CHANNEL, PER_TENSOR, Method, Scaling
+from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme, rounding_for
+from ckptsync.wire.slices import Format
+
+Headers = dict[str, torch.Tensor]  # on the meta device
+
+
+def is_block_fp8(config: Any) -> bool:
+    """Whether the engine's layers are in a `Scheme`. Those of any other quantized engine are in a `Format`."""
+    quant = config.quant_config
+    return quant is None or (quant.get_name() == "fp8" and bool(quant.weight_block_size))
 
 
 def _powers_of_two(scales: torch.Tensor) -> bool:
@@ -21,6 +35,8 @@ def live_schemes(model: nn.Module, config: Any) -> dict[str, Scheme]:
     A kernel that has left only powers of two as scales either requantizes to UE8M0 or was given a UE8M0
     checkpoint. Both want UE8M0 from the trainer: quantizing twice would add to the error.
     """
+    if not is_block_fp8(config):
+        return {}
     by_kernel: dict[object, dict[str, bool]] = defaultdict(dict)
     for name, module in model.named_modules():
         scales = [p for key, p in module.named_parameters(recurse=False) if key.endswith(SCALE_SUFFIX)]
@@ -33,7 +49,78 @@ def live_schemes(model: nn.Module, config: Any) -> dict[str, Scheme]:
     schemes = {}
     for layers in by_kernel.values():  # a kernel's layers decide together: one small layer could match by chance
         ue8m0 = stated.get("scale_fmt") == "ue8m0" or all(layers.values())
+        if internals.is_online(config):  # vLLM quantizes to float scales, whatever the kernel then does
+            ue8m0 = False
         block = tuple(config.quant_config.weight_block_size)
         scheme = Scheme(block, "ue8m0" if ue8m0 else "float", rounding_for(config.model_config.dtype))
         schemes.update(dict.fromkeys(layers, scheme))
     return schemes
+
+
+def check_online_blocks(model: nn.Module, schemes: dict[str, Scheme]) -> None:
+    """vLLM's online method starts its blocks anew in each shard, so they must be the whole tensor's blocks too."""
+    for name, scheme in schemes.items():
+        layer = model.get_submodule(name)
+        if internals.pads_shards(layer) or internals.live_block(layer, scheme.block) != scheme.block:
+            raise UnsupportedError(
+                f"The shards of {name} cut 128x128 blocks, so ckptsync cannot match fp8_per_block. Keep experts whole "
+                "with --enable-expert-parallel, or leave --quantization out to get block FP8."
+            )
+
+
+def _live_block(model: nn.Module, entry: Any) -> tuple[int, int] | None:
+    """What a float scale covers, if the load plan's `entry` is a matrix that goes into FP8 under such scales."""
+    if len(entry.shape) != 2 or len({(write.module, write.tensor) for write in entry.writes or ()}) != 1:
+        return None
+    layer, name = model.get_submodule(entry.writes[0].module), entry.writes[0].tensor
+    values, scales = getattr(layer, name), getattr(layer, f"{name}_scale", None)
+    if values.dtype != FP8 or scales is None or scales.dtype != torch.float32:
+        return None
+    if block := getattr(layer, "weight_block_size", None):
+        return block[0], block[1]
+    if scales.numel() == values.shape[:-1].numel():
+        return PER_CHANNEL
+    return PER_TENSOR if scales.dim() < values.dim() else None
+
+
+def absent_scales(model: nn.Module, checkpoint: Headers, probe: Any) -> Headers:
+    """For the weights that are FP8 in the engine and unquantized in the checkpoint."""
+    headers = {}
+    for name, entry in probe.entries.items():
+        if is_unquantized(checkpoint[name].dtype) and (block := _live_block(model, entry)):
+            shape = () if block == PER_TENSOR else Scheme(block).grid(entry.shape)
+            headers[f"{name}_scale"] = torch.empty(shape, dtype=torch.float32, device="meta")
+    return headers
+
+
+def live_formats(model: nn.Module, config: Any, headers: Headers, plan: Any) -> dict[str, Format]:
+    """By tensor name, for this worker's quantized layers. Call it while the model is in checkpoint layout."""
+    if is_block_fp8(config):
+        return {}
+    entries, rounding = plan.entries, rounding_for(config.model_config.dtype)
+    is_llm_compressor = config.quant_config.get_name() == "compressed-tensors"
+    method: Method = "online" if internals.is_online(config) else "compressed-tensors" if is_llm_compressor else "plain"
+    layers = {
+        weight: own
+        for weight, names in quantized_layers(headers).items()
+        if (own := tuple(name for name in names if entries[name].writes != ()))
+    }
+    scalings = {}
+    for weight, names in layers.items():
+        if len(names) == 2 and names[0] == weight and (block := _live_block(model, entries[weight])):
+            scaling, scales = Scaling(block, rounding, method), entries[names[1]]
+            fits = math.prod(scales.shape) == math.prod(scaling.grid(entries[weight].shape))
+            if fits and {write.tensor for write in scales.writes or ()} == {
+                f"{entries[weight].writes[0].tensor}_scale"
+            }:
+                scalings[weight] = scaling
+    in_blocks = {name: s.block for name, s in scalings.items() if s.block not in (PER_CHANNEL, PER_TENSOR)}
+    alignment.check_blocks(model, {name: (entries[name], Scheme(block)) for name, block in in_blocks.items()})
+
+    matrices = defaultdict(list)  # online, vLLM quantizes q, k and v, or gate and up, as one matrix
+    for weight in sorted(scalings) if method == "online" else ():
+        write = entries[weight].writes[0]
+        matrices[write.module, write.tensor, alignment.corner(model, weight, write)[0]].append(weight)
+    fused = {weight: tuple(weights) for weights in matrices.values() if len(weights) > 1 for weight in weights}
+    formats = (Format(weight, names, scalings.get(weight), fused.get(weight, ())) for weight, names in layers.items())
+    return {name: form for form in formats for name in form.tensors}

@@ -9,12 +9,13 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 from ckptsync.engines.vllm import pause
-from ckptsync.engines.vllm.settings import NAME
+from ckptsync.engines.vllm.settings import NAME, ONLINE
 from ckptsync.errors import ReplicaError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX
 
@@ -135,6 +136,29 @@ def is_dummy(config: Any) -> bool:
     return bool(config.load_config.load_format == "dummy")
 
 
+def is_online(config: Any) -> bool:
+    return bool((getattr(config.model_config.hf_config, "quantization_config", None) or {}).get(ONLINE))
+
+
+@contextlib.contextmanager
+def without_requantizing() -> Iterator[None]:
+    """For fused parts that have one scale already. vLLM would still take them through FP16, which loses bits."""
+    from vllm.model_executor.layers.quantization import fp8
+    from vllm.model_executor.layers.quantization.utils import w8a8_utils
+
+    def linear(weight: torch.Tensor, weight_scale: torch.Tensor, logical_widths: Any) -> Any:
+        return weight_scale.max(), weight
+
+    def experts(weight: torch.Tensor, scales: torch.Tensor, *_: Any, **__: Any) -> Any:
+        return weight, scales.amax(1)
+
+    with (
+        mock.patch.object(w8a8_utils, "requantize_with_max_scale", linear),
+        mock.patch.object(fp8, "process_fp8_weight_tensor_strategy_moe", experts),
+    ):
+        yield
+
+
 def is_serving(core_or_client: Any, config: Any) -> bool:
     return getattr(core_or_client, "ckptsync_serving", not (is_target(config) and is_dummy(config)))
 
@@ -174,7 +198,7 @@ def live_block(layer: nn.Module, block: tuple[int, int]) -> tuple[int, int]:
 
 def padded_expert_scales(model: nn.Module) -> list[torch.Tensor]:
     """A kernel that takes only whole blocks gets padded shards. A cold start pads scales with 1, a reload with 0."""
-    layers = (layer for layer in model.modules() if _pads_shards(layer))
+    layers = (layer for layer in model.modules() if pads_shards(layer))
     return [
         p.data for layer in layers for name, p in layer.named_parameters(recurse=False) if name.endswith(SCALE_SUFFIX)
     ]
@@ -191,15 +215,20 @@ def vocabulary_padding(model: nn.Module) -> list[torch.Tensor]:
     ]
 
 
+def expert_input_scales(model: nn.Module) -> list[torch.Tensor]:
+    """The loader of compressed-tensors takes any value there but 1 for a sibling's, and demands the same again."""
+    return [p.data for name, p in model.named_parameters() if name.endswith((".w13_input_scale", ".w2_input_scale"))]
+
+
 def holds_only_padding(layer: Any) -> bool:
     """Padded to 256, the shards of an expert 1536 wide run out before the last two of eight ranks."""
-    if not _pads_shards(layer):
+    if not pads_shards(layer):
         return False
     moe = layer.moe_config
     return bool(moe.tp_rank * moe.intermediate_size_per_partition >= moe.intermediate_size)
 
 
-def _pads_shards(layer: nn.Module) -> bool:
+def pads_shards(layer: nn.Module) -> bool:
     return bool(getattr(getattr(layer, "moe_config", None), "tp_shard_with_padding", False))
 
 

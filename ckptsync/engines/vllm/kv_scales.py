@@ -15,7 +15,16 @@ from ckptsync.publish.names import canonical
 from ckptsync.receive import pointers
 
 SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+ZERO_POINTS = ("q_zero_point", "k_zero_point", "v_zero_point")  # compressed-tensors has them; nothing reads them
 UNSET = -1.0
+
+
+def unset_value(layer: nn.Module, attribute: str) -> float:
+    """What a copy holds before a checkpoint is loaded."""
+    if attribute in ZERO_POINTS:
+        return 0.0
+    starts_at_one = attribute != "q_scale" and hasattr(layer, ZERO_POINTS[0])  # so it is in compressed-tensors
+    return UNSET if attribute in SCALES and not starts_at_one else 1.0
 
 
 def is_kv_scale(module: nn.Module, attribute: str) -> bool:
@@ -24,18 +33,18 @@ def is_kv_scale(module: nn.Module, attribute: str) -> bool:
 
 def scale_names_to_try(model: nn.Module, names: list[str]) -> list[str]:
     """Names, as vLLM's loaders take them, for the scales that a checkpoint's `names` do not include."""
-    if not any(hasattr(module, "_k_scale") and hasattr(module, "k_scale") for module in model.modules()):
-        return []
+    attention = [module for module in model.modules() if hasattr(module, "_k_scale")]
+    scales = [scale for scale in SCALES if any(hasattr(layer, scale) for layer in attention)]
     layers = [name.removesuffix(".o_proj.weight") for name in names if name.endswith(".self_attn.o_proj.weight")]
     present = set(map(canonical, names))
-    return [f"{layer}.attn.{scale}" for layer in layers for scale in SCALES if f"{layer}.{scale}" not in present]
+    return [f"{layer}.attn.{scale}" for layer in layers for scale in scales if f"{layer}.{scale}" not in present]
 
 
 class KvScales:
     def __init__(self, model: nn.Module, config: Any) -> None:
         self._config = config
         self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "_k_scale")}
-        copies = {form.format(scale) for scale in SCALES for form in ("{}", "_{}", "_{}_cpu")}
+        copies = {form.format(scale) for scale in SCALES for form in ("{}", "_{}", "_{}_cpu")} | set(ZERO_POINTS)
         found = (held for layer in self._layers.values() for held in pointers.survey(layer).values())
         self._held = [held for held in found if held.attribute in copies]
 
@@ -59,7 +68,7 @@ class KvScales:
         """To the state before a cold start's load: post-processing only sets the copies that it has a use for."""
         self.bring_back_deleted()
         for held in self._held:
-            held.memory.fill_(UNSET if held.attribute in SCALES else 1.0)
+            held.memory.fill_(unset_value(held.module, held.attribute))
         for layer in self._layers.values():
             for scale in SCALES:
                 setattr(layer, f"_{scale}_float", 1.0)

@@ -26,6 +26,8 @@ KERNELS: dict[str, Layout] = {
     "UnquantizedEmbeddingMethod": "kept",
     "_GateLinearMethod": "kept",
     "Fp8KVCacheMethod": "kept",
+    "CompressedTensorsKVCacheMethod": "kept",
+    "CutlassFP8ScaledMMLinearKernel": "kept",  # unless it pads, which shows in the shape
     "TritonFp8BlockScaledMMKernel": "kept",
     "CutlassFp8BlockScaledMMKernel": "kept",
     "FlashInferFp8BlockScaledMMKernel": "kept",
@@ -55,12 +57,21 @@ def _vllm_name(thing: Any) -> str | None:
     return thing.__qualname__ if getattr(thing, "__module__", "").startswith("vllm.") else None
 
 
-def _kernel(method: Any) -> tuple[type, tuple[str, ...]]:
+def _kernel(layer: Any, method: Any) -> tuple[type, tuple[str, ...]]:
+    """What decides the layer's layout, and the parameters that a rehearsal of it would cover.
+
+    With a scale for each tensor, that is the method itself: it requantizes fused parts, whatever the kernel.
+    """
     name = _vllm_name(type(method))
-    if name == "Fp8LinearMethod":
+    if name == "Fp8LinearMethod" and method.block_quant:
         return type(method.fp8_linear), LINEAR
-    if name == "Fp8MoEMethod":
+    if name == "Fp8MoEMethod" and method.block_quant:
         return method.experts_cls, EXPERTS
+    is_w8a8 = name == "CompressedTensorsLinearMethod" and _vllm_name(type(layer.scheme)) == "CompressedTensorsW8A8Fp8"
+    if is_w8a8 and layer.scheme.strategy != "tensor" and not layer.scheme.is_static_input_scheme:
+        return type(layer.scheme.fp8_linear), ()
+    if name == "CompressedTensorsW8A8Fp8MoEMethod" and method.weight_quant.strategy != "tensor":
+        return method.experts_cls, ()
     return type(method), ()
 
 
@@ -85,7 +96,7 @@ def study(model: nn.Module) -> Layouts:
     layouts = Layouts({}, {}, [])
     for name, module in model.named_modules():
         if (method := getattr(module, "quant_method", None)) is not None:
-            kernel, parameters = _kernel(method)
+            kernel, parameters = _kernel(module, method)
             layout = vars(kernel).get("ckptsync_layout") or KERNELS.get(_vllm_name(kernel) or "")
             if layout == "rehearsed" and parameters:
                 layouts.rehearsed[name] = parameters

@@ -1,5 +1,6 @@
 """The model in one vLLM worker, with its mirror."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,8 @@ from ckptsync.device.upload import Uploader
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.catalog import engine_files, headers_from_config
 from ckptsync.engines.vllm.drafter import stale_parts
-from ckptsync.engines.vllm.formats import live_schemes
-from ckptsync.engines.vllm.kv_scales import UNSET, KvScales
+from ckptsync.engines.vllm.formats import check_online_blocks, live_schemes
+from ckptsync.engines.vllm.kv_scales import KvScales, unset_value
 from ckptsync.engines.vllm.layouts import NoPatchError
 from ckptsync.engines.vllm.narrow import FineScales
 from ckptsync.engines.vllm.placement import Copy, place
@@ -63,18 +64,19 @@ class LiveVllm:
         files = engine_files(settings, config.load_config, dummy)
         headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
         schemes = live_schemes(model, config)
+        if internals.is_online(config):
+            check_online_blocks(model, schemes)
         self._kv_scales = KvScales(model, config)
 
         self.start()
-        tied = getattr(settings.hf_text_config, "tie_word_embeddings", False)
-        placement = place(model, headers, schemes, dummy, tied)
+        placement = place(model, config, headers, schemes)
         self.mirror = Mirror(placement.needs, internals.workers_on_this_host(config))
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
         data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
         copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
         self._uploader = Uploader(copies, self.mirror.pinnable)
         self._fine_scales = [(f, [piece.scales(data[piece]) for piece in f.pieces]) for f in placement.fine_scales]
-        self._padded_scales = internals.padded_expert_scales(model)
+        self._start_at_one = internals.padded_expert_scales(model) + internals.expert_input_scales(model)
         self._padded_rows = internals.vocabulary_padding(model)
         self._untraced = [(piece.name, piece.values(data[piece])) for piece in placement.untraced]
         self._kv_values = {
@@ -102,12 +104,12 @@ class LiveVllm:
         self._planner = Planner(model, self.mirror, placement, forms, self._kv_scales, device)
 
     def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
-        """A dummy start takes only the kv scales, which a trainer seldom has."""
+        """A dummy start takes only the kv and activation scales, which a trainer seldom has."""
         mirror = self.mirror
-        for _, value in self._kv_values.values():
-            value.fill_(UNSET)
-        kv_names = {name for name, _ in self._kv_values.values()}
-        tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in kv_names)
+        for (layer, scale), (_, value) in self._kv_values.items():
+            value.fill_(unset_value(self.model.get_submodule(layer), scale))
+        optional = {piece.name for piece in numbers if piece.optional}
+        tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in optional)
         catalog = Catalog([mirror.needs])
         encoder = Encoder(catalog, allocate=lambda piece: mirror.bytes_of(numbers[piece]))
         names = encoder.take_all(shards(stream(tensors), catalog))
@@ -162,7 +164,7 @@ class LiveVllm:
     @torch.no_grad()
     def write(self) -> None:
         self._kv_scales.reset()
-        for scales in self._padded_scales:
+        for scales in self._start_at_one:
             scales.fill_(1)
         for rows in self._padded_rows:
             rows.zero_()
@@ -175,7 +177,8 @@ class LiveVllm:
     @torch.no_grad()
     def finish(self) -> None:
         internals.waive_load_record(self.model)
-        finish_reload(self.model, self._config.model_config, self._device)
+        with internals.without_requantizing() if internals.is_online(self._config) else contextlib.nullcontext():
+            finish_reload(self.model, self._config.model_config, self._device)
         self._kv_scales.settle()
         if self._device.type != "cpu":
             torch.accelerator.synchronize()  # a kernel's failure must reach this vote, not the next request

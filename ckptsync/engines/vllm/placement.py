@@ -13,14 +13,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import plan_loads
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
+from ckptsync.checkpoint.layers import is_input_scale, is_unquantized
 from ckptsync.engines.vllm import alignment, internals, narrow
-from ckptsync.engines.vllm.kv_scales import is_kv_scale, scale_names_to_try
+from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
+from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
-from ckptsync.wire.slices import Needs, Slice, dtype_name, whole
-
-Headers = dict[str, torch.Tensor]  # on the meta device
+from ckptsync.wire.slices import Box, Format, Needs, Role, Slice, dtype_name, whole
 
 
 class Copy(NamedTuple):
@@ -47,20 +47,24 @@ def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dummy: bool, tied: bool) -> Placement:
+def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str, Scheme]) -> Placement:
     """Call it between `start_reload` and `finish_reload`."""
+    dummy, in_blocks = internals.is_dummy(config), is_block_fp8(config)
+    tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
+    ignored = [name for name in checkpoint if name.rpartition(".")[2] in ZERO_POINTS]
+    derived = {name for name in checkpoint if in_blocks and name.endswith(SCALE_SUFFIX)}.union(ignored)
     # The first trace shows what the live model makes of each tensor; the second places the tensors in that form.
-    headers = {name: header for name, header in checkpoint.items() if not name.endswith(SCALE_SUFFIX)}
+    headers = {name: header for name, header in checkpoint.items() if name not in derived}
     try:
         probe = _trace(model, headers)
     except RuntimeError as error:
         raise InputError(f"vLLM cannot load the checkpoint's tensors: {error}. Does config.json match them?") from error
     quantized = {}
     for name, entry in probe.entries.items():
-        if entry.writes:
+        if entry.writes and entry.dtype.is_floating_point:
             dtypes = {live.dtype for _, live in probe.get_dest(name)}
             headers[name] = _meta(entry.shape, max(dtypes, key=lambda dtype: dtype.itemsize))
-            if FP8 in dtypes:
+            if FP8 in dtypes and in_blocks:
                 quantized[name] = entry, schemes[entry.writes[0].module]
     alignment.check_blocks(model, quantized)
     refined = set()
@@ -70,15 +74,16 @@ def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dum
         else:
             headers[name + SCALE_SUFFIX] = _meta(scheme.grid(entry.shape), torch.float32)
     own_scales, foreign_scales = _absent_kv_scales(model, probe)
-    headers |= own_scales
+    headers |= own_scales | ({} if in_blocks else absent_scales(model, checkpoint, probe))
     plan = _trace(model, headers)
+    formats = live_formats(model, config, headers, plan)
 
-    copies, shards, untraced, ignored = [], [], [], []
+    copies, shards, untraced = [], [], []
     for name, entry in plan.entries.items():
-        if name.endswith(SCALE_SUFFIX):
+        if in_blocks and name.endswith(SCALE_SUFFIX):
             continue
         if entry.writes is None:
-            untraced.append(Slice(name, entry.shape, whole(entry.shape), dtype_name(entry.dtype)))
+            untraced.append(_slice(entry, whole(entry.shape), None, formats.get(name)))
         elif name in refined:
             scheme = quantized[name][1]
             for write, (box, live) in zip(entry.writes, plan.get_dest(name), strict=True):
@@ -86,9 +91,10 @@ def place(model: nn.Module, checkpoint: Headers, schemes: dict[str, Scheme], dum
                 shards.append(shard := narrow.Shard(piece, write))
                 copies.append(Copy(piece, shard.values, live, write.module, write.tensor))
         elif entry.writes:
-            copies += _copies(model, plan, name, quantized[name][1] if name in quantized else None)
+            copies += _copies(model, plan, name, quantized[name][1] if name in quantized else None, formats.get(name))
         else:
             ignored.append(name)
+    untraced.sort(key=lambda piece: piece.name)  # where several write one place, the last wins, as at a cold start
     fine_scales = narrow.fine_scales(model, shards)
     _check_covered(model, [copy.live for copy in copies] + [fine.live for fine in fine_scales], untraced, dummy)
     aliases = _aliases(model, copies)
@@ -110,13 +116,20 @@ def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]
     return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}, foreign
 
 
-def _copies(model: nn.Module, plan: Any, name: str, scheme: Scheme | None) -> list[Copy]:
+def _slice(entry: Any, box: Box, scheme: Scheme | None, form: Format | None) -> Slice:
+    role: Role = "input_scale" if is_input_scale(entry.name) else "weight"
+    # Untraced, an input scale would keep the checkpoint's dtype, and round what a source sends in a wider one.
+    dtype = torch.float32 if role == "input_scale" and is_unquantized(entry.dtype) else entry.dtype
+    return Slice(entry.name, entry.shape, box, dtype_name(dtype), scheme, role, form and form.short())
+
+
+def _copies(model: nn.Module, plan: Any, name: str, scheme: Scheme | None, form: Format | None) -> list[Copy]:
     entry, copies = plan.entries[name], []
     for number, (write, (box, live)) in enumerate(zip(entry.writes, plan.get_dest(name), strict=True)):
         if is_kv_scale(model.get_submodule(write.module), write.tensor):
             piece = Slice(canonical(name), (), (), dtype_name(live.dtype), role="kv_scale")
         else:
-            piece = Slice(name, entry.shape, box, dtype_name(entry.dtype), scheme)
+            piece = _slice(entry, box, scheme, form)
         copies.append(Copy(piece, piece.values, live, write.module, write.tensor))
         if scheme:
             writes = plan.entries[name + SCALE_SUFFIX].writes or ()
@@ -154,16 +167,19 @@ def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[
     written: Counter[int] = Counter()
     for live in destinations:
         written[live.untyped_storage().data_ptr()] += live.nbytes
-    stand_ins = [(piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced]
+    for scales in internals.expert_input_scales(model):
+        scales.fill_(1)
+    stand_ins = ((piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced)
+    passes_fp8 = any(piece.format and piece.torch_dtype == FP8 for piece in untraced)
     through_loaders = model.load_weights(stand_ins) or () if untraced else ()
 
     for name, tensor in loadable_tensors(model):
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
-        if not hasattr(tensor, "_ckpt") or is_kv_scale(module, attribute.removeprefix("_")):
+        if not hasattr(tensor, "_ckpt") or is_kv_scale(module, attribute.removeprefix("_")) or attribute in ZERO_POINTS:
             continue
         if name in through_loaders:
-            if tensor.dtype == FP8:
+            if tensor.dtype == FP8 and not passes_fp8:
                 raise UnsupportedError(
                     f"vLLM's loader computes {name} from the checkpoint, which ckptsync cannot do in FP8 yet. "
                     "Add its layer to modules_to_not_convert."
@@ -173,6 +189,11 @@ def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[
         padded = isinstance(module, VocabParallelEmbedding) or getattr(tensor, "fill_on_reload", False)
         constant = not isinstance(tensor, nn.Parameter) and not (dummy and tensor.is_floating_point())
         if got < tensor.nbytes and not (padded and got) and not constant and not internals.holds_only_padding(module):
+            if is_input_scale(name):
+                raise InputError(
+                    f"The config asks for static activation scales, but the checkpoint lacks some for {name}, and "
+                    "ckptsync does not invent them. Serve a calibrated checkpoint, or one with dynamic activations."
+                )
             raise InputError(
                 f"The checkpoint fills {got} of the {tensor.nbytes} bytes of {name}. A tensor or a whole file is "
                 "missing, or config.json is another model's."

@@ -125,7 +125,8 @@ class Planner:
             layer, rehearsed = self._model.get_submodule(module), layouts.rehearsed.get(module, ())
             for name in forms.keys() - set(rehearsed):
                 live = getattr(layer, name).data
-                if live.dtype != forms[name].dtype or not live.is_set_to(forms[name]):
+                views = [forms[name], *([forms[name].T] if forms[name].dim() == 2 else [])]  # the same bytes either way
+                if live.dtype != forms[name].dtype or not any(map(live.is_set_to, views)):
                     raise NoPatchError(f"{module}.{name} is in an unknown layout")
             if rehearsed and self._stream and (needed := scratch_bytes(forms[n] for n in rehearsed)) > device_budget():
                 raise NoPatchError(f"rehearsing {module} needs CKPTSYNC_DEVICE_BYTES={needed} or more")

@@ -12,7 +12,6 @@ from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission, 
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.engines.vllm.settings import NAME
-from ckptsync.quant.scheme import SCALE_SUFFIX
 
 _registered = False
 
@@ -55,7 +54,7 @@ def register() -> None:
             if self._is_drafter:
                 return load_drafter(model, model_config, self.load_config)
             for name, parameter in model.named_parameters():
-                if name.endswith(SCALE_SUFFIX):
+                if "scale" in name and parameter.is_floating_point() and parameter.dim():
                     parameter.fill_(0.003)  # no power of two, which shows whether the kernel requantizes
                 elif parameter.dim():
                     parameter.zero_()

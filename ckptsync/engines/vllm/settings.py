@@ -7,27 +7,33 @@ import torch
 
 from ckptsync.checkpoint.files import read_headers, read_json, shapes_of
 from ckptsync.checkpoint.recipe import Sharding, choose_block, linear_weights, quantization_config
-from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder, read_config
+from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
+from ckptsync.engines.vllm.catalog import (
+    MODELOPT_CONFIG,
+    checkpoint_files,
+    headers_from_config,
+    model_folder,
+    read_config,
+)
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
 
 NAME = "ckptsync"  # of the plugins, the weight-transfer backend and the load format
+ONLINE = "ckptsync_online"  # a key of quantization_config: hold exactly what vLLM's online quantization would
+ONLINE_BLOCKS = {"fp8": None, "fp8_per_tensor": None, "fp8_per_block": (128, 128)}
 
 
 def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = None, **args: Any) -> dict[str, Any]:
-    """Arguments for `vllm.LLM` or `AsyncEngineArgs` that serve `model` in block FP8, ready for `attach`.
+    """Arguments for `vllm.LLM` or `AsyncEngineArgs` that serve `model` quantized, ready for `attach`.
 
-    `model` is a folder or a Hub id, in BF16 or block FP8. `block` defaults to the largest, up to 128x128, that
+    `model` is a folder or a Hub id. A quantized one keeps its format. Any other is served in block FP8, unless
+    `quantization` names one of vLLM's online FP8 methods; `block` defaults to the largest, up to 128x128, that
     fits the model. `args` are any other engine arguments; they come back with ckptsync's added.
     """
     model = os.fspath(model)
     if args.get("load_format", "auto") in ("auto", "hf", "safetensors"):
         args["load_format"] = NAME
     args = {"model": model, "weight_transfer_config": {"backend": NAME}} | args
-    if args.get("quantization") not in (None, "fp8"):
-        raise UnsupportedError(
-            f"ckptsync does not support quantization {args['quantization']!r} yet. Leave it out to get block FP8."
-        )
     overrides = args.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
         raise InputError("hf_overrides must be a dict here, so that a quantization_config can be added to it.")
@@ -35,6 +41,18 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
     dummy = args["load_format"] == "dummy"
     folder = model_folder(model, args.get("revision"), args.get("download_dir"), weights=not dummy)
     config = read_json(folder / "config.json") | overrides
+    if not stated_quantization(config) and (folder / MODELOPT_CONFIG).exists():
+        config["quantization_config"] = read_json(folder / MODELOPT_CONFIG)
+    if reason := why_not_syncable(config):
+        raise UnsupportedError(f"Cannot sync {model}. {reason}")
+    if not (stated := stated_quantization(config)) and args.get("quantization"):
+        online = _online_config(args.pop("quantization"), block)
+        return args | {"hf_overrides": overrides | {"quantization_config": online}}
+    if stated and not (stated.get("quant_method") == "fp8" and stated.get("weight_block_size")):
+        if block is not None:
+            raise InputError(f"{model} is already quantized. Leave the block size out.")
+        return args
+
     if files := checkpoint_files(folder, dummy):
         shapes = shapes_of(read_headers(files))
     else:
@@ -47,19 +65,30 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
         bool(args.get("enable_expert_parallel")),
         config.get("text_config", config).get("num_key_value_heads"),
     )
-    if not (stated := config.get("quantization_config")):
+    if not stated:
         weights = linear_weights(shapes)
         block = choose_block(weights, None if block is None else as_block(block), sharding)
         args["hf_overrides"] = overrides | {"quantization_config": quantization_config(shapes, weights, Scheme(block))}
-    elif isinstance(stated, dict) and stated.get("weight_block_size"):
+    else:
         own = as_block(stated["weight_block_size"])
         if block is not None and as_block(block) != own:
             raise InputError(f"{model} is already quantized in {own[0]}x{own[1]} blocks. Leave the block size out.")
         weights = {name: shape for name, shape in shapes.items() if name + SCALE_SUFFIX in shapes and len(shape) == 2}
         block = choose_block(weights or linear_weights(shapes), own, sharding)
-    else:
-        return args  # the engine refuses any other scheme, by name
     return _kernel_args(block) | args
+
+
+def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]:
+    """vLLM cannot reload its online layers in place, so their serialized twins stand in, with the same kernels."""
+    if method not in ONLINE_BLOCKS:
+        raise UnsupportedError(
+            f"ckptsync does not support online quantization {method!r}, only {', '.join(ONLINE_BLOCKS)}. "
+            "Choose one of those, or leave it out to get block FP8."
+        )
+    if block is not None and as_block(block) != ONLINE_BLOCKS[method]:
+        raise InputError(f"Quantization {method!r} has no choice of blocks. Leave out that, or the block size.")
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", ONLINE: True}
+    return config | ({"weight_block_size": list(own)} if (own := ONLINE_BLOCKS[method]) else {})
 
 
 def _kernel_args(block: tuple[int, int]) -> dict[str, str]:

@@ -5,9 +5,10 @@ from typing import Any
 import vllm
 from vllm.model_executor.model_loader.reload.direct import direct_reload_refusal
 
-from ckptsync.engines.vllm.drafter import check_drafter
-from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, is_target
-from ckptsync.engines.vllm.settings import NAME
+from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
+from ckptsync.engines.vllm.drafter import check_drafter, has_drafter
+from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, is_online, is_target
+from ckptsync.engines.vllm.settings import NAME, ONLINE_BLOCKS
 from ckptsync.errors import InputError, UnsupportedError
 
 LOAD_FORMATS = (NAME, "dummy", "auto", "hf", "safetensors")
@@ -55,15 +56,23 @@ def check_engine(config: Any) -> None:
 def _check_quantization(config: Any) -> None:
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-    quant = config.quant_config
-    if quant is None:
+    if (quant := config.quant_config) is None:
         return
-    is_block_fp8 = type(quant) is Fp8Config and quant.weight_block_size and quant.store_dtype in (None, "fp8")
-    if not is_block_fp8 or getattr(quant, "online_quantization_config", None):
+    settings = config.model_config.hf_config.to_dict()
+    if not (stated := stated_quantization(settings)) or getattr(quant, "online_quantization_config", None):
         raise UnsupportedError(
-            f"ckptsync does not support this {config.model_config.quantization!r} quantization yet, only "
-            "quant_method 'fp8' with a weight_block_size. Give the BF16 model to `ckptsync serve` or "
-            "`ckptsync.vllm_args`, without --quantization."
+            "vLLM cannot update in place the layers that it quantizes online. Give the unquantized model and "
+            f"--quantization ({', '.join(ONLINE_BLOCKS)}) to `ckptsync serve` or `ckptsync.vllm_args`, which hold the "
+            "same bits in layers that it can. Leave --quantization-config out."
+        )
+    if reason := why_not_syncable(settings):
+        raise UnsupportedError(reason)
+    if stated.get("quant_method") == "fp8" and type(quant) is not Fp8Config:
+        raise UnsupportedError(f"ckptsync does not support this model's own kind of FP8 ({type(quant).__name__}) yet.")
+    if is_online(config) and (has_drafter(config) or vllm.platforms.current_platform.is_fp8_fnuz()):
+        raise UnsupportedError(
+            "ckptsync cannot match vLLM's online quantization with a drafter, or on a GPU with fnuz FP8. "
+            "Leave --quantization out to get block FP8."
         )
 
 

@@ -1,4 +1,4 @@
-"""Moving the rows and columns of cut blocks to the ranks that quantize them, over the trainer's own process group."""
+"""What ranks need of each other to quantize: the edges of cut blocks, and peaks. It goes over their process group."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,13 +33,27 @@ class _Hold:
             at += aligned(nbytes)
 
 
+def _device(team: Team) -> torch.device:
+    accelerated = not set(dist.get_backend_config(team.group).replace(",", ":").split(":")).isdisjoint({"nccl", "xccl"})
+    return torch.device(torch.accelerator.current_accelerator() or "cpu") if accelerated else torch.device("cpu")
+
+
+def maximum(team: Team, values: torch.Tensor) -> torch.Tensor:
+    """Of each element, over all ranks."""
+    values = values.to(_device(team))
+    try:
+        dist.all_reduce(values, dist.ReduceOp.MAX, team.group, async_op=True).wait(timedelta(seconds=team.seconds_left))
+    except RuntimeError as error:
+        raise ReplicaError(f"Agreeing on scales between the trainer's ranks failed: {error}") from error
+    return values.cpu()
+
+
 def exchange(
     team: Team, rounds: list[list[Join]], shards: Sequence[Shard | None], take: Callable[[Shard, list[Slice]], None]
 ) -> None:
     """Passes each part that this rank owns to `take`. A rank that fails still sits through every round."""
     failure: Exception | None = None
-    accelerated = not set(dist.get_backend_config(team.group).replace(",", ":").split(":")).isdisjoint({"nccl", "xccl"})
-    device = torch.device(torch.accelerator.current_accelerator() or "cpu") if accelerated else torch.device("cpu")
+    device = _device(team)
     for joins in rounds:
         outgoing: Cargo = [[] for _ in range(team.size)]
         incoming: Cargo = [[] for _ in range(team.size)]

@@ -58,7 +58,8 @@ class Join(NamedTuple):
 class Plan:
     """One rank's view."""
 
-    names: set[str]  # that any rank holds
+    names: set[str]  # that any rank holds, or makes of what it holds
+    converted: set[str] = field(default_factory=set)  # weights whose peaks the ranks must pool
     division: Division = field(default_factory=dict)
     local: dict[int, list[Slice]] = field(default_factory=lambda: defaultdict(list))  # parts within each own shard
     rounds: list[list[Join]] = field(default_factory=list)  # every rank has as many, with the joins that concern it
@@ -141,7 +142,8 @@ def make_plan(catalog: Catalog, holdings: Sequence[Sequence[Holding]], rank: int
     for piece, names in names_of.items():
         tensors.setdefault(names, []).append(piece)
 
-    plan, joins = Plan(set(by_name)), dict[Slice, Join]()
+    converted = {name for name, held in by_name.items() if catalog.converts(name, getattr(torch, held[0][1].dtype))}
+    plan, joins = Plan(catalog.covered_by(set(by_name), converted), converted), dict[Slice, Join]()
     for names, pieces in tensors.items():
         shards = sorted(shard for name in names for shard in by_name[name])
         tiling = _Tiling(shards)
@@ -165,8 +167,22 @@ def make_plan(catalog: Catalog, holdings: Sequence[Sequence[Holding]], rank: int
                 own_parts += [part] * (owner == rank)
             if own_parts:
                 plan.division[piece] = tuple(own_parts)
+    for name in sorted(converted):
+        _assign_scales(plan, catalog.scales_of(name), by_name[name], rank)
     plan.rounds = _in_rounds(list(joins.values()), rank)
     return plan
+
+
+def _assign_scales(plan: Plan, pieces: list[Slice], shards: list[tuple[Holder, Holding]], rank: int) -> None:
+    """Once the peaks are pooled, any rank that holds some of a weight knows all of its scales."""
+    encoded = [holder for holder, holding in shards if holding.encoded]
+    holders = encoded or [holder for holder, _ in shards]
+    for piece in pieces:
+        owner, shard = holders[_lot(piece) % len(holders)]
+        if owner == rank:
+            plan.division[piece] = (piece,)
+            if not encoded:
+                plan.local[shard].append(piece)
 
 
 def _in_rounds(joins: list[Join], rank: int) -> list[list[Join]]:

@@ -1,6 +1,7 @@
 """Encoding one rank's share of a version."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 import torch
@@ -8,7 +9,7 @@ import torch
 from ckptsync.errors import InputError, SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder, untied
-from ckptsync.publish.ranks.exchange import exchange
+from ckptsync.publish.ranks.exchange import exchange, maximum
 from ckptsync.publish.ranks.plan import Holding, Plan, make_plan
 from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.shard import Shard
@@ -52,7 +53,9 @@ class Share:
     def encode(self, encoder: Encoder) -> Checksums:
         """Carries out the plan. Pass the checksums of all ranks to `compare`."""
         plan, (shards, sums), self._taken = self._plan, self._taken, ([], {})
+        encoder.peaks.pool(plan.converted, partial(maximum, self._team))
         exchange(self._team, plan.rounds, shards, encoder.take)
+        encoder.take_measured()
         copies = {number for holders in plan.copies for rank, number in holders if rank == self._team.rank}
         for number, shard in enumerate(shards):
             if shard and (number in copies or number in plan.local):
@@ -113,6 +116,8 @@ def _read(
             if view in views:  # tied
                 continue
             views.add(view)
+        if not now and catalog.converts(name, tensor.dtype):
+            encoder.peaks.measure(shard.merged())
         holdings.append(Holding(name, shard.shape, shard.box, dtype_name(tensor.dtype), now, shard.buffer))
         shards.append(None if now else shard)
     return holdings, shards, sums

@@ -62,11 +62,13 @@ def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
     """
     seen: dict[str, str] = {}
 
-    def claim(given: str, name: str) -> None:
+    def claim(named: Named, name: str) -> None:
+        given = named.name
         if name in seen:
             other = "" if seen[name] == given else f", the first time as {seen[name]}"
             raise InputError(f"{given} comes twice in the source{other}. Give each tensor once.")
         seen[name] = given
+        catalog.check_format(given, name, named.tensor.dtype)
         catalog.check_known(given, name)
 
     names = speller(catalog.names)
@@ -92,10 +94,10 @@ def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
             if leftovers.takes(named):
                 continue
             name = named.name
-        claim(named.name, name)
+        claim(named, name)
         tensor = named.values()
-        if catalog.shape_of(name) == () and tensor.numel() == 1:  # as some tools save a kv scale
-            tensor = tensor.reshape(())
+        if (served := catalog.shape_of(name)) in ((), (1,)) and tensor.numel() == 1:  # tools differ on scalars
+            tensor = tensor if tensor.shape == served else tensor.reshape(served)
         shape = tuple(tensor.shape)
         merger = lora.mergers(named.adapters, shape)
         for box, part in dtensors.local_parts(named.name, tensor):

@@ -36,7 +36,7 @@ class Stack(NamedTuple):
 class Experts:
     """A square tensor does not show which way round it is, so it waits for a sibling that does."""
 
-    def __init__(self, catalog: Catalog, speller: Speller, claim: Callable[[str, str], None]) -> None:
+    def __init__(self, catalog: Catalog, speller: Speller, claim: Callable[[Named, str], None]) -> None:
         self._catalog, self._speller, self._claim = catalog, speller, claim
         self._transposed: dict[str, bool] = {}
         self._waiting: dict[str, list[Stack]] = {}
@@ -65,7 +65,7 @@ class Experts:
     def split(self, stack: Stack) -> Iterator[Shard]:
         for parts in stack.names:
             for name in parts:
-                self._claim(stack.named.name, name)
+                self._claim(stack.named, name)
         if stack.shape is None:
             return
         transposed = _orientation(stack)

@@ -38,7 +38,7 @@ class Leftovers:
         if not self._buffers:
             return
         for name, pieces in self._catalog.wanted.items():
-            if name not in seen and pieces[0].role != "kv_scale" and (buffer := self._buffers.get(_place(name))):
+            if name not in seen and not pieces[0].optional and (buffer := self._buffers.get(_place(name))):
                 raise InputError(
                     f"The buffer {buffer} is not a tensor of the served model, and the source lacks {name}, which it "
                     "may stand for. Publish a mapping in which it is renamed or left out."

@@ -43,7 +43,7 @@ def run_python(code, *args, **env):
         (dict(cpu_offload_gb=1), "weight offloading"),
         (dict(load_format="npcache"), "--load-format npcache"),
         (dict(distributed_executor_backend="external_launcher"), "external_launcher"),
-        (dict(hf_overrides={}, quantization="fp8_per_block"), "without --quantization"),
+        (dict(hf_overrides={}, quantization="fp8_per_block"), "that it quantizes online"),
         (dict(weight_transfer_config=None), "without ckptsync's receiver"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,0 +1,40 @@
+"""Which tensors of a quantized checkpoint stand for one weight, going by their names and dtypes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+_GPTQ = ("qweight", "qzeros", "scales", "g_idx")  # AWQ's too
+_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
+
+
+def is_input_scale(name: str) -> bool:
+    """A static activation scale. It comes from calibration, so no weight implies it."""
+    return name.endswith(_INPUT_SCALES)
+
+
+def is_unquantized(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def quantized_layers(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, ...]]:
+    """For the name of each weight when it is unquantized: its values, and then their scales and the like."""
+    modules = defaultdict(list)
+    for name in tensors:
+        leaf = name.rpartition(".")[2]
+        modules[name.removesuffix(leaf)].append(leaf)
+    layers = {}
+    for prefix, leaves in modules.items():
+        for leaf in leaves:
+            if is_unquantized(tensors[prefix + leaf].dtype) or "scale" in leaf:
+                continue
+            if leaf == _GPTQ[0]:
+                weight, others = "weight", [other for other in leaves if other in _GPTQ[1:]]
+            else:
+                weight = leaf.removesuffix("_packed").removesuffix("_blocks")
+                others = [other for other in leaves if other != leaf and other.startswith(f"{weight}_")]
+                others = [other for other in others if not (other.endswith("bias") or is_input_scale(other))]
+            if any("scale" in other for other in others):
+                layers[prefix + weight] = tuple(prefix + own for own in (leaf, *sorted(others)))
+    return layers

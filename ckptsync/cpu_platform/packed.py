@@ -1,0 +1,62 @@
+"""4-bit weights, unpacked on every call. These kernels are slow, and leave activations unquantized."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
+from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
+from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import break_fp4_bytes
+from vllm.model_executor.parameter import permute_param_layout_
+from vllm.scalar_type import scalar_types
+
+from .matmul import matmul
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    out = matmul(x, weight, scales, (1, weight.shape[1] // scales.shape[1]))
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def nvfp4_matmul(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    return matmul(x, break_fp4_bytes(packed, torch.float32), scales.float() * factor, (1, 16))
+
+
+class Int4Kernel(MPLinearKernel):
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return config.weight_type == scalar_types.uint4b8, "the CPU platform takes only symmetric 4-bit integers"
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """To [out, in], which GPTQ's are not."""
+
+        def upright(parameter: Any) -> Any:
+            return permute_param_layout_(parameter, input_dim=1, output_dim=0).data.contiguous()
+
+        self._transform_param(layer, self.w_q_name, upright)
+        self._transform_param(layer, self.w_s_name, upright)
+
+    def apply_weights(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        packed, scales, _ = self._get_weight_params(layer)
+        codes = packed.unsqueeze(-1) >> torch.arange(0, 32, 4) & 15
+        return _linear(x, (codes.flatten(1) - 8).float(), scales, bias)
+
+
+class Mxfp4Kernel(MxFp4LinearKernel):
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """It keeps the checkpoint's layout."""
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        scales = layer.weight_scale.view(torch.float8_e8m0fnu)
+        return _linear(x, break_fp4_bytes(layer.weight, torch.float32), scales, bias)

@@ -1,0 +1,124 @@
+"""Plain modules that hold other tools' formats, fed by lone and sharded trainers."""
+
+import contextlib
+
+import pytest
+import torch
+
+import ckptsync
+from benchmarks.ranks import Ranks
+from tests.support import sharded
+from tests.support.formats import FORMATS
+from tests.support.modules import FP8, as_bytes, holding
+
+FP8_FORMS = ["ct-block", "ct-channel", "ct-tensor", "autofp8", "quark-channel"]
+
+
+def weights(seed):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {"up.weight": (304, 256), "down.weight": (256, 384)}
+    return {name: (0.02 * torch.randn(shape, generator=generator)).bfloat16() for name, shape in shapes.items()}
+
+
+def in_format(state, form):
+    def parts(weight):
+        if form == "gpt-oss":  # MXFP4, as stacks of groups
+            mx = FORMATS["mxfp4"][1](weight)[0]
+            return dict(weight_blocks=mx["weight_packed"].unflatten(1, (-1, 16)), weight_scales=mx["weight_scale"])
+        return FORMATS[form][1](weight)[0]
+
+    return {name.removesuffix("weight") + leaf: t for name, w in state.items() for leaf, t in parts(w).items()}
+
+
+@contextlib.contextmanager
+def serving(*modules):
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, contextlib.ExitStack() as replicas:
+        for module in modules:
+            replicas.enter_context(ckptsync.attach(module, publisher.address))
+        publisher.wait_for(len(modules))
+        yield publisher.publish
+
+
+def assert_holds(module, state):
+    live, expected = as_bytes(module.state_dict()), as_bytes(state)
+    assert [name for name in live | expected if live[name] != expected[name]] == []
+
+
+def test_one_unquantized_source_feeds_replicas_of_every_fp8_format():
+    modules = {form: holding(in_format(weights(0), form)) for form in FP8_FORMS}
+    with serving(*modules.values()) as publish:
+        for seed, wait in [(1, True), (2, False), (0, True)]:
+            outcome = publish(weights(seed), wait=wait)
+            assert (outcome if wait else outcome.result()).replicas
+            for form, module in modules.items():
+                assert_holds(module, in_format(weights(seed), form))
+
+
+def test_sharded_trainers_agree_on_scales_that_span_their_shards():
+    modules = {form: holding(in_format(weights(0), form)) for form in FP8_FORMS}
+    layouts = ["rows", "columns", "copies", "disjoint", "copies, one by one"]
+    with Ranks(3) as ranks, contextlib.ExitStack() as replicas:
+        address = ranks.run(sharded.open_publisher, "tcp://127.0.0.1:0")[0]
+        for module in modules.values():
+            replicas.enter_context(ckptsync.attach(module, address))
+        ranks.run(sharded.wait_for, len(modules))
+        for seed, layout in enumerate(layouts, 1):
+            state = weights(seed)
+            for _ in range(2):  # the second is a delta, in which a row's scale moves
+                ranks.run(sharded.publish, state, layout)
+                for form, module in modules.items():
+                    assert_holds(module, in_format(state, form))
+                state["up.weight"][303, 255] = 0.07
+        held = as_bytes(modules["autofp8"].state_dict())
+        state["down.weight"][255, 383] = torch.nan
+        with pytest.raises(ckptsync.SyncError, match=r"down.weight has 1 NaN value \(first at \[255, 383\]"):
+            ranks.run(sharded.publish, state, "columns")
+        assert as_bytes(modules["autofp8"].state_dict()) == held
+
+
+@pytest.mark.parametrize("form", ["int4", "gptq", "nvfp4", "modelopt-nvfp4", "mxfp4", "gpt-oss"])
+def test_four_bit_layers_pass_through_with_deltas_and_refuse_bf16(form):
+    module, state = holding(in_format(weights(0), form)), weights(1)
+    with serving(module) as publish:
+        whole = publish(in_format(state, form))
+        state["up.weight"][5, :3] *= -1
+        step = publish(held := in_format(state, form))
+        assert (step.encoding, step.wire_bytes < whole.wire_bytes / 20) == ("delta", True)
+
+        with pytest.raises(
+            ckptsync.SyncError, match=r"module.up.weight is torch.bfloat16, but .* publish up\.q?weight"
+        ):
+            publish({"module.up.weight": state["up.weight"]}, partial=True)
+        first = next(name for name, tensor in held.items() if "scale" in name)
+        with pytest.raises(ckptsync.SyncError, match=rf"{first} comes without up\.q?weight.* together"):
+            publish({first: held[first]}, partial=True)
+        assert_holds(module, held)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"up.weight_scale": None}, "up.weight comes without up.weight_scale"),
+        ({"up.weight": torch.ones(304, 256)}, "up.weight_scale comes without up.weight in FP8"),
+        ({"up.weight_scale": torch.ones(304, 1)}, r"up.weight_scale has shape \[304, 1\], but in the served"),
+        ({"up.weight_scale": None, "up.weight_scale_inv": torch.ones(3, 2)}, "not of the served model's format"),
+        ({"up.weight_scale": torch.tensor(0.0)}, "up.weight_scale has 1 zero or negative"),
+        ({"up.weight_scale": torch.tensor(torch.inf)}, "up.weight_scale has 1 infinite"),
+        ({"up.weight": torch.full((304, 256), torch.nan).to(FP8)}, "up.weight has 77824 NaN"),
+        ({"up.input_scale": torch.tensor([0.0])}, "up.input_scale is 0.0 .* static activation scale must be positive"),
+    ],
+)
+def test_a_bad_source_is_refused_and_changes_nothing(change, message):
+    module = holding(held := in_format(weights(0), "autofp8") | {"up.input_scale": torch.tensor(0.5)})
+    source = {name: t for name, t in (in_format(weights(1), "autofp8") | change).items() if t is not None}
+    with serving(module) as publish, pytest.raises(ckptsync.SyncError, match=message):
+        publish(source, partial=True)
+    assert_holds(module, held)
+
+
+def test_a_static_activation_scale_is_kept_unless_it_is_sent():
+    module = holding(in_format(weights(0), "autofp8") | {"up.input_scale": torch.tensor(0.5)})
+    with serving(module) as publish:
+        for seed, sent, expected in [(1, {}, 0.5), (2, {"up.input_scale": torch.tensor([0.25])}, 0.25), (3, {}, 0.25)]:
+            publish(weights(seed) | sent)
+            assert_holds(module, in_format(weights(seed), "autofp8") | {"up.input_scale": torch.tensor(expected)})
