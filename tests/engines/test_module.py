@@ -268,7 +268,7 @@ def test_closing_leaves_no_wrapper_or_thread_and_allows_attaching_again():
         ("model", {}, "must be a vllm.LLM, an AsyncLLM or an nn.Module"),
         (Served((64, 64)), {}, "Pass the module's block size"),
         (Served().bfloat16(), {}, "not float8_e4m3fn"),
-        (nn.Linear(4, 4, bias=False).to(FP8), {}, "weight_scale_inv beside it"),
+        (nn.Linear(4, 4, bias=False).to(FP8), {}, "weight_scale_inv or weight_scale beside it"),
         (nn.Linear(4, 4, device="meta"), {}, "meta device"),
         (nn.ReLU(), {}, "no parameter"),
         (Served(), {"in_flight": "drop"}, "one of recompute, keep, wait, abort"),

@@ -48,7 +48,8 @@ def run_python(code, *args, **env):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_setting_that_is_not_supported_is_named(zoo, args, message):
+def test_a_setting_that_is_not_supported_is_named(zoo, monkeypatch, args, message):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # external_launcher would turn it off for later tests
     config = EngineArgs(**ckptsync.vllm_args(zoo.bf16(DENSE, "A"), **ENGINE) | args).create_engine_config()
     with pytest.raises(ckptsync.SyncError, match=message):
         check_engine(config)
