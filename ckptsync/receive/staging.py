@@ -95,6 +95,8 @@ class Staging:
                 self._mirror.patch(parts, delta.decode(payload, message.first, message.count, parts.offsets[-1]))
             else:
                 view = self._views.get(sender)
+                if message.spans and not view:
+                    raise ReplicaError("The shared memory of a trainer's rank is gone, so that rank has ended.")
                 frames = view.frames(message.spans) if view and message.spans else payload
                 if not 0 < len(frames) == len(message.pieces):
                     raise ReplicaError(f"A chunk lists {len(message.pieces)} pieces, but has {len(frames)}.")

@@ -43,7 +43,7 @@ COMMIT_FAULTS = {
 MOMENTS = (AgentHello, WorkerHello, Begin, Fetch, Pieces, Patch, Ack, End, End, Staged, *[Commit, Serving] * 2, Failed)
 
 TRUE_CAUSES = (INJECTED, "sent nothing for")  # a replica is not given the same version again after these
-PASSING_CAUSES = ("dropped when the connection broke",)
+PASSING_CAUSES = ("dropped when the connection broke", "that rank has ended")
 
 
 def _kind(frames):
