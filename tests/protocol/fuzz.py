@@ -141,9 +141,9 @@ if __name__ == "__main__":
     gc.freeze()  # or each collection walks all of torch
     seconds, first = float(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
     seen = run([first])  # compiles the kernels
-    cap, start = psutil.Process().memory_info().vms + MEMORY_BYTES, time.process_time()
+    cap, start, end = psutil.Process().memory_info().vms + MEMORY_BYTES, time.process_time(), time.monotonic() + seconds
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    seen += run(itertools.takewhile(lambda _: time.process_time() - start < seconds, itertools.count(first + 1)))
+    seen += run(itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first + 1)))
     for event, times in sorted(seen.items()):
         print(f"{times:>12,}  {event}")
     print(f"No rule was broken, in {time.process_time() - start:.0f} s of CPU time.")
