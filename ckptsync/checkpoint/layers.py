@@ -14,6 +14,14 @@ def is_input_scale(name: str) -> bool:
     return name.endswith(_INPUT_SCALES)
 
 
+def input_scales(tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """Those of quantized layers. Elsewhere such a name is a model's own parameter."""
+    if not (names := set(filter(is_input_scale, tensors))):
+        return names
+    modules = {weight.rpartition(".")[0] for weight in quantized_layers(tensors)}
+    return {name for name in names if name.rpartition(".")[0] in modules}
+
+
 def is_unquantized(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
 

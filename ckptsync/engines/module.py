@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptsync.checkpoint.layers import is_input_scale, quantized_layers
+from ckptsync.checkpoint.layers import input_scales, quantized_layers
 from ckptsync.device.patch import can_patch
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.gate import Gate
@@ -120,10 +120,10 @@ class LiveModule:
             raise InputError("The module has no parameter or persistent buffer to sync.")
         for name in sorted(formats.keys() - own.keys()):
             raise InputError(f"{name} is empty, or shares its memory with another tensor. Give it memory of its own.")
-        layers = {name.rpartition(".")[0] for name in formats}
+        calibrated = input_scales(state)
 
         def role(name: str) -> Role:
-            if is_input_scale(name) and name.rpartition(".")[0] in layers:
+            if name in calibrated:
                 return "input_scale"
             return "weight" if name in parameters or name in scales or name in formats else "buffer"
 

@@ -116,6 +116,15 @@ def test_a_bad_source_is_refused_and_changes_nothing(change, message):
     assert_holds(module, held)
 
 
+def test_a_models_own_parameter_is_not_taken_for_an_activation_scale():
+    module = holding(in_format(weights(0), "autofp8") | {"gate.input_scale": torch.tensor(0.5)})
+    with serving(module) as publish:
+        with pytest.raises(ckptsync.SyncError, match=r"missing gate\.input_scale"):
+            publish(weights(1))
+        publish(weights(1) | {"gate.input_scale": torch.tensor(-1.0)})
+    assert module.gate.input_scale == -1
+
+
 def test_a_static_activation_scale_is_kept_unless_it_is_sent():
     module = holding(in_format(weights(0), "autofp8") | {"up.input_scale": torch.tensor(0.5)})
     with serving(module) as publish:

@@ -13,14 +13,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import plan_loads
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
-from ckptsync.checkpoint.layers import is_input_scale, is_unquantized
+from ckptsync.checkpoint.layers import input_scales, is_input_scale
 from ckptsync.engines.vllm import alignment, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
-from ckptsync.wire.slices import Box, Format, Needs, Role, Slice, dtype_name, whole
+from ckptsync.wire.slices import Box, Needs, Slice, dtype_name, whole
 
 
 class Copy(NamedTuple):
@@ -76,14 +76,21 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
     own_scales, foreign_scales = _absent_kv_scales(model, probe)
     headers |= own_scales | ({} if in_blocks else absent_scales(model, checkpoint, probe))
     plan = _trace(model, headers)
-    formats = live_formats(model, config, headers, plan)
+    formats, calibrated = live_formats(model, config, headers, plan), input_scales(headers)
+
+    def slice_of(entry: Any, box: Box) -> Slice:
+        if entry.name in calibrated:  # untraced, it would keep the checkpoint's dtype, which may round a source's
+            return Slice(entry.name, entry.shape, box, dtype_name(torch.float32), role="input_scale")
+        scheme = quantized[entry.name][1] if entry.name in quantized else None
+        form = formats[entry.name].short() if entry.name in formats else None
+        return Slice(entry.name, entry.shape, box, dtype_name(entry.dtype), scheme, short_format=form)
 
     copies, shards, untraced = [], [], []
     for name, entry in plan.entries.items():
         if in_blocks and name.endswith(SCALE_SUFFIX):
             continue
         if entry.writes is None:
-            untraced.append(_slice(entry, whole(entry.shape), None, formats.get(name)))
+            untraced.append(slice_of(entry, whole(entry.shape)))
         elif name in refined:
             scheme = quantized[name][1]
             for write, (box, live) in zip(entry.writes, plan.get_dest(name), strict=True):
@@ -91,7 +98,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
                 shards.append(shard := narrow.Shard(piece, write))
                 copies.append(Copy(piece, shard.values, live, write.module, write.tensor))
         elif entry.writes:
-            copies += _copies(model, plan, name, quantized[name][1] if name in quantized else None, formats.get(name))
+            copies += _copies(model, plan, name, slice_of)
         else:
             ignored.append(name)
     untraced.sort(key=lambda piece: piece.name)  # where several write one place, the last wins, as at a cold start
@@ -116,22 +123,15 @@ def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]
     return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}, foreign
 
 
-def _slice(entry: Any, box: Box, scheme: Scheme | None, form: Format | None) -> Slice:
-    role: Role = "input_scale" if is_input_scale(entry.name) else "weight"
-    # Untraced, an input scale would keep the checkpoint's dtype, and round what a source sends in a wider one.
-    dtype = torch.float32 if role == "input_scale" and is_unquantized(entry.dtype) else entry.dtype
-    return Slice(entry.name, entry.shape, box, dtype_name(dtype), scheme, role, form and form.short())
-
-
-def _copies(model: nn.Module, plan: Any, name: str, scheme: Scheme | None, form: Format | None) -> list[Copy]:
+def _copies(model: nn.Module, plan: Any, name: str, slice_of: Callable[[Any, Box], Slice]) -> list[Copy]:
     entry, copies = plan.entries[name], []
     for number, (write, (box, live)) in enumerate(zip(entry.writes, plan.get_dest(name), strict=True)):
         if is_kv_scale(model.get_submodule(write.module), write.tensor):
             piece = Slice(canonical(name), (), (), dtype_name(live.dtype), role="kv_scale")
         else:
-            piece = _slice(entry, box, scheme, form)
+            piece = slice_of(entry, box)
         copies.append(Copy(piece, piece.values, live, write.module, write.tensor))
-        if scheme:
+        if piece.scheme:
             writes = plan.entries[name + SCALE_SUFFIX].writes or ()
             scales = writes[number] if len(writes) == len(entry.writes) else None
             alignment.check_scales(model, piece, write, scales)
