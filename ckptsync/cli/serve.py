@@ -25,13 +25,13 @@ from ckptsync.transport import Endpoint
 
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A folder or Hub id, in BF16 or block FP8.")],
+    model: Annotated[str, typer.Argument(help="A folder or Hub id, unquantized or in a quantized format.")],
     address: Annotated[str, typer.Option("--from", help="The publisher: tcp://HOST:PORT or ipc://PATH.")],
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
     in_flight: Annotated[InFlight, typer.Option(help="What a commit does to running requests.")] = "recompute",
     skip_checks: SkipChecks = False,
 ) -> None:
-    """Serve a model in block FP8 and follow a publisher. Any other flag goes to `vllm serve`."""
+    """Serve a model, by default in block FP8, and follow a publisher. Any other flag goes to `vllm serve`."""
     if model.startswith("-"):
         raise InputError("Put the model first: ckptsync serve MODEL --from ADDRESS [vllm serve flags].")
     Endpoint.parse(address)
