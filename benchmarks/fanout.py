@@ -8,6 +8,7 @@ between them over TCP as remote nodes do.
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -93,6 +94,7 @@ def main():
     parser.add_argument("--encodings", nargs="+", default=["fp8", "delta"])
     parser.add_argument("--no-turns", action="store_true", help="let all nodes fetch a chunk at once")
     args = parser.parse_args()
+    os.environ["CKPTSYNC_SHARED_MEMORY"] = "0"  # the nodes stand for other machines
     if args.no_turns:
         ray_mailbox.SPREAD_BYTES = sys.maxsize
     trainer = Trainer(layers=2, hidden=args.hidden)
