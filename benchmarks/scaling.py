@@ -111,7 +111,7 @@ def ratios(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hidden", type=int, default=1024, help="1024 gives 48M and 482M parameters")
-    parser.add_argument("--tensors", type=int, default=100_000, help="the larger number of weights, each with a scale")
+    parser.add_argument("--tensors", type=int, default=50_000, help="the larger number of weights, each with a scale")
     parser.add_argument("--axes", nargs="+", choices=["parameters", "tensors"], default=["parameters", "tensors"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", action="store_true", help="print JSON, and the tables on stderr")
