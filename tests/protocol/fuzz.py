@@ -143,7 +143,9 @@ if __name__ == "__main__":
     seen = run([first])  # compiles the kernels
     cap, start, end = psutil.Process().memory_info().vms + MEMORY_BYTES, time.process_time(), time.monotonic() + seconds
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    seen += run(itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first + 1)))
+    for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first + 1)):
+        seen += run([seed])
+        gc.collect()  # a finished round's shared memory stays mapped until then, and counts against the cap
     for event, times in sorted(seen.items()):
         print(f"{times:>12,}  {event}")
     print(f"No rule was broken, in {time.process_time() - start:.0f} s of CPU time.")
