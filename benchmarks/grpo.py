@@ -7,7 +7,7 @@ from pathlib import Path
 from ckptsync.bench.stats import summarize
 
 NEEDED = ("wire_bytes", "pause_s", "sync_s")
-OPTIONAL = ("stall_s", "write_s", "commit", "commit_reason")
+OPTIONAL = ("commit",)
 
 
 def summary(path):

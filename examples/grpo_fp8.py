@@ -203,6 +203,7 @@ def train(args, publisher, generate, replicas=1):
             "wire_bytes": report.wire_bytes if report else 0,
             "pause_s": report.pause_s if report else 0.0,
             "sync_s": report.total_s if report else 0.0,
+            "commit": report.commit if report else None,
             "logprob_gap": gap,
             "question": questions[0],
             "answer": answers[0],
