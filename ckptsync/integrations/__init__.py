@@ -1,0 +1,1 @@
+"""Adapters for RL frameworks. Each needs its framework, so none is imported with the package."""
