@@ -62,9 +62,13 @@ class Engine:
 
     def __init__(self, host: Child, name: str, args: dict[str, Any], follows: str | None = None) -> None:
         self._host, self._name = host, name
-        self.pids: list[int] = self.call("start", ARGS | args, follows)
+        self.call("start", ARGS | args, follows)
         self.held = 0  # which of the two versions it serves
         self.label = 0
+
+    @property
+    def pids(self) -> list[int]:
+        return self.call("pids")
 
     def call(self, method: str, *args: Any) -> Any:
         return self._host.call(method, self._name, *args)

@@ -31,12 +31,13 @@ class Engine:
         others = set(psutil.Process().children(recursive=True))
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**(ckptsync.vllm_args(**args) if follows else args)))
         exits.callback(self._llm.shutdown)
-        self._pids = [process.pid for process in set(psutil.Process().children(recursive=True)) - others]
+        self._processes = set(psutil.Process().children(recursive=True)) - others
         if follows:
             exits.enter_context(ckptsync.attach(self._llm, follows))
 
     async def pids(self) -> list[int]:
-        return self._pids
+        """Some of the processes that a start-up spawns soon end."""
+        return [process.pid for process in self._processes if process.is_running()]
 
     async def rpc(self, method: str, *args: Any) -> None:
         await self._llm.collective_rpc(method, args=args)
