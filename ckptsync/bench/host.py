@@ -17,8 +17,9 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-import ckptsync
 from ckptsync.bench.model import POSITIONS, VOCABULARY
+from ckptsync.engines import attach
+from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.errors import ReplicaError, describe
 
 PROMPT = [(7 * i + 3) % VOCABULARY for i in range(20)]  # fills a page of the prefix cache, so stale cache would show
@@ -29,11 +30,11 @@ SETTLED_TOKENS = 3  # that a stream yields before an update starts, and after it
 class Engine:
     def __init__(self, args: dict[str, Any], follows: str | None, exits: contextlib.ExitStack) -> None:
         others = set(psutil.Process().children(recursive=True))
-        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**(ckptsync.vllm_args(**args) if follows else args)))
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**(vllm_args(**args) if follows else args)))
         exits.callback(self._llm.shutdown)
         self._processes = set(psutil.Process().children(recursive=True)) - others
         if follows:
-            exits.enter_context(ckptsync.attach(self._llm, follows))
+            exits.enter_context(attach(self._llm, follows))
 
     async def pids(self) -> list[int]:
         """Some of the processes that a start-up spawns soon end."""

@@ -1,4 +1,4 @@
-"""CUDA plumbing: streams, pinned memory, and moving bytes. Triton is imported only once a GPU tensor turns up."""
+"""Moving bytes on a device or the host: streams, threads and pinned memory. Triton is imported only for a GPU."""
 
 import functools
 import importlib.util

@@ -7,7 +7,7 @@ import torch
 
 from ckptsync.device import SideStream, host
 from ckptsync.device.patch import Patch
-from ckptsync.quant.threads import run_split
+from ckptsync.device.threads import run_split
 
 
 def _device_sum(data: torch.Tensor) -> torch.Tensor:

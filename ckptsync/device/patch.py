@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ckptsync.device import SideStream, has_kernels, host
+from ckptsync.device.threads import run_split
 from ckptsync.device.upload import device_budget
-from ckptsync.quant.threads import run_split
 
 BYTES_PER_CHANGE = 9  # an address and a value
 DENSE = 1 / 32  # past this share of the bytes, most cache lines change, and a host copies faster than it scatters

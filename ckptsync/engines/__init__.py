@@ -9,8 +9,9 @@ from torch import nn
 from ckptsync.engines.module import ModuleEngine
 from ckptsync.errors import InputError
 from ckptsync.quant.scheme import ScaleFormat, as_block
+from ckptsync.receive.agent import Engine
 from ckptsync.receive.receiver import CommitSetting
-from ckptsync.receive.replica import Engine, Replica, is_attached
+from ckptsync.receive.replica import Replica, is_attached
 from ckptsync.transport import Endpoint
 
 InFlight = Literal["recompute", "keep", "wait", "abort"]

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from ckptsync.publish.call import Call, Request
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.history import History
-from ckptsync.publish.roles import Call, Lead, Request
+from ckptsync.publish.lead import Lead
 from ckptsync.publish.snapshot import Division, Snapshot
 from ckptsync.publish.sources import Stream, shards
 from ckptsync.publish.tools import Tools

@@ -57,7 +57,7 @@ class Hub:
         self.head: Offer | None = None
         self.in_use: set[int] = set()
         self.progress = (0, 0)
-        self.complaint: str | None = None  # why the last peer that was turned away was
+        self.complaint: str | None = None  # about the last peer whose message was ignored
         self.ended: str | None = None  # why nothing more can be published
         self._thread = threading.Thread(target=self._run, name="ckptsync-publisher", daemon=True)
         self._thread.start()

@@ -1,6 +1,7 @@
 """The trainer's handle."""
 
 import atexit
+import contextlib
 import numbers
 import threading
 import time
@@ -13,12 +14,14 @@ from prometheus_client import Metric
 from ckptsync.errors import InputError, SyncError
 from ckptsync.publish import metrics
 from ckptsync.publish.alone import Alone
+from ckptsync.publish.call import Call, Request, check_waiting, refuse_deadlock
 from ckptsync.publish.hub import Hub
+from ckptsync.publish.lead import Lead
 from ckptsync.publish.ranks.collective import Collective
+from ckptsync.publish.ranks.follower import Follower
 from ckptsync.publish.ranks.team import Team, has_ranks
-from ckptsync.publish.roles import Follower, Lead, Request, check_label, refuse_deadlock
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.sources import Source, stream
+from ckptsync.publish.sources import Source, Stream, stream
 from ckptsync.publish.tools import Tools
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report
@@ -34,9 +37,9 @@ if TYPE_CHECKING:
 class Publisher:
     """Sends each new version of a model to every replica that dials `address`.
 
-    `address` is `tcp://HOST:PORT`, where port 0 picks a free one, or `ipc://PATH`. Every `encoding` gives the
-    same weights: `bf16` has the replicas quantize, `fp8` quantizes here, `delta` sends only the bytes that
-    changed, and `auto` picks the cheaper of the last two. `token` defaults to CKPTSYNC_TOKEN.
+    `address` is `tcp://HOST:PORT`, where port 0 picks a free one, `ipc://PATH` or `ray+actor://NAME`. Every
+    `encoding` gives the same weights: `bf16` has the replicas quantize, `fp8` quantizes here, `delta` sends only
+    the bytes that changed, and `auto` picks the cheaper of the last two. `token` defaults to CKPTSYNC_TOKEN.
 
     Ranks of a torch.distributed job that open the same address publish together, each its own shards. `group`
     names those ranks; by default they are all of the job's, or one alone.
@@ -76,7 +79,7 @@ class Publisher:
 
     def wait_for(self, replicas: int = 1, timeout: float = 600) -> None:
         """Returns once that many replicas are connected."""
-        _check_limits(replicas, timeout)
+        check_waiting(replicas, timeout)
         self._role.wait_for(replicas, timeout)
 
     @overload
@@ -108,43 +111,50 @@ class Publisher:
         With `wait=False` it returns a `Future` as soon as the weights may be changed again.
         """
         started = time.monotonic()
-        with self._one_at_a_time:
-            if team := self._team:
-                team.begin(timeout if isinstance(timeout, numbers.Real) else 0)
-            try:
-                _check_limits(1 if min_replicas is None else min_replicas, timeout)
-                request = Request(
-                    version=check_label(version),
-                    partial=partial,
-                    wait=wait,
-                    timeout=timeout,
-                    min_replicas=min_replicas,
-                    encoding=self._encoding,
-                    started=started,
-                )
-                future = self._submit(source, request)
-            except BaseException as error:
-                if team:
-                    team.fail(error)
-                raise
+        with self._one_at_a_time, self._in_step_with_ranks(timeout):
+            request = Request(
+                version=version,
+                partial=partial,
+                wait=wait,
+                timeout=timeout,
+                min_replicas=min_replicas,
+                encoding=self._encoding,
+                started=started,
+            )
+            tensors = stream(source)
+            if wait:
+                refuse_deadlock(self.address)
+            way = self._alone_or_together(tensors.sharded)
+            self._tools.next_round()
+            call = way.open_call(request)  # waits for the replicas, which decide the format
+            future = self._encode_and_submit(way, tensors, call, request)  # the hub's thread takes it from there
+            way.conclude(future)
         if not wait:
             return future
         self._role.wait(future)
         return future.result()
 
-    def _submit(self, source: Source, request: Request) -> Future[Report]:
-        tensors = stream(source)
-        if request.wait:
-            refuse_deadlock(self.address)
-        way: Collective | Alone
-        if self._collective and self._team and self._team.is_collective(tensors.sharded):
-            way = self._collective
-        else:
-            self._hub.check_running()
-            way = Alone(cast(Lead, self._role), self._tools)
-        self._tools.wait()
-        self._tools.pool.next_round()
-        call = way.open_call(request)
+    @contextlib.contextmanager
+    def _in_step_with_ranks(self, timeout: float) -> Iterator[None]:
+        """Even a call whose arguments are refused counts, and its error is raised on every rank."""
+        if team := self._team:
+            team.begin(timeout if isinstance(timeout, numbers.Real) else 0)
+        try:
+            yield
+        except BaseException as error:
+            if team:
+                team.fail(error)
+            raise
+
+    def _alone_or_together(self, sharded: bool) -> Alone | Collective:
+        if self._collective and self._team and self._team.is_collective(sharded):
+            return self._collective
+        self._hub.check_running()
+        return Alone(cast(Lead, self._role), self._tools)
+
+    def _encode_and_submit(
+        self, way: Alone | Collective, tensors: Stream, call: Call, request: Request
+    ) -> Future[Report]:
         snapshot, offered = Snapshot(call.catalog, way.history, self._hub.wake), list[Future[Report]]()
 
         def offer() -> None:
@@ -163,9 +173,7 @@ class Publisher:
                 raise
             reason = str(error).removesuffix(f" {call.terms.unsent}")  # another rank may have said so already
             raise type(error)(f"{reason} {call.terms.unsent}") from None
-        future = offered[0] if offered else call.submit(snapshot, call.senders)
-        way.conclude(future)
-        return future
+        return offered[0] if offered else call.submit(snapshot, call.senders)
 
     def collect(self) -> Iterator[Metric]:
         """Makes this a Prometheus collector: `prometheus_client.REGISTRY.register(publisher)`."""
@@ -197,10 +205,3 @@ class Publisher:
             self.close()
         else:
             self._stop()
-
-
-def _check_limits(replicas: int, timeout: float) -> None:
-    if not isinstance(replicas, numbers.Integral) or replicas < 0:
-        raise InputError(f"The number of replicas must be a whole number, not {replicas!r}.")
-    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
-        raise InputError(f"timeout must be a number of seconds, not {timeout!r}.")

@@ -17,11 +17,12 @@ class Tools:
         self._last = self._background.submit(work)
         return self._last
 
-    def wait(self) -> None:
-        """For the last encoding, which reads the memory that the next is about to overwrite."""
+    def next_round(self) -> None:
+        """Waits for the last encoding, which reads the memory that the next is about to overwrite."""
         if last := self._last:
             self._last = None
             last.exception()
+        self.pool.next_round()
 
     def close(self) -> None:
         self._background.shutdown()

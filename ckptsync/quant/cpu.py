@@ -13,9 +13,9 @@ from numba import njit
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
+from ckptsync.device.threads import run_split
 from ckptsync.quant.checks import is_finite
 from ckptsync.quant.scheme import AMAX_FLOOR, FP8_MAX, Scheme
-from ckptsync.quant.threads import run_split
 
 INFINITY = 0x7F800000
 SMALLEST_NORMAL = 121 << 23  # e4m3's, 2**-6, as float32 bits

@@ -15,9 +15,9 @@ from numba import njit
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
+from ckptsync.device.threads import run_split
 from ckptsync.quant.cpu import _e4m3, _magnitude
 from ckptsync.quant.scheme import AMAX_FLOOR, FP8, FP8_MAX, Rounding
-from ckptsync.quant.threads import run_split
 
 WHOLE = 1 << 40  # the side of a block that spans its dimension
 PER_TENSOR, PER_CHANNEL = (WHOLE, WHOLE), (1, WHOLE)

@@ -46,6 +46,7 @@ ASLEEP = "the engine was asleep"
 NAMED_IN_ERROR = 5
 USE_COPY = "Update tensors with copy_(), or start anew."
 
+# Each is a method of `Receiver`, with a leading underscore.
 Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept", "verify", "sleep", "wake"]
 CommitSetting = Literal["auto", "reload"]
 

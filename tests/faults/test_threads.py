@@ -8,8 +8,8 @@ import ckptsync
 from ckptsync.engines import gate
 from ckptsync.engines.module import ModuleEngine
 from ckptsync.errors import DeadlineError
-from ckptsync.publish import roles
-from ckptsync.receive import connection, receiver
+from ckptsync.publish import lead
+from ckptsync.receive import agent, connection, receiver
 from ckptsync.receive import replica as replica_module
 from ckptsync.wire.messages import Begin
 from tests.support.modules import Served, Stuck, assert_holds, wait_until, weights
@@ -19,7 +19,7 @@ A, B = weights(1), weights(2)
 
 @pytest.fixture
 def publisher(monkeypatch):
-    for module in (connection, replica_module):
+    for module in (connection, agent, replica_module):
         monkeypatch.setattr(module, "RETRY_S", 0.05)
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:
         yield publisher
@@ -163,7 +163,7 @@ def test_behind_a_commit_that_does_not_end_every_wait_does(publisher, monkeypatc
 
 
 def test_a_callback_that_blocks_the_publishers_thread_is_named(publisher, monkeypatch):
-    monkeypatch.setattr(roles, "STUCK_S", 0.2)
+    monkeypatch.setattr(lead, "STUCK_S", 0.2)
     entered, leave = threading.Event(), threading.Event()
     with ckptsync.attach(module := Stuck(), publisher.address):
         with module.busy():

@@ -6,7 +6,7 @@ import msgspec
 
 from ckptsync.publish import fleet
 from ckptsync.publish.fleet import Fleet
-from ckptsync.receive import mirror, replica, staging
+from ckptsync.receive import agent, mirror, staging
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.receiver import Receiver
 from ckptsync.wire import delta
@@ -27,7 +27,7 @@ def undo_leaves_the_live_bytes(patch):
 
 
 def only_the_first_workers_vote_counts(patch):
-    patch(replica, "_errors", lambda votes: votes[0]["error"])
+    patch(agent, "errors_in", lambda votes: votes[0]["error"])
 
 
 def a_commit_takes_whatever_is_staged(patch):

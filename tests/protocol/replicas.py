@@ -6,8 +6,8 @@ import msgspec
 
 from ckptsync.engines.module import LiveModule
 from ckptsync.errors import DeadlineError, ReplicaError
+from ckptsync.receive.agent import Agent
 from ckptsync.receive.receiver import Receiver
-from ckptsync.receive.replica import Agent
 from ckptsync.wire.slices import Needs
 from tests.protocol import model
 

@@ -17,8 +17,8 @@ from ckptsync.publish.sender import WINDOW, Sender
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources import shards, stream
 from ckptsync.publish.update import Report, Update
+from ckptsync.receive.agent import Agent
 from ckptsync.receive.connection import LEAD
-from ckptsync.receive.replica import Agent
 from ckptsync.wire.messages import Abort, Ack, Fetch, Patch, Pieces, Serving, Staged, Welcome, pack, unpack
 from tests.support.modules import Served, assert_holds, nudged, weights
 

@@ -4,8 +4,8 @@ import functools
 import threading
 
 from ckptsync.publish.snapshot import Snapshot
+from ckptsync.receive.agent import Agent
 from ckptsync.receive.receiver import Receiver
-from ckptsync.receive.replica import Agent
 from ckptsync.transport.zmq import ZmqListener
 from ckptsync.wire.messages import unpack
 

@@ -7,14 +7,16 @@ from typing import NamedTuple
 import msgspec
 
 from ckptsync.errors import InputError
+from ckptsync.publish.call import Call, Request, Terms
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entry
 from ckptsync.publish.history import History
 from ckptsync.publish.hub import Hub
+from ckptsync.publish.lead import Lead
+from ckptsync.publish.ranks.follower import Follower
 from ckptsync.publish.ranks.share import Checksums, Share
 from ckptsync.publish.ranks.team import Team
-from ckptsync.publish.roles import Call, Follower, Lead, Request, Terms
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources import Stream, shards
 from ckptsync.publish.tools import Tools

@@ -1,76 +1,20 @@
-"""What a process does in a call of `publish`: it leads, alone or with other ranks, or else it follows."""
+"""The process that listens on the user's address: it settles the terms of each call, and submits the version."""
 
 import itertools
-import numbers
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable
 from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from ckptsync.errors import DeadlineError, InputError
+from ckptsync.publish.call import Call, Request, Terms, refuse_deadlock, too_few
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.fleet import Offer
 from ckptsync.publish.hub import STUCK, STUCK_S, Connected, Hub
-from ckptsync.publish.ranks.board import in_background, wait_until
-from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report, Update
-from ckptsync.receive.replica import caller_runs_a_replica
-from ckptsync.wire import limits
 from ckptsync.wire.messages import Version
-
-MAX_LABEL = limits.LABEL.most
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """The arguments of one call."""
-
-    version: Version | None
-    partial: bool
-    wait: bool
-    timeout: float
-    min_replicas: int | None
-    encoding: Encoding
-    started: float
-
-
-class Terms(NamedTuple):
-    """What the lead decides for every rank."""
-
-    serial: int
-    version: Version
-    previous: int | None  # the serial of the version that this one builds on
-    in_use: set[int]
-    unsent: str  # the state that a refusal leaves
-
-
-def refuse_deadlock(address: str) -> None:
-    if caller_runs_a_replica(address):
-        raise InputError(
-            "This thread runs an attached engine (its event loop, or a forward pass), so it cannot wait for a "
-            "sync. In a coroutine, use `await asyncio.to_thread(publisher.publish, model)`."
-        )
-
-
-def _too_few(count: int, replicas: int, address: str, timeout: float, hints: Iterable[str] = ()) -> DeadlineError:
-    cure = " ".join(hints) or "Check that they run, and that they dial this address with the same token."
-    return DeadlineError(f"{count} of {replicas} replica(s) connected to {address} in {timeout:g} s. {cure}")
-
-
-class Call(NamedTuple):
-    """A call of `publish` whose terms are settled."""
-
-    terms: Terms
-    catalog: Catalog
-    previous: Snapshot | None
-    submit: Callable[[Snapshot, tuple[str, ...]], Future[Report]]  # takes `senders`
-    senders: tuple[str, ...] = ()  # the other ranks' addresses
 
 
 class Lead:
@@ -89,7 +33,7 @@ class Lead:
             hub.changed.wait_for(lambda: hub.ended or len(hub.roster) >= replicas, min(timeout, threading.TIMEOUT_MAX))
             hub.check_running()
             if len(hub.roster) < replicas:
-                raise _too_few(len(hub.roster), replicas, self._address, timeout, hub.hints())
+                raise too_few(len(hub.roster), replicas, self._address, timeout, hub.hints())
             return hub.roster
 
     def open_call(self, request: Request) -> Call:
@@ -149,54 +93,6 @@ class Lead:
     def finish(self) -> None:
         for future in list(self._open):
             self.wait(future)
-
-
-class Follower:
-    def __init__(self, hub: Hub, team: Team) -> None:
-        self._hub, self._team = hub, team
-        self._open: set[Future[Report]] = set()
-
-    def wait_for(self, replicas: int, timeout: float) -> None:
-        self._hub.check_running()
-        if self._team.count_replicas() < replicas:
-            refuse_deadlock(self._team.address)
-        if not wait_until(lambda: self._team.count_replicas() >= replicas, time.monotonic() + timeout):
-            raise _too_few(self._team.count_replicas(), replicas, self._team.address, timeout)
-
-    def join_call(self, request: Request, terms: Terms, catalog: Catalog) -> Call:
-        sender = self._hub.sender
-        sender.keep_only(terms.in_use)
-
-        def submit(snapshot: Snapshot, senders: tuple[str, ...]) -> Future[Report]:
-            read = self._team.verdict_reader(stopped=lambda: self._hub.ended is not None)
-            stall_s = time.monotonic() - request.started
-
-            def report() -> Report:
-                try:
-                    theirs = read()
-                finally:
-                    sender.close(terms.serial)
-                return replace(theirs, stall_s=time.monotonic() - request.started if request.wait else stall_s)
-
-            self._open.add(future := in_background(report, "ckptsync-verdict"))
-            future.add_done_callback(self._open.discard)
-            return future
-
-        return Call(terms, catalog, None if terms.previous is None else sender.snapshots[terms.previous], submit)
-
-    def wait(self, future: Future[Report]) -> None:
-        futures.wait([future])  # whose thread has the deadline
-
-    def finish(self) -> None:
-        futures.wait(list(self._open))
-
-
-def check_label(version: object) -> Version | None:
-    if isinstance(version, numbers.Integral) and abs(int(version)) < 1 << 63:
-        return int(version)
-    if version is None or (isinstance(version, str) and 0 < len(version) <= MAX_LABEL and version.isprintable()):
-        return version
-    raise InputError(f"version must be an integer, or up to {MAX_LABEL} printable characters, not {version!r:.80}.")
 
 
 def _label(version: Version | None, previous: Offer | None, roster: dict[str, Connected]) -> Version:
