@@ -1,5 +1,7 @@
 """Every error that ckptsync raises. Each also inherits the built-in that fits it."""
 
+from collections.abc import Sequence
+
 
 class SyncError(Exception):
     """Root of every error that ckptsync raises."""
@@ -24,6 +26,11 @@ class DeadlineError(SyncError, TimeoutError):
 def describe(error: BaseException) -> str:
     """An error as a sentence for a peer. A foreign one keeps its type, often its only clue."""
     return str(error) if isinstance(error, SyncError) else f"{type(error).__name__}: {error}"
+
+
+def listed(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

@@ -1,29 +1,21 @@
 """Writing the block-FP8 form of a checkpoint."""
 
-import json
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ckptsync.checkpoint.files import (
-    INDEX,
-    Shapes,
-    read_headers,
-    read_json,
-    read_tensors,
-    shapes_of,
-    weight_files,
-)
+from ckptsync.checkpoint.config import stated_rounding
+from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
+from ckptsync.checkpoint.files import INDEX, Shapes, read_headers, read_json, read_tensors, shapes_of, weight_files
 from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.syncable import stated_quantization
 from ckptsync.errors import InputError
 from ckptsync.quant import quantize_named
 from ckptsync.quant.checks import check_kv_scale, is_finite, refuse_non_finite
-from ckptsync.quant.scheme import FLOATS, SCALE_SUFFIX, Rounding, ScaleFormat, Scheme
+from ckptsync.quant.scheme import FLOATS, SCALE_SUFFIX, ScaleFormat, Scheme
 
 SHARD_BYTES = 256 << 20  # memory in use is one shard and one source tensor
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"}
@@ -42,33 +34,24 @@ def quantize_checkpoint(
     """`dst` appears whole or not at all. `progress` counts tensors."""
     if not src.is_dir():
         raise InputError(f"{src} is not a folder. Give the folder that holds config.json and the weights.")
-    if dst.exists() and (not dst.is_dir() or any(dst.iterdir())):
-        raise InputError(f"{dst} already exists and is not an empty folder. Choose another, or remove it.")
+    check_vacant(dst)
     config = read_json(src / "config.json")
-    if config.get("quantization_config"):
+    if stated_quantization(config):
         raise InputError(f"{src} is already quantized. Start from the BF16 checkpoint.")
     files = weight_files(src)
     shapes = shapes_of(read_headers(files))
     weights = linear_weights(shapes, keep)
-    rounding: Rounding = "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
-    scheme = Scheme(choose_block(weights, block), scale, rounding)
+    scheme = Scheme(choose_block(weights, block), scale, stated_rounding(config))
     config["quantization_config"] = quantization_config(shapes, weights, scheme)
 
-    dst = dst.resolve()
-    draft = dst.with_name(f".{dst.name}.{os.getpid()}.partial")
-    try:
-        draft.mkdir(parents=True)
+    with draft_of(dst := dst.resolve()) as draft:
         for file in src.iterdir():  # the tokenizer, the chat template and the like
             if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, draft / file.name)
-        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        write_json(draft / "config.json", config)
         tensors = _converted(files, weights, scheme, lambda done: progress(done, len(shapes)))
         _save_shards(tensors, draft, shard_bytes)
         draft.replace(dst)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot write {dst}: {error}.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return scheme
 
 
@@ -113,5 +96,4 @@ def _save_shards(groups: Iterable[dict[str, torch.Tensor]], folder: Path, shard_
         shutil.copymode(folder / "config.json", file)  # safetensors makes its files private
         weight_map.update(dict.fromkeys(names, file.name))
     if len(saved) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

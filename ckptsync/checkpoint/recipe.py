@@ -4,6 +4,7 @@ These rules go by name, because they must answer before an engine exists. They o
 `quantization_config`: a live engine is asked for its format, and checked against its own loaders.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ckptsync.checkpoint.files import Shapes
+from ckptsync.checkpoint.projections import FUSED, SHARDED_BY_COLUMNS, SHARDED_BY_ROWS
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import Scheme
 
@@ -22,16 +24,7 @@ _NEVER_FP8 = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|weights_proj|eh_proj|shared_head|\w*(embed|norm)\w*)\."
     r"|(^|\.)(visual|vision_\w+|audio_\w+)\."
 )
-# A projection, and the sibling that vLLM stacks right below it in one matrix.
-_FOLLOWED_BY = {
-    "q_proj": "k_proj",
-    "k_proj": "v_proj",
-    "gate_proj": "up_proj",
-    "w1": "w3",
-    "q_a_proj": "kv_a_proj_with_mqa",
-}
-_SHARDED_BY_ROWS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3", "q_b_proj", "kv_b_proj"}
-_SHARDED_BY_COLUMNS = {"o_proj", "down_proj", "w2"}
+_FOLLOWED_BY = {above: below for _, parts in FUSED for above, below in itertools.pairwise(parts)}
 
 
 def linear_weights(shapes: Shapes, keep: Sequence[str] = ()) -> Shapes:
@@ -97,10 +90,10 @@ def _seams(weights: Shapes, sharding: Sharding) -> Iterator[_Seam]:
         projection, routed = name.rsplit(".", 2)[1], ".experts." in name
         shards = sharding.expert_shards if routed else sharding.tensor_parallel
         where = f"on each of {shards} ranks" if routed else f"at tensor-parallel size {shards}"
-        if shards > 1 and projection in _SHARDED_BY_ROWS | _SHARDED_BY_COLUMNS:
+        if shards > 1 and projection in SHARDED_BY_ROWS | SHARDED_BY_COLUMNS:
             if projection in ("k_proj", "v_proj") and sharding.kv_heads:  # ranks share a kv head rather than split it
                 shards = min(shards, sharding.kv_heads)
-            dim = int(projection in _SHARDED_BY_COLUMNS)
+            dim = int(projection in SHARDED_BY_COLUMNS)
             yield _Seam(name, dim, shape[dim] // shards, where, shape if routed else ())
         elif _fused_below(name) in weights:
             yield _Seam(name, 0, shape[0], "in its fused layer")

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ckptsync.checkpoint.config import locate_settings
+
 _SERVE_BF16 = "Serve the unquantized model, which ckptsync holds in block FP8."
 _MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
 _QUARK = ("fp8_e4m3", "fp4", "int4", "uint4")
 
 
 def stated_quantization(config: dict[str, Any]) -> Any:
-    """From wherever vLLM looks for it."""
-    nested = _object(config.get("text_config")).get("quantization_config")
-    return config.get("quantization_config") or nested or config.get("compression_config")
+    return locate_settings(config)[1]
 
 
 def why_not_syncable(config: dict[str, Any]) -> str | None:

@@ -3,8 +3,6 @@
 import importlib.util
 import json
 import os
-import signal
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +11,7 @@ import typer
 from rich.console import Console
 
 from ckptsync.bench.plan import METHODS, OURS, WORKLOADS, Plan
-from ckptsync.cli.terminal import say
+from ckptsync.cli.terminal import cleaning_up_on_sigterm, say
 from ckptsync.errors import InputError
 from ckptsync.quant.scheme import ScaleFormat
 
@@ -52,8 +50,8 @@ def bench(
     from ckptsync.bench.run import run
     from ckptsync.bench.table import tables
 
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that it cleans up
-    result = run(plan, say)
+    with cleaning_up_on_sigterm():
+        result = run(plan, say)
     say(f"{result['setting']['run_s']:.0f} s: done, and all methods gave identical logprobs")
     console = Console(stderr=as_json, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

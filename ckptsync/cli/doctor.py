@@ -1,19 +1,16 @@
 """`ckptsync doctor`, and the checks that other commands run first."""
 
 import json
-import signal
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import Progress
 
 from ckptsync.checkpoint.recipe import Sharding
-from ckptsync.cli.terminal import console, say
+from ckptsync.cli.terminal import cleaning_up_on_sigterm, progress_bar, say
 from ckptsync.doctor.checkpoint import Source, find
 from ckptsync.doctor.examination import Diagnosis, Options, examine
 from ckptsync.doctor.findings import Finding, has_errors
@@ -44,8 +41,8 @@ def doctor(
         source = find(path)
         if dst:
             check_destination(source, dst)
-        with _progress(options, "Reading") as shown:
-            diagnosis = examine(source, shown)
+        with progress_bar("Reading") as progress:
+            diagnosis = examine(source, replace(options, progress=progress))
         print(printable(_report(path, diagnosis)), file=sys.stderr if as_json else sys.stdout, flush=True)
         if dst:
             diagnosis = _fix(source, diagnosis, dst, options, as_json)
@@ -59,30 +56,20 @@ def doctor(
 
 def _fix(source: Source, diagnosis: Diagnosis, dst: Path, options: Options, as_json: bool) -> Diagnosis:
     """The diagnosis of the copy, or of the input if none was written."""
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that it cleans up
     try:
-        with _progress(options, "Repairing") as shown:
-            repaired = fix(source, diagnosis, dst, shown)
+        with cleaning_up_on_sigterm(), progress_bar("Repairing") as progress:
+            repaired = fix(source, diagnosis, dst, replace(options, progress=progress))
     except NoCure as error:
         say(f"error: {error}")
         if has_errors(diagnosis.findings):
             return diagnosis
         raise typer.Exit(FAULTY) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)
     if repaired:
         lines = [*(f"repair: {cost}" for cost in repaired.costs), "", _report(f"Wrote {dst}", repaired.diagnosis)]
     else:
         lines = [f"There is nothing to repair, so {dst} was not written."]
     print(printable("\n".join(["", *lines])), file=sys.stderr if as_json else sys.stdout)
     return repaired.diagnosis if repaired else diagnosis
-
-
-@contextmanager
-def _progress(options: Options, description: str) -> Iterator[Options]:
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(description, total=None)
-        yield replace(options, progress=lambda done, total: bar.update(task, completed=done, total=total))
 
 
 def _report(title: str, diagnosis: Diagnosis) -> str:

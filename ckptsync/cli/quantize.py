@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import Progress
 
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from ckptsync.cli.terminal import BLOCK_HELP, console, parse_block, say
+from ckptsync.cli.terminal import BLOCK_HELP, cleaning_up_on_sigterm, parse_block, progress_bar, say
 from ckptsync.quant.scheme import ScaleFormat
 
 
@@ -19,15 +18,9 @@ def quantize(
     keep: Annotated[list[str] | None, typer.Option(help="Glob of tensors to leave unquantized. Repeatable.")] = None,
 ) -> None:
     """Write a block-FP8 checkpoint that stock vLLM loads."""
-    with Progress(console=console, transient=True) as bar:
-        task = bar.add_task("Quantizing", total=None)
+    with cleaning_up_on_sigterm(), progress_bar("Quantizing") as progress:
         scheme = quantize_checkpoint(
-            src,
-            dst,
-            block=parse_block(block),
-            scale=scale,
-            keep=keep or (),
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            src, dst, block=parse_block(block), scale=scale, keep=keep or (), progress=progress
         )
     say(f"wrote {dst}: {scheme.block[0]}x{scheme.block[1]} blocks, {scheme.scale} scales")
     if scheme.block != (128, 128):

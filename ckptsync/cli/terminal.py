@@ -1,8 +1,13 @@
-"""What the commands share: messages on stderr, and options."""
+"""What the commands share: messages and progress on stderr, options, and ending in order."""
 
 import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
+from rich.progress import Progress
 
 from ckptsync.errors import InputError, printable
 from ckptsync.quant.scheme import as_block
@@ -14,6 +19,24 @@ BLOCK_HELP = "Block size, such as 128 or 64. Default: the largest, up to 128, th
 
 def say(text: str) -> None:
     console.print(f"ckptsync: {printable(text)}")
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of (done, total)."""
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def cleaning_up_on_sigterm() -> Iterator[None]:
+    """By default that signal skips every `finally`, which would leave drafts and child processes behind."""
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def parse_block(text: str | None) -> tuple[int, int] | None:

@@ -10,7 +10,7 @@ from ckptsync.device.patch import Patch
 from ckptsync.device.threads import run_split
 
 
-def _device_sum(data: torch.Tensor) -> torch.Tensor:
+def device_sum(data: torch.Tensor) -> torch.Tensor:
     in_words = len(data) % 4 == 0 and data.data_ptr() % 4 == 0
     return (data.view(torch.int32) if in_words else data).sum(dtype=torch.int32)
 
@@ -40,7 +40,7 @@ class Checksums:
         elif len(places):
             self._stream.follow_caller()
             with self._stream.use():
-                sums[:] = torch.stack([_device_sum(self._spans[at]) for at in self._order[places]]).cpu().numpy()
+                sums[:] = torch.stack([device_sum(self._spans[at]) for at in self._order[places]]).cpu().numpy()
         return sums
 
     def take(self) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ckptsync.checkpoint.config import locate_settings
 from ckptsync.checkpoint.files import INDEX, MAX_JSON_BYTES, parse_json
 from ckptsync.doctor.findings import Finding, error, warning
 from ckptsync.doctor.layers import Dimensions, Layer, gather, implied
-from ckptsync.doctor.scheme import BadSetting, Scheme, locate_settings, read_scheme
+from ckptsync.doctor.scheme import BadSetting, Scheme, read_scheme
 from ckptsync.doctor.shards import Tensor, read_shards, siblings, unindexed_shards
 from ckptsync.doctor.stores import Folder, Hub, Store
 from ckptsync.errors import InputError

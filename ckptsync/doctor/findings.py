@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from ckptsync.errors import listed
+
 Severity = Literal["error", "warning"]
 
 MAX_NAMES = 12
@@ -23,8 +25,7 @@ class Finding:
 
     @property
     def where(self) -> str:
-        more = len(self.names) - MAX_NAMES
-        return ", ".join(self.names[:MAX_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+        return listed(self.names, MAX_NAMES)
 
     def as_json(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in ("severity", "code", "where", "message", "cure")}

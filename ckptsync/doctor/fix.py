@@ -1,18 +1,18 @@
 """Writing the repaired copy. It appears whole and free of errors, or not at all."""
 
-import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 
+from ckptsync.checkpoint.config import stated_rounding
+from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
 from ckptsync.checkpoint.files import INDEX
 from ckptsync.doctor import fused
 from ckptsync.doctor.checkpoint import SIDE_CONFIG, Checkpoint, Source, find, read_checkpoint, read_object
@@ -44,11 +44,7 @@ def check_destination(source: Source, dst: Path) -> None:
     given, target = (source.store.path / (source.file or "")).resolve(), dst.resolve()
     if target.is_relative_to(given):
         raise InputError(f"{dst} is the input or lies in it, and the input is never touched. Choose another place.")
-    try:
-        if os.path.lexists(dst) and (not dst.is_dir() or any(dst.iterdir())):
-            raise InputError(f"{dst} already exists and is not an empty folder. Choose another, or remove it.")
-    except OSError as error:
-        raise InputError(f"Cannot write {dst}: {error.strerror}.") from error
+    check_vacant(dst)
 
 
 def fix(source: Source, diagnosis: Diagnosis, dst: Path, options: Options) -> Repaired | None:
@@ -59,7 +55,7 @@ def fix(source: Source, diagnosis: Diagnosis, dst: Path, options: Options) -> Re
     if not costs:
         return None
     lone = source.file and len(source.gguf) <= 1 and dst.suffix == Path(source.file).suffix != "" and not dst.is_dir()
-    with _draft(dst.resolve()) as draft:
+    with draft_of(dst.resolve()) as draft:
         write(draft)
         after = examine(find(str(draft / (source.file or ""))), options)
         _refuse(after.findings, "would remain after the repairs")
@@ -74,18 +70,6 @@ def _refuse(findings: list[Finding], state: str) -> None:
             f"Nothing was written, because {codes} {state}: the data is lost, or the cure is not certain. "
             f"{errors[0].message}"
         )
-
-
-@contextmanager
-def _draft(dst: Path) -> Iterator[Path]:
-    draft = dst.with_name(f".{dst.name}.{os.getpid()}.partial")
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot write {dst}: {error}. Nothing was written.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 _Repairs = tuple[list[str], set[str], Callable[[Path], None]]  # the costs, the codes cured, and the writer
@@ -131,19 +115,15 @@ def _copy_companions(source: Source, draft: Path, skip: Collection[str]) -> None
                 shutil.copyfile(Path(folder, name), draft / inside / name)
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
 def _write_checkpoint(checkpoint: Checkpoint, plan: Plan, draft: Path, options: Options) -> None:
     source = checkpoint.source
     assert isinstance(source.store, Folder)
     files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
     _copy_companions(source, draft, {*files, SIDE_CONFIG} if checkpoint.scheme.method == "modelopt" else files)
     if source.config:
-        _write_json(draft / source.config, plan.config)
+        write_json(draft / source.config, plan.config)
     if plan.side_config:
-        _write_json(draft / SIDE_CONFIG, plan.side_config)
+        write_json(draft / SIDE_CONFIG, plan.side_config)
 
     changed = {checkpoint.tensors[name].file for name in (*plan.dropped, *plan.widened)}
     for done, file in enumerate(files):
@@ -158,7 +138,7 @@ def _write_checkpoint(checkpoint: Checkpoint, plan: Plan, draft: Path, options: 
         index["weight_map"] = {name: written[name].file for name in sorted(written)}
         metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
         index["metadata"] = metadata | {"total_size": sum(each.stop - each.start for each in written.values())}
-        _write_json(draft / INDEX, index)
+        write_json(draft / INDEX, index)
 
 
 def _rewrite_shard(checkpoint: Checkpoint, plan: Plan, file: str, draft: Path) -> None:
@@ -194,12 +174,7 @@ def _dequantized(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
         weight *= scale[rows][:, columns]
     else:
         weight = _decompressed(checkpoint, layer)
-    stated = [
-        config.get(key)
-        for config in (checkpoint.config, checkpoint.dimensions.config)
-        for key in ("dtype", "torch_dtype")
-    ]
-    weight = weight.to(torch.float16 if "float16" in stated else torch.bfloat16).contiguous()
+    weight = weight.to(getattr(torch, stated_rounding(checkpoint.config))).contiguous()
     if not weight.isfinite().all():
         raise NoCure(
             f"Nothing was written, because {layer.weight.name} holds values that are not finite. {EXPORT_AGAIN}"

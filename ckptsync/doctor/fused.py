@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from ckptsync.checkpoint.projections import FUSED, FUSED_INTO
 from ckptsync.doctor.checkpoint import Checkpoint
 from ckptsync.doctor.findings import Finding, error
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import FUSED, FUSED_INTO, PROJECTIONS, experts_of
+from ckptsync.doctor.names import PROJECTIONS, experts_of
+from ckptsync.errors import listed
 
 CODE = "fused-partly-quantized"
 CURE = "Bring the parts to one precision, as --fix does."
@@ -43,13 +45,11 @@ def check_fused(checkpoint: Checkpoint, mixed: list[list[Layer]]) -> Iterator[Fi
         for part in parts:
             kinds.setdefault(_precision(part), []).append(part)
         odd_first = sorted(kinds.values(), key=len)
-        states = "; ".join(f"{_some(kind)}: {_state(checkpoint, kind[0])}" for kind in odd_first)
+        states = "; ".join(
+            f"{listed([part.name for part in kind], 2)}: {_state(checkpoint, kind[0])}" for kind in odd_first
+        )
         names = [part.weight.name for kind in odd_first for part in kind if part.weight]
         yield error(CODE, names, f"vLLM fuses these into one layer, but they are not quantized alike ({states}).", CURE)
-
-
-def _some(parts: list[Layer]) -> str:
-    return ", ".join(part.name for part in parts[:2]) + (f" and {len(parts) - 2} more" if len(parts) > 2 else "")
 
 
 def _state(checkpoint: Checkpoint, part: Layer) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ckptsync.checkpoint.config import language_part
 from ckptsync.doctor.names import decoder_layer
 from ckptsync.doctor.scheme import Format, Scheme
 from ckptsync.doctor.shards import Tensor
@@ -66,10 +67,7 @@ class Dimensions:
     """The language model's part of a config. A key that is absent or not a count reads as 0."""
 
     def __init__(self, config: dict[str, Any]):
-        for key in ("thinker_config", "text_config", "llm_config", "language_config"):
-            if isinstance(config.get(key), dict):
-                config = config[key]
-        self.config = config
+        self.config = language_part(config)
 
     def __call__(self, *keys: str) -> int:
         return next((value for key in keys if type(value := self.config.get(key)) is int and value > 0), 0)

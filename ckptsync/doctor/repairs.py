@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptsync.checkpoint.config import locate_settings
 from ckptsync.doctor import fused
 from ckptsync.doctor.checkpoint import SIDE_CONFIG, Checkpoint, read_object
 from ckptsync.doctor.findings import Finding
 from ckptsync.doctor.layers import Layer
 from ckptsync.doctor.names import experts_of
 from ckptsync.doctor.scales import kv_scales
-from ckptsync.doctor.scheme import Scheme, locate_settings, read_scheme
+from ckptsync.doctor.scheme import Scheme, read_scheme
 from ckptsync.doctor.settings import orphan_groups
 
 _WITH_KV_SCALES = re.compile(r"\.(q_scale|prob_scale|prob_output_scale|[qkv]_zero_point|[qkv]_proj\.output_\w+)$")

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptsync.checkpoint.projections import SHARDED_BY_COLUMNS
 from ckptsync.doctor.checkpoint import Checkpoint
 from ckptsync.doctor.findings import EXPORT_AGAIN, Finding, Severity, error, finding, warning
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import PROJECTIONS, SHARDED_BY_COLUMNS, decoder_layer, experts_of
+from ckptsync.doctor.names import PROJECTIONS, decoder_layer, experts_of
 from ckptsync.doctor.scheme import KNOWN_METHODS
 from ckptsync.doctor.shards import Tensor
 from ckptsync.doctor.stores import Hub

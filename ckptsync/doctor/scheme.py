@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from ckptsync.checkpoint.config import locate_settings
 from ckptsync.doctor.names import Patterns, experts_of
 
 _Side = Annotated[int, msgspec.Meta(gt=0)]
@@ -73,17 +74,6 @@ class BadSetting(Exception):
     def __init__(self, key: str, why: str):
         super().__init__(why)
         self.key = key
-
-
-def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
-    """The key and the value, from wherever vLLM looks for them."""
-    text = config.get("text_config")
-    places = {
-        "quantization_config": config.get("quantization_config"),
-        "text_config.quantization_config": text.get("quantization_config") if isinstance(text, dict) else None,
-        "compression_config": config.get("compression_config"),
-    }
-    return next(((key, value) for key, value in places.items() if value), ("quantization_config", None))
 
 
 def read_scheme(config: dict[str, Any], name: str | None = None) -> Scheme:

@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterable
 import torch
 
 from ckptsync.checkpoint.layers import is_unquantized
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, listed
 from ckptsync.publish.names import nearest
 from ckptsync.quant.scheme import SCALE_SUFFIX
 from ckptsync.wire.slices import Format, Needs, Slice, overlap
-
-NAMED_IN_ERROR = 5
 
 
 class Catalog:
@@ -51,7 +49,7 @@ class Catalog:
             if form.scaling is None and is_unquantized(dtype):
                 raise InputError(
                     f"{given} is {dtype}, but the served model holds {name} in a format that ckptsync does not "
-                    f"quantize to. Quantize it with the tool that made the checkpoint, and publish {_listed(form)}."
+                    f"quantize to. Quantize it with the tool that made the checkpoint, and publish {_tensors_of(form)}."
                 )
             if form.scaling and form.scaling.method == "online" and not is_unquantized(dtype):
                 raise InputError(f"{given} is {dtype}, but the engine quantizes online. Publish it unquantized.")
@@ -69,7 +67,7 @@ class Catalog:
                 made.update(form.tensors)
             elif 0 < len(given) < len(form.tensors):
                 absent = [name for name in form.tensors if name not in names]
-                raise InputError(f"{given[0]} comes without {', '.join(absent)}. Publish {_listed(form)} together.")
+                raise InputError(f"{given[0]} comes without {', '.join(absent)}. Publish {_tensors_of(form)} together.")
         return names | made if made else names
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
@@ -86,7 +84,9 @@ class Catalog:
         if name in self._common or not self.layouts:
             return
         for form in self.formats.get(name.rpartition(".")[0] + ".weight", ()) if name not in self.names else ():
-            raise InputError(f"{given} is not of the served model's format, which has {_listed(form)}. {_cure(form)}")
+            raise InputError(
+                f"{given} is not of the served model's format, which has {_tensors_of(form)}. {_cure(form)}"
+            )
         if (weight := name.removesuffix(SCALE_SUFFIX)) in self._common:
             raise held_unquantized(weight)
         if name in self.names:
@@ -114,14 +114,13 @@ class Catalog:
         covered = {piece for name in self.tied if name in names for piece in self.wanted.get(name, ())}
         lacking = (piece for name in absent for piece in self.wanted[name] if piece not in covered)
         if missing := list(dict.fromkeys(piece.name for piece in lacking if not piece.optional)):
-            more = f" and {len(missing) - NAMED_IN_ERROR} more" if len(missing) > NAMED_IN_ERROR else ""
             raise InputError(
-                f"The source is missing {', '.join(missing[:NAMED_IN_ERROR])}{more}. "
+                f"The source is missing {listed(missing)}. "
                 "Publish the whole model, or pass partial=True to leave the rest as it is."
             )
 
 
-def _listed(form: Format) -> str:
+def _tensors_of(form: Format) -> str:
     return " and ".join(form.tensors)
 
 

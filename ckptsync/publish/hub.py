@@ -15,9 +15,9 @@ from ckptsync.publish.sender import Sender
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report, Update
 from ckptsync.transport import Listener
-from ckptsync.transport.base import Frames, Peer
+from ckptsync.transport.base import Peer
 from ckptsync.transport.shared import Ring
-from ckptsync.wire.messages import Abort, Ack, Fetch, Ping, Version, Welcome, pack, unpack
+from ckptsync.wire.messages import Abort, Ack, Fetch, Frames, Ping, Version, Welcome, pack, unpack
 from ckptsync.wire.slices import Needs
 
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found

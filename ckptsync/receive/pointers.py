@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ckptsync.errors import ReplicaError
+from ckptsync.errors import ReplicaError, listed
 
 NAMED_IN_ERROR = 8
 BATCH = 4096  # no other thread runs within one `map`
@@ -134,10 +134,9 @@ def check(before: Survey, now: Survey, cure: str) -> None:
         changes = ", ".join(f"{field} {a} -> {b}" for field, a, b in fields if a != b)
         lines.append(f"{name} ({changes or 'deleted'})")
     if lines:
-        more = f"; and {len(lines) - NAMED_IN_ERROR} more" if len(lines) > NAMED_IN_ERROR else ""
         raise ReplicaError(
-            f"The pointer check failed: a captured CUDA graph would go on reading the old memory of "
-            f"{'; '.join(lines[:NAMED_IN_ERROR])}{more}. {cure}"
+            "The pointer check failed: a captured CUDA graph would go on reading the old memory of "
+            f"{listed(lines, NAMED_IN_ERROR, '; ')}. {cure}"
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from torch import nn
 
-from ckptsync.errors import DeadlineError, ReplicaError, SyncError, describe, printable
+from ckptsync.errors import DeadlineError, ReplicaError, SyncError, describe, listed, printable
 from ckptsync.receive import pointers
 from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.mirror import Mirror
@@ -43,7 +43,6 @@ log = logging.getLogger("ckptsync")
 COMMIT_S = 300.0  # for a commit to end, once the lead has moved on
 SPARE_DESCRIPTORS = 256  # for all else in the worker's process
 ASLEEP = "the engine was asleep"
-NAMED_IN_ERROR = 5
 USE_COPY = "Update tensors with copy_(), or start anew."
 
 # Each is a method of `Receiver`, with a leading underscore.
@@ -398,7 +397,6 @@ class Receiver:
                     self._check_baseline(USE_COPY)
                     place, wrong = "live model", self._live.audit()
             if wrong:
-                more = f" and {len(wrong) - NAMED_IN_ERROR} more" * (len(wrong) > NAMED_IN_ERROR)
-                self._damage = f"the {place} differs in {', '.join(wrong[:NAMED_IN_ERROR])}{more}"
+                self._damage = f"the {place} differs in {listed(wrong)}"
                 self._plan = self._plan and self._reloading(self._damage)
                 raise ReplicaError(f"Compared with the published version, {self._damage}. The next sync repairs that.")

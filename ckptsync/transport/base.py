@@ -1,10 +1,11 @@
 """What a transport provides. It moves frames, in order for each connection, and knows no tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-Frames = Sequence[Any]  # buffers, which the sender must leave unchanged
+from ckptsync.wire.messages import Frames
+
 Peer = bytes  # names one connection: whoever reconnects is a new peer
 
 

@@ -24,14 +24,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ckptsync.errors import InputError, ReplicaError, describe
 from ckptsync.transport import ray_mailbox
-from ckptsync.transport.base import Frames, Payload, Peer
+from ckptsync.transport.base import Payload, Peer
 from ckptsync.transport.endpoint import RAY_SCHEME, Endpoint
 from ckptsync.transport.ray_mailbox import SPREAD_BYTES, Mailbox, News
 from ckptsync.transport.ray_session import Disconnected, Session, join
-from ckptsync.wire.messages import Ping, pack
+from ckptsync.wire.messages import Frames, Ping, pack
+from ckptsync.wire.slices import ALIGNMENT, aligned
 
 NAMESPACE = "ckptsync"  # each job has its own by default, and replicas may belong to other jobs
-ALIGNMENT = 16
 START_S = 300.0
 NAME_WAIT_S = 3.0  # Ray takes a moment to free the name of a publisher that has just died
 REDIAL_S = 0.5
@@ -50,7 +50,7 @@ def _store(frames: Frames) -> tuple[Any, list[int]]:
 
 
 def _split(data: bytes, sizes: list[int]) -> list[memoryview]:
-    starts = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+    starts = itertools.accumulate(map(aligned, sizes), initial=0)
     return [memoryview(data)[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 

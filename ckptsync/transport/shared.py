@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptsync.transport.base import Frames, Payload
+from ckptsync.transport.base import Payload
+from ckptsync.wire.messages import Frames
 
 SLOTS = 8
 SLOT_BYTES = 8 << 20

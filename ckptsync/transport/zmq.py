@@ -10,11 +10,12 @@ import zmq
 from zmq.utils import z85
 
 from ckptsync.errors import InputError
-from ckptsync.transport.base import Frames, Payload, Peer
+from ckptsync.transport.base import Payload, Peer
 from ckptsync.transport.endpoint import Endpoint
 from ckptsync.transport.handshakes import DialerWatch, ListenerWatch
 from ckptsync.transport.socket_file import SocketFile
 from ckptsync.wire import limits
+from ckptsync.wire.messages import Frames
 
 SILENCE_MS = 60_000  # a connection that stays silent this long is dropped
 CONNECT_MS = 5_000  # the kernel alone would wait up to a minute between tries, long after a network has healed

@@ -19,7 +19,7 @@ PROTOCOL = 2
 _PREFIX = MAGIC + bytes([PROTOCOL])
 
 Version = int | Annotated[str, limits.LABEL.length]
-Frames = Sequence[Any]  # buffers
+Frames = Sequence[Any]  # buffers, which the sender must leave unchanged
 Count = Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_COUNT)]
 Name = Annotated[str, limits.NAME.length]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]

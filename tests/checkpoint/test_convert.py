@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -9,8 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 import ckptsync
+from ckptsync.checkpoint import convert
 from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.checkpoint.files import read_tensors, weight_files
+from ckptsync.cli.quantize import quantize
 from ckptsync.quant import reference
 from ckptsync.quant.scheme import Scheme
 from tests.support.models import save_model, tensors_of
@@ -66,6 +69,26 @@ def test_a_folder_that_has_been_through_windows_or_macos_gives_the_same(original
         quantize_checkpoint(folder, tmp_path / name)
     assert everything(tmp_path / "clean") == everything(tmp_path / "travelled")
     assert (tmp_path / "clean/config.json").read_bytes() == (tmp_path / "travelled/config.json").read_bytes()
+
+
+def test_an_fp16_model_whose_config_nests_its_dtype_is_not_rounded_to_bf16(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"dtype": "float16"}}')
+    weight = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)).half()
+    save_file({UP: weight}, tmp_path / "model.safetensors")
+    quantize_checkpoint(tmp_path, tmp_path / "dst")
+    values, scales = reference.quantize(weight, Scheme(rounding="float16"))
+    assert everything(tmp_path / "dst") == as_bytes({UP: values, f"{UP}_scale_inv": scales})
+
+
+def test_sigterm_ends_the_command_and_leaves_no_draft(src, tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "save_file", lambda *args, **options: signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the signal would have killed the process outright"))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            quantize(src, tmp_path / "dst")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert list(tmp_path.iterdir()) == [src]
 
 
 def replace_tensors(folder, **tensors):

@@ -3,7 +3,7 @@
 import pytest
 
 import ckptsync
-from ckptsync.checkpoint.recipe import Sharding, choose_block
+from ckptsync.checkpoint.recipe import Sharding, choose_block, linear_weights
 
 
 def mlp(width, parent="mlp.experts.0", hidden=4096):
@@ -27,6 +27,14 @@ def mlp(width, parent="mlp.experts.0", hidden=4096):
 )
 def test_the_largest_block_that_vllm_loads_exactly_is_chosen(weights, sharding, side):
     assert choose_block(weights, None, sharding) == (side, side)
+
+
+@pytest.mark.parametrize("parts", [("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"), ("wq_a", "wkv")])
+def test_no_fused_layer_that_the_doctor_knows_is_cut_or_half_quantized(parts):
+    weights = {f"model.layers.0.attn.{part}.weight": (192, 256) for part in parts}
+    assert choose_block(weights, None) == (64, 64)
+    with pytest.raises(ckptsync.SyncError, match="both or neither"):
+        linear_weights(weights, [f"*.{parts[0]}.weight"])
 
 
 def test_expert_shards_that_cut_a_checkpoints_blocks_are_refused_with_both_cures():

@@ -6,6 +6,7 @@ from functools import partial
 import msgspec
 import torch
 
+from ckptsync.device.checksums import device_sum
 from ckptsync.errors import InputError, SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder, untied
@@ -23,10 +24,7 @@ Checksums = dict[int, tuple[str, bytes]]  # by shard; the kind of device, since 
 
 def _checksum(tensor: torch.Tensor) -> Checksum:
     data = tensor.contiguous().view(-1).view(torch.uint8)
-    if data.device.type == "cpu":
-        return digest(data.numpy())
-    words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data
-    return words.sum(dtype=torch.int32)
+    return digest(data.numpy()) if data.is_cpu else device_sum(data)
 
 
 class Share:

@@ -1,0 +1,30 @@
+"""Where a parsed config.json says things."""
+
+from typing import Any
+
+from ckptsync.quant.scheme import Rounding
+
+
+def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
+    """The key and the value, from wherever vLLM looks for them."""
+    text = config.get("text_config")
+    places = {
+        "quantization_config": config.get("quantization_config"),
+        "text_config.quantization_config": text.get("quantization_config") if isinstance(text, dict) else None,
+        "compression_config": config.get("compression_config"),
+    }
+    return next(((key, value) for key, value in places.items() if value), ("quantization_config", None))
+
+
+def language_part(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model nests it."""
+    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+        if isinstance(config.get(key), dict):
+            config = config[key]
+    return config
+
+
+def stated_rounding(config: dict[str, Any]) -> Rounding:
+    """The dtype that the model is served in, unless the engine is told otherwise."""
+    stated = (part.get(key) for part in (config, language_part(config)) for key in ("dtype", "torch_dtype"))
+    return "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"
