@@ -16,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it runs from a bare checkout
 
 import ckptsync
-from ckptsync.bench.workload import Trainer, served_module
+from benchmarks.workload import Trainer, served_module
 from ckptsync.engines.patcher import Patcher
 from ckptsync.quant import gpu, reference
 from ckptsync.quant.scheme import Scheme

@@ -10,8 +10,9 @@ from unittest import mock
 import torch
 
 import ckptsync
-from ckptsync.bench.memory import Peak, release_free_heap
-from ckptsync.bench.workload import Trainer, served_module
+from benchmarks.heap import release_free_heap
+from benchmarks.workload import Trainer, served_module
+from ckptsync.bench.memory import Peak
 from ckptsync.publish import encode
 from ckptsync.wire import delta
 
@@ -42,7 +43,7 @@ def start(hidden):
 
 
 def publish(replicas):
-    publisher, counts, reports = here["publisher"], collections.Counter(), []
+    publisher, counts = here["publisher"], collections.Counter()
     publisher.wait_for(replicas)
     connected, cpu = here["peak"].kept, time.process_time()
     with (

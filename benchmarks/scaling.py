@@ -17,11 +17,13 @@ import torch
 from rich.console import Console
 
 import ckptsync
-from ckptsync.bench.memory import Peak, release_free_heap
+from benchmarks.heap import release_free_heap
+from benchmarks.workload import Trainer, served_module
+from ckptsync.bench.memory import Peak
 from ckptsync.bench.ratios import Ratio, judged
 from ckptsync.bench.stats import interleave
 from ckptsync.bench.table import ratios_table, rows_table
-from ckptsync.bench.workload import STEP, Pair, Trainer, served_module
+from ckptsync.bench.workload import STEP, Pair
 
 FACTOR, ALLOWED = 10, 11
 SMALL_TENSOR = (16, 128)

@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ckptsync
+from benchmarks.heap import release_free_heap
 from benchmarks.ranks import Ranks
-from ckptsync.bench.memory import Peak, release_free_heap
-from ckptsync.bench.workload import served_module
+from benchmarks.workload import served_module
+from ckptsync.bench.memory import Peak
 
 WIDTH = 4096
 ROWS = (4000, 200)  # shards cut one or two blocks of the first, and every block of the second

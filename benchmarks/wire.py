@@ -3,7 +3,8 @@
 import json
 
 import ckptsync
-from ckptsync.bench.workload import STEP, Trainer, served_module
+from benchmarks.workload import Trainer, served_module
+from ckptsync.bench.workload import STEP
 
 
 def measure(trainer, step):

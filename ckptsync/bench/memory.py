@@ -1,12 +1,6 @@
 """How much memory a process takes."""
 
-import ctypes
 from pathlib import Path
-
-
-def release_free_heap() -> None:
-    """Or memory that is free but still resident would hide some of what is measured next."""
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 class Peak:

@@ -12,7 +12,8 @@ import torch
 
 import ckptsync
 from benchmarks.wire import measure
-from ckptsync.bench.workload import STEP, Trainer
+from benchmarks.workload import Trainer
+from ckptsync.bench.workload import STEP
 from ckptsync.engines.module import LiveModule
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.quant.scheme import Scheme

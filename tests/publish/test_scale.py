@@ -4,7 +4,7 @@ import pytest
 
 import ckptsync
 from benchmarks import replicas, sharded
-from ckptsync.bench.workload import served_module
+from benchmarks.workload import served_module
 from tests.support.modules import assert_holds, wait_until
 
 FIXED_MIB = 256
