@@ -49,7 +49,7 @@ class Catalog:
             if form.scaling is None and is_unquantized(dtype):
                 raise InputError(
                     f"{given} is {dtype}, but the served model holds {name} in a format that ckptsync does not "
-                    f"quantize to. Quantize it with the tool that made the checkpoint, and publish {_tensors_of(form)}."
+                    f"quantize to. Quantize it with the tool that made the checkpoint, and publish {_members(form)}."
                 )
             if form.scaling and form.scaling.method == "online" and not is_unquantized(dtype):
                 raise InputError(f"{given} is {dtype}, but the engine quantizes online. Publish it unquantized.")
@@ -67,7 +67,7 @@ class Catalog:
                 made.update(form.tensors)
             elif 0 < len(given) < len(form.tensors):
                 absent = [name for name in form.tensors if name not in names]
-                raise InputError(f"{given[0]} comes without {', '.join(absent)}. Publish {_tensors_of(form)} together.")
+                raise InputError(f"{given[0]} comes without {', '.join(absent)}. Publish {_members(form)} together.")
         return names | made if made else names
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
@@ -84,9 +84,7 @@ class Catalog:
         if name in self._common or not self.layouts:
             return
         for form in self.formats.get(name.rpartition(".")[0] + ".weight", ()) if name not in self.names else ():
-            raise InputError(
-                f"{given} is not of the served model's format, which has {_tensors_of(form)}. {_cure(form)}"
-            )
+            raise InputError(f"{given} is not of the served model's format, which has {_members(form)}. {_cure(form)}")
         if (weight := name.removesuffix(SCALE_SUFFIX)) in self._common:
             raise held_unquantized(weight)
         if name in self.names:
@@ -120,7 +118,7 @@ class Catalog:
             )
 
 
-def _tensors_of(form: Format) -> str:
+def _members(form: Format) -> str:
     return " and ".join(form.tensors)
 
 
