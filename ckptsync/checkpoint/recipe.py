@@ -32,7 +32,7 @@ def linear_weights(shapes: Shapes, keep: Sequence[str] = ()) -> Shapes:
     for name, shape in shapes.items():
         if ".experts." in name and len(shape) == 3:
             raise UnsupportedError(
-                f"{name} stacks its experts in one tensor, which ckptsync cannot quantize yet. "
+                f"{name} stacks its experts in one tensor, which ckptsync does not quantize. "
                 "Use a checkpoint with a tensor for each expert."
             )
     chosen = {n: s for n, s in shapes.items() if len(s) == 2 and _IN_LAYER.search(n) and not _NEVER_FP8.search(n)}

@@ -69,7 +69,7 @@ def find(path: str) -> Source:
 
 def _in_file(store: Store, file: str) -> Source:
     if (size := store.size(file)) is None:
-        raise InputError(f"{store.locate(file)} does not exist.")
+        raise InputError(f"{store.locate(file)} does not exist. Check the name, or give its folder.")
     head = store.read(file, 0, min(size, 9))
     if file.lower().endswith(".gguf") or head.startswith(b"GGUF"):
         return Source(store, gguf=siblings(file), file=file)
@@ -87,7 +87,9 @@ def _in_folder(store: Store) -> Source:
             raise InputError(f"{store.locate('')} holds {len(ggufs)} GGUF models. Name one: {store.locate(ggufs[0])}")
         return Source(store, gguf=siblings(ggufs[0]))
     if not config and not shards:
-        raise InputError(f"{store.locate('')} holds no {CONFIG}, safetensors file or GGUF file.")
+        raise InputError(
+            f"{store.locate('')} holds no {CONFIG}, safetensors file or GGUF file. Give the model's own folder."
+        )
     return Source(store, config, shards, indexed=INDEX in names)
 
 

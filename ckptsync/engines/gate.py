@@ -59,7 +59,10 @@ class Gate:
         thread = threading.get_ident()
         with self._turn:
             if thread not in self._depths and not self._turn.wait_for(lambda: not self._shut, 2 * DRAIN_S):
-                raise DeadlineError(f"A commit has held up this forward pass for {2 * DRAIN_S:g} s.")
+                raise DeadlineError(
+                    f"A commit has held up this forward pass for {2 * DRAIN_S:g} s, so it did not run. "
+                    "See the ckptsync log, and check the module's device."
+                )
             if self.halted:
                 raise ReplicaError("A sync failed and could not be undone, so the weights are mixed. Publish again.")
             self._depths[thread] = self._depths.get(thread, 0) + 1
@@ -77,7 +80,7 @@ class Gate:
         with self._turn:
             self._shut = True
             if not self._turn.wait_for(lambda: not self._depths, DRAIN_S):
-                raise DeadlineError(f"A forward pass did not end within {DRAIN_S:g} s.")
+                raise DeadlineError(f"A forward pass did not end within {DRAIN_S:g} s. Publish again once it has.")
 
     def open(self, halted: bool = False) -> None:
         with self._turn:

@@ -388,7 +388,7 @@ class Receiver:
         """The mirror against the publisher's digests, and then the live tensors against the mirror."""
         with self._turn:
             if not self._usable:
-                raise ReplicaError("It holds no valid weights.")
+                raise ReplicaError("It holds no valid weights. Publish the whole model.")
             if self._asleep or self._owed or self._committing or not self._settled:
                 raise ReplicaError("It is asleep, or its last commit is unfinished. Check again later.")
             with self._mirror.as_accepted():

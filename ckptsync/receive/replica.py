@@ -12,6 +12,7 @@ from ckptsync.receive.agent import Agent, Engine, Observer, errors_in, verify
 from ckptsync.receive.connection import RETRY_S, converse
 from ckptsync.receive.receiver import CommitSetting
 from ckptsync.transport import Endpoint
+from ckptsync.transport.siblings import leads_to
 from ckptsync.wire import limits
 from ckptsync.wire.messages import (
     Version,
@@ -100,8 +101,8 @@ def is_attached(replica: Replica | None) -> bool:
 
 def caller_runs_a_replica(address: str) -> bool:
     """Whether a replica of `address` can make no progress while the calling thread blocks."""
-    here = [replica for replica, endpoint in list(_attached.items()) if endpoint.address == address]
-    return any(replica._agent.engine.needs_this_thread() for replica in here)
+    attached = list(_attached.items())
+    return any(replica._agent.engine.needs_this_thread() and leads_to(to, address) for replica, to in attached)
 
 
 @atexit.register

@@ -1,4 +1,4 @@
-"""The addresses of a trainer's other ranks, which follow from the one that the user gave."""
+"""The addresses that follow from the one that the user gave: its other spellings, and those of the other ranks."""
 
 import os
 import socket
@@ -80,3 +80,12 @@ def resolved(endpoint: Endpoint) -> Endpoint:
     if (host := _host(endpoint.address)) and not host.replace(".", "").isdigit() and is_here(endpoint):
         return replace(endpoint, address=endpoint.address.replace(f"//{host}:", f"//{_route_to(host)}:"))
     return endpoint
+
+
+def leads_to(dialled: Endpoint, listening: str) -> bool:
+    """Whether dialling from this machine reaches a listener on it, under whichever of the machine's names."""
+    if dialled.address == listening:
+        return True
+    if not (host := _host(listening)) or dialled.address.rpartition(":")[2] != listening.rpartition(":")[2]:
+        return False
+    return is_here(dialled) and (host in _EVERYWHERE or resolved(dialled).address == listening)

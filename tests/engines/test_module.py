@@ -219,6 +219,18 @@ def test_a_forward_pass_cut_short_by_ctrl_c_does_not_block_later_commits():
         assert_holds(module, A)
 
 
+def test_a_forward_pass_cannot_wait_for_its_own_sync_under_another_name_of_the_host():
+    class Publishing(Served):
+        def forward(self, publisher):
+            publisher.publish(A, timeout=2)
+
+    module = Publishing()
+    with ckptsync.Publisher("tcp://127.0.0.1:0", token="secret") as publisher:
+        with ckptsync.attach(module, publisher.address.replace("127.0.0.1", "127.1"), token="secret"):
+            with pytest.raises(ckptsync.SyncError, match="cannot wait for a sync"):
+                module(publisher)
+
+
 def test_an_attached_module_can_be_copied_pickled_inspected_and_compiled(tmp_path):
     module, x = Served(), torch.ones(2, 256)
     with synced(module) as (publisher, _):

@@ -135,7 +135,7 @@ def test_a_forward_pass_that_never_ends_fails_the_commit_and_holds_up_no_other(p
     with ckptsync.attach(module := Stuck(), publisher.address):
         publisher.publish(A)
         with module.busy():
-            with pytest.raises(ckptsync.SyncError, match=r"forward pass did not end within 0.2 s. It still serves 1"):
+            with pytest.raises(ckptsync.SyncError, match=r"did not end within 0.2 s. Publish .* still serves 1"):
                 publisher.publish(B)
             with module.busy():
                 assert_holds(module, A)

@@ -1,6 +1,7 @@
 """Four real ranks on gloo publish together, with plain modules as replicas."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -93,6 +94,12 @@ def test_only_the_rows_of_cut_blocks_pass_between_ranks(job):
     state = {"up.weight": torch.randn(4 * 1000, 256).bfloat16()}
     assert 0 < sum(job.ranks.run(sharded.bytes_exchanged, state, "rows")) < 3 * 128 * 256 * 2
     assert_holds(module, state)
+
+
+def test_ranks_exchange_cut_blocks_under_a_timeout_without_end(job):
+    module = job.open().join()
+    job.publish(A, timeout=math.inf)
+    assert_holds(module, A)
 
 
 def test_every_rank_raises_another_ranks_refusal_and_the_job_goes_on(job):

@@ -58,17 +58,15 @@ class Board:
 
     def _ask(self, question: Callable[..., T], *args: Any) -> T:
         """A TCPStore's timeout does not cover a server that is frozen or cut off."""
-        lost = "Contact with the trainer's other ranks was lost"
+        lost, cure = "Contact with the trainer's other ranks was lost", "Check rank 0 and its machine."
         if self._overdue is None or self._overdue.done():
             answer = in_background(partial(question, *args), "ckptsync-store")
             if futures.wait([answer], ANSWER_S).done:
                 if isinstance(error := answer.exception(), dist.DistError):
-                    raise ReplicaError(f"{lost}: {str(error).splitlines()[0]}") from error
+                    raise ReplicaError(f"{lost}: {str(error).splitlines()[0].rstrip('.')}. {cure}") from error
                 return answer.result()
             self._overdue = answer
-        raise ReplicaError(
-            f"{lost}: torch.distributed's store gave no answer in {ANSWER_S:g} s. Check rank 0 and its machine."
-        )
+        raise ReplicaError(f"{lost}: torch.distributed's store gave no answer in {ANSWER_S:g} s. {cure}")
 
     def post(self, key: str, value: bytes) -> None:
         self._ask(self._store.set, key, value)

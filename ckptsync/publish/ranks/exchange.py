@@ -38,13 +38,17 @@ def _device(team: Team) -> torch.device:
     return torch.device(torch.accelerator.current_accelerator() or "cpu") if accelerated else torch.device("cpu")
 
 
+def _failed(what: str, error: RuntimeError) -> ReplicaError:
+    return ReplicaError(f"{what} between the trainer's ranks failed ({error}). See the other ranks' logs.")
+
+
 def maximum(team: Team, values: torch.Tensor) -> torch.Tensor:
     """Of each element, over all ranks."""
     values = values.to(_device(team))
     try:
         dist.all_reduce(values, dist.ReduceOp.MAX, team.group, async_op=True).wait(timedelta(seconds=team.seconds_left))
     except RuntimeError as error:
-        raise ReplicaError(f"Agreeing on scales between the trainer's ranks failed: {error}") from error
+        raise _failed("Agreeing on scales", error) from error
     return values.cpu()
 
 
@@ -93,7 +97,7 @@ def _swap(team: Team, sent: _Hold, received: _Hold) -> None:
         assert work
         work.wait(timedelta(seconds=team.seconds_left))
     except RuntimeError as error:
-        raise ReplicaError(f"Exchanging the edges of shards between the trainer's ranks failed: {error}") from error
+        raise _failed("Exchanging the edges of shards", error) from error
 
 
 def _assembled(join: Join, hold: _Hold) -> Shard:

@@ -22,6 +22,7 @@ OPEN_S = 600.0  # for the lead to open its Publisher
 JOIN_S = 10.0  # after it has, for a second rank to show that the lead is not alone
 GRACE_S = 30.0  # beyond `timeout`, so that the lead's own reason arrives first
 CLOSE_S = 5.0
+LONGEST_S = 1e7  # that a collective is given: torch has no wait without end
 
 T = TypeVar("T")
 
@@ -135,7 +136,7 @@ class Team:
 
     @property
     def seconds_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 1.0)
+        return min(max(self._deadline - time.monotonic(), 1.0), LONGEST_S)
 
     def gather(self, step: str, value: T, kind: type[T]) -> list[T]:
         """Every rank's value. Raises if any rank has failed in this call."""
@@ -193,7 +194,10 @@ class Team:
             if fault := board.peek(failed):
                 raise msgspec.msgpack.decode(fault, type=Fault).error()
             if (note := board.peek(key)) is None:
-                raise DeadlineError(f"The rank that listens on {self.address} did not say how the sync went.")
+                raise DeadlineError(
+                    f"The rank that listens on {self.address} did not say how the sync went, so replicas may serve "
+                    "either version. See that rank's log, and ask `ckptsync status`."
+                )
             if board.count(f"{key}/read", 1) == self.size - 1:
                 board.remove([key, f"{key}/read"])
             if isinstance(verdict := msgspec.msgpack.decode(note, type=Report | Fault), Fault):

@@ -118,5 +118,5 @@ def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
             raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
         name, tensor = item
         if not isinstance(tensor, torch.Tensor):
-            raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor.")
+            raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor. Convert it, or leave it out.")
         yield name, tensor
