@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Without cached bytecode, vLLM takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-gpu chaos lint bench constraints
+.PHONY: install demo test test-long test-previous test-gpu chaos lint bench constraints
 
 install: $(INSTALLED)
 
@@ -25,6 +25,14 @@ test: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m long $(ARGS)
+
+# The tests that face vLLM, on the release before the pinned one. ARGS='-m long' runs the long ones among them.
+test-previous: PREVIOUS ?= .venv-previous
+test-previous: $(INSTALLED)
+	test -d $(PREVIOUS) || $(BIN)/uv venv --python $(BIN)/python $(PREVIOUS)
+	awk -F == '!pinned[$$1]++' constraints-previous.txt constraints.txt > $(PREVIOUS)/constraints.txt
+	$(BIN)/uv pip install --python $(PREVIOUS)/bin/python -c $(PREVIOUS)/constraints.txt -e '.[dev]'
+	$(PREVIOUS)/bin/pytest tests/engines/vllm tests/cpu_platform tests/cli/test_serve.py tests/faults/test_vllm.py $(ARGS)
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs an NVIDIA GPU that torch can see.")'

@@ -21,6 +21,7 @@ from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
 from ckptsync.transport import Endpoint
+from ckptsync.vllm_release import check_release
 
 
 def serve(
@@ -38,6 +39,7 @@ def serve(
     commit_setting()
     if importlib.util.find_spec("vllm") is None:
         raise InputError("Serving needs vLLM. Install ckptsync[vllm].")
+    check_release()
     known, others = _split_flags(context.args)
     if not skip_checks:
         _check(model, known)

@@ -1,4 +1,4 @@
-"""Every place where this platform reaches into vLLM's internals. Written for vLLM 0.35.0."""
+"""Every place where this platform reaches into vLLM's internals. For vLLM 0.34 and 0.35, unless it says which."""
 
 import logging
 import os
@@ -8,10 +8,13 @@ from vllm import _cpu_ops
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import int4_emulation_moe
+from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_moe
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16, nvfp4
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as unquantized_moe
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler
+
+from ckptsync.vllm_release import installed_release
 
 from . import attention, batch, fp8, linear, packed, sampling
 from .platform import MOE_BACKEND, PlainCpuPlatform
@@ -63,3 +66,8 @@ def install(linear_kernel: type, experts: type) -> None:
     nvfp4.backend_to_kernel_cls = lambda backend: [experts] if backend == nvfp4.NvFp4MoeBackend.EMULATION else []
     int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.EMULATION]
     int4_emulation_moe.Int4EmulationTritonExperts = experts
+
+    if installed_release() == "0.34":
+        # Not even that choice does. Under Triton's name the weights keep the checkpoint's layout.
+        fp8_moe._get_priority_backends = lambda *_: [fp8_moe.Fp8MoeBackend.TRITON, *fp8_moe.Fp8MoeBackend]
+        fp8_moe.backend_to_kernel_cls = lambda backend: [experts]

@@ -21,6 +21,7 @@ import torch
 
 import ckptsync
 from ckptsync.checkpoint.convert import quantize_checkpoint
+from ckptsync.vllm_release import installed_release
 from tests.support.models import save_model, take_small_step, tensors_of
 
 PROMPT = [(7 * i + 3) % 500 for i in range(150)]  # long enough to fill a block of the prefix cache
@@ -56,7 +57,7 @@ class Setup:
         args = ENGINE | dict(tensor_parallel_size=self.tp, kv_cache_dtype="fp8" if self.fp8_kv else "auto")
         args |= dict(pipeline_parallel_size=self.pp, data_parallel_size=self.dp, enable_expert_parallel=self.ep)
         if self.relayout and self.kind in ("narrow", "sliver"):
-            args |= dict(moe_backend="ckptsync_cpu")
+            args |= dict(moe_backend="triton" if installed_release() == "0.34" else "ckptsync_cpu")
         if self.graphs:  # without torch.compile, whose tuning may differ from one start to the next
             args |= dict(compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"), gpu_memory_utilization=0.3)
         return args | ({"worker_cls": "tests.support.relayout.RelayoutWorker"} if self.relayout else {})

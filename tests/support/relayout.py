@@ -5,6 +5,8 @@ Select them with `worker_cls="tests.support.relayout.RelayoutWorker"`.
 
 from ckptsync.cpu_platform.worker import PlainCpuWorker  # isort: skip (it must patch torch first)
 
+from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_moe
+from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.layers.quantization.utils.flashinfer_utils import swap_w13_to_w31
 from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 from vllm.model_executor.utils import replace_parameter
@@ -12,6 +14,7 @@ from vllm.model_executor.utils import replace_parameter
 from ckptsync.cpu_platform.experts import Experts
 from ckptsync.cpu_platform.linear import BlockFp8Kernel
 from ckptsync.cpu_platform.matmul import matmul
+from ckptsync.vllm_release import installed_release
 
 
 class RelayoutKernel(BlockFp8Kernel):
@@ -55,3 +58,12 @@ class RelayoutExperts(Experts):
 class RelayoutWorker(PlainCpuWorker):
     linear_kernel = RelayoutKernel
     experts = RelayoutExperts
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        if installed_release() == "0.34":  # it knows each kernel's layout, where 0.35 asks the kernel
+
+            def convert(fp8_backend, *args, **kwargs):
+                return RelayoutExperts.prepare_fp8_weights(*args, **kwargs)
+
+            fp8.convert_to_fp8_moe_kernel_format = fp8_moe.convert_to_fp8_moe_kernel_format = convert

@@ -3,16 +3,19 @@
 from typing import Any
 
 from ckptsync.engines.vllm import internals
-from ckptsync.engines.vllm.core import core_of
 from ckptsync.engines.vllm.pause import PAUSE_CALL
 from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
 from ckptsync.errors import ReplicaError
 from ckptsync.receive.receiver import Step, Vote
+from ckptsync.vllm_release import check_release
 from ckptsync.wire.messages import Version
 
 
 class VllmEngine:
     def __init__(self, target: Any, in_flight: str) -> None:
+        check_release()
+        from ckptsync.engines.vllm.core import core_of  # which may not import on another release
+
         self._core, self._in_flight = core_of(target), in_flight
         check_engine(self._core.config)
         check_front_end(self._core.config, self._core.engines, self._core.in_process)

@@ -1,11 +1,13 @@
 """Where ckptsync adds to vLLM's classes or steps around its checks. All is for vLLM 0.35.
 
-`pause`, `prefix_cache` and `sleep` do so too, each for its own subject.
+`pause`, `prefix_cache` and `sleep` do so too, each for its own subject. `backports` has what differs on 0.34.
 """
 
 import contextlib
 import functools
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -18,13 +20,32 @@ from ckptsync.engines.vllm import pause
 from ckptsync.engines.vllm.settings import NAME, ONLINE
 from ckptsync.errors import ReplicaError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX
+from ckptsync.vllm_release import check_release
 
-SUPPORTED_RELEASE = "0.35"
 STEP_RPC = "ckptsync_step"
 SERVING_CALL = "ckptsync_set_serving"
 IS_SERVING_CALL = "ckptsync_is_serving"
 AWAIT_HALT_CALL = "ckptsync_await_halt"
 NOT_SERVING = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
+
+
+def guard_unsupported_release() -> None:
+    """For any release but ours: an engine that asks for ckptsync is told why it cannot have it, and others start."""
+    if os.environ.get("CKPTSYNC_FROM"):  # an early release would not even know the flags
+        check_release()
+    engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
+    if (create := getattr(engine_args, "create_engine_config", None)) is None:
+        return
+
+    @functools.wraps(create)
+    def create_unless_ours(self: Any, *args: Any, **kwargs: Any) -> Any:
+        transfer = getattr(self, "weight_transfer_config", None)
+        backend = transfer.get("backend") if isinstance(transfer, dict) else getattr(transfer, "backend", None)
+        if NAME in (backend, getattr(self, "load_format", None)):
+            check_release()
+        return create(self, *args, **kwargs)
+
+    engine_args.create_engine_config = create_unless_ours  # type: ignore[union-attr]
 
 
 def add_step_rpc() -> None:
@@ -186,8 +207,18 @@ def waive_load_record(model: nn.Module) -> None:
 def ready_for_reload(twin: nn.Parameter, like: Any) -> None:
     """Does to a scratch parameter what `start_reload` does to the live one."""
     vars(twin)["_ckpt"] = like._ckpt  # `replace_parameter` then puts any new layout into the same storage
-    if getattr(like, "fill_on_reload", False):
+    if is_zeroed_by_reload(like):
         twin.data.zero_()
+
+
+def is_from_checkpoint(tensor: torch.Tensor) -> bool:
+    """As opposed to derived by post-processing."""
+    return hasattr(tensor, "_ckpt")
+
+
+def is_zeroed_by_reload(tensor: torch.Tensor) -> bool:
+    """So is one with padding that no loader writes."""
+    return getattr(tensor, "fill_on_reload", False)
 
 
 def live_block(layer: nn.Module, block: tuple[int, int]) -> tuple[int, int]:

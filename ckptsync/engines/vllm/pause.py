@@ -7,6 +7,7 @@ scheduler: what others ask of it meanwhile is noted, and decides whether it runs
 import functools
 from typing import Any
 
+from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.prefix_cache import forget_cache
 
 PAUSE_CALL = "ckptsync_pause"
@@ -35,7 +36,7 @@ def hold(core: Any, in_flight: str) -> Any:
         forget_cache(core.scheduler)
         return paused
     mode = {"halt": "abort", "recompute": "keep"}.get(in_flight, "keep" if was_paused else in_flight)
-    return pause(mode, clear_cache=True, reset_mm_cache=False)  # that cache does not depend on the weights
+    return pause(mode, clear_cache=True, **keeping_input_cache())
 
 
 def release(core: Any) -> None:

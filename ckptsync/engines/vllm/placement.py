@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 from vllm.distributed import get_pp_group
-from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader.reload import plan_loads
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.layers import input_scales, is_input_scale
-from ckptsync.engines.vllm import alignment, internals, narrow
+from ckptsync.engines.vllm import alignment, backports, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
 from ckptsync.errors import InputError, UnsupportedError
@@ -40,7 +38,7 @@ class Placement(NamedTuple):
 
 @internals.quiet_loaders()
 def _trace(model: nn.Module, headers: Headers) -> Any:
-    return plan_loads(model, [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in headers.items()])
+    return backports.plan_loads(model, headers)
 
 
 def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -171,12 +169,13 @@ def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[
         scales.fill_(1)
     stand_ins = ((piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced)
     passes_fp8 = any(piece.format and piece.torch_dtype == FP8 for piece in untraced)
-    through_loaders = model.load_weights(stand_ins) or () if untraced else ()
+    through_loaders = (model.load_weights(stand_ins) if untraced else None) or ()  # some models report no names
 
     for name, tensor in loadable_tensors(model):
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
-        if not hasattr(tensor, "_ckpt") or is_kv_scale(module, attribute.removeprefix("_")) or attribute in ZERO_POINTS:
+        is_kv = is_kv_scale(module, attribute.removeprefix("_")) or attribute in ZERO_POINTS
+        if is_kv or not internals.is_from_checkpoint(tensor):
             continue
         if name in through_loaders:
             if tensor.dtype == FP8 and not passes_fp8:
@@ -186,7 +185,7 @@ def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[
                 )
             continue
         got = written[tensor.untyped_storage().data_ptr()]
-        padded = isinstance(module, VocabParallelEmbedding) or getattr(tensor, "fill_on_reload", False)
+        padded = isinstance(module, VocabParallelEmbedding) or internals.is_zeroed_by_reload(tensor)
         constant = not isinstance(tensor, nn.Parameter) and not (dummy and tensor.is_floating_point())
         if got < tensor.nbytes and not (padded and got) and not constant and not internals.holds_only_padding(module):
             if is_input_scale(name):

@@ -6,23 +6,25 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors
+from ckptsync.engines.vllm.backports import choose_direct_reload
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
-from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, guard_admission, guard_reloading
+from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, guard_unsupported_release
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.engines.vllm.settings import NAME
+from ckptsync.vllm_release import SUPPORTED, installed_release
 
 _registered = False
 
 
 def register() -> None:
-    import vllm
-
     global _registered
-    if _registered or not vllm.__version__.startswith(f"{SUPPORTED_RELEASE}."):
-        return  # another release must go on working for users who do not sync; attaching to it says what is wrong
+    if _registered:
+        return
     _registered = True
+    if installed_release() not in SUPPORTED:
+        return guard_unsupported_release()
 
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
@@ -32,6 +34,7 @@ def register() -> None:
     guard_block_pool()
     guard_reloading()
     add_pause_call()
+    choose_direct_reload()
 
     @register_model_loader(NAME)
     class Loader(BaseModelLoader):

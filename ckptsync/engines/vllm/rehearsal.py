@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import convert_to_fp8_moe_kernel_format
 from vllm.model_executor.utils import replace_parameter, storage_view
 
 from ckptsync.device.patch import storage_bytes
-from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm import backports, internals
 from ckptsync.engines.vllm.layouts import EXPERTS, NoPatchError
 
 REQUANTIZING = 13  # times the size of a matrix, as measured without torch.compile
@@ -50,8 +49,7 @@ def _post_process(twin: Any) -> None:
         copy.copy(method.fp8_linear).process_weights_after_loading(twin)
         return
     # The method's own post-processing would go on to point the kernel that is serving at the twin's scales.
-    w13, w2, w13_scale, w2_scale = (getattr(twin, name) for name in EXPERTS)
-    converted = convert_to_fp8_moe_kernel_format(method.experts_cls, twin, w13, w2, w13_scale, w2_scale, None, None)
+    converted = backports.convert_experts(twin, *(getattr(twin, name) for name in EXPERTS))
     for name, tensor in zip(EXPERTS, converted, strict=True):
         replace_parameter(twin, name, tensor)
 

@@ -17,6 +17,7 @@ from ckptsync.engines.vllm.catalog import (
 )
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
+from ckptsync.vllm_release import check_release
 
 NAME = "ckptsync"  # of the plugins, the weight-transfer backend and the load format
 ONLINE = "ckptsync_online"  # a key of quantization_config: hold exactly what vLLM's online quantization would
@@ -30,6 +31,7 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
     `quantization` names one of vLLM's online FP8 methods; `block` defaults to the largest, up to 128x128, that
     fits the model. `args` are any other engine arguments; they come back with ckptsync's added.
     """
+    check_release()
     model = os.fspath(model)
     if args.get("load_format", "auto") in ("auto", "hf", "safetensors"):
         args["load_format"] = NAME

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import vllm
-from vllm.model_executor.model_loader.reload.direct import direct_reload_refusal
-
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
+from ckptsync.engines.vllm import backports
 from ckptsync.engines.vllm.drafter import check_drafter, has_drafter
-from ckptsync.engines.vllm.internals import SUPPORTED_RELEASE, is_online, is_target
+from ckptsync.engines.vllm.internals import is_online, is_target
 from ckptsync.engines.vllm.settings import NAME, ONLINE_BLOCKS
 from ckptsync.errors import InputError, UnsupportedError
 
@@ -16,10 +14,6 @@ LOAD_FORMATS = (NAME, "dummy", "auto", "hf", "safetensors")
 
 def check_engine(config: Any) -> None:
     """`config` is a `VllmConfig`."""
-    if not vllm.__version__.startswith(f"{SUPPORTED_RELEASE}."):
-        raise UnsupportedError(
-            f"ckptsync supports vLLM {SUPPORTED_RELEASE}, not {vllm.__version__}. Install ckptsync[vllm]."
-        )
     if not is_target(config):
         raise InputError(
             "This engine was started without ckptsync's receiver. Make it with "
@@ -27,7 +21,7 @@ def check_engine(config: Any) -> None:
         )
     parallel = config.parallel_config
     executor, load_format = parallel.distributed_executor_backend, config.load_config.load_format
-    no_direct_reload = direct_reload_refusal(config)
+    no_direct_reload = backports.direct_reload_refusal(config)
     settings = {
         # These give each part of one deployment an agent of its own, and the parts could differ in version.
         "--data-parallel-external-lb (or --data-parallel-rank)": parallel.data_parallel_external_lb,
@@ -44,17 +38,18 @@ def check_engine(config: Any) -> None:
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
         f"--load-format {load_format}": load_format not in LOAD_FORMATS,
-        "VLLM_RELOAD_MODE=layerwise": vllm.envs.VLLM_RELOAD_MODE == "layerwise",
         str(no_direct_reload): no_direct_reload,
     }
     if refused := [setting for setting, is_on in settings.items() if is_on]:
         raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
     _check_quantization(config)
     check_drafter(config)
+    backports.check_needs_no_later_release(config)
 
 
 def _check_quantization(config: Any) -> None:
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+    from vllm.platforms import current_platform
 
     if (quant := config.quant_config) is None:
         return
@@ -69,7 +64,7 @@ def _check_quantization(config: Any) -> None:
         raise UnsupportedError(reason)
     if stated.get("quant_method") == "fp8" and type(quant) is not Fp8Config:
         raise UnsupportedError(f"ckptsync does not support this model's own kind of FP8 ({type(quant).__name__}) yet.")
-    if is_online(config) and (has_drafter(config) or vllm.platforms.current_platform.is_fp8_fnuz()):
+    if is_online(config) and (has_drafter(config) or current_platform.is_fp8_fnuz()):
         raise UnsupportedError(
             "ckptsync cannot match vLLM's online quantization with a drafter, or on a GPU with fnuz FP8. "
             "Leave --quantization out to get block FP8."

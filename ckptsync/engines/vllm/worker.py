@@ -9,7 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm import backports, internals
 from ckptsync.engines.vllm.live import LiveVllm
 from ckptsync.engines.vllm.sleep import watch_sleep
 from ckptsync.engines.vllm.support import check_engine
@@ -31,6 +31,7 @@ class Backend(WeightTransferEngine):
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
         check_engine(vllm_config)
+        backports.flag_padded_parameters(model)
         self._worker: Any = None  # set only during one of ckptsync's own steps
         with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
             self._live = LiveVllm(model, vllm_config, device, self._reload, self._refresh_drafter)
@@ -57,7 +58,7 @@ class Backend(WeightTransferEngine):
 
     def _refresh_drafter(self) -> None:
         """Some derive tensors from the target's. After a reload, the worker sees to that."""
-        self._worker.model_runner.on_target_weights_replaced()
+        backports.refresh_drafter(self._worker.model_runner)
 
     def _refuse_strangers(self) -> None:
         if self._worker is None:

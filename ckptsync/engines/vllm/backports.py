@@ -1,0 +1,111 @@
+"""Where vLLM 0.34 needs other treatment than 0.35. Each function does what is right for the one installed."""
+
+import functools
+import os
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptsync.engines.vllm.internals import is_target
+from ckptsync.errors import UnsupportedError
+from ckptsync.vllm_release import installed_release
+
+
+@functools.cache
+def _is_0_34() -> bool:
+    return installed_release() == "0.34"
+
+
+def choose_direct_reload() -> None:
+    """0.34 reloads in place only under VLLM_RELOAD_MODE=direct. 0.35 does wherever there is a receiver."""
+    if not _is_0_34():
+        return
+    from vllm import envs
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    construct = WorkerBase.__init__
+
+    @functools.wraps(construct)
+    def construct_and_choose(worker: Any, *args: Any, **kwargs: Any) -> None:
+        construct(worker, *args, **kwargs)
+        if is_target(worker.vllm_config):
+            from ckptsync.engines.vllm.support import check_engine
+
+            check_engine(worker.vllm_config)  # before vLLM refuses in words that advise another mode
+            envs.VLLM_RELOAD_MODE = "direct"  # not in os.environ, which other engines would inherit
+
+    WorkerBase.__init__ = construct_and_choose
+
+
+def direct_reload_refusal(config: Any) -> str | None:
+    """The setting, if any, under which vLLM cannot reload in place. 0.34 has no function that names it."""
+    if os.environ.get("VLLM_RELOAD_MODE") == "layerwise":  # 0.34's default too, so vLLM's own reading does not tell
+        return "VLLM_RELOAD_MODE=layerwise"
+    if not _is_0_34():
+        from vllm.model_executor.model_loader.reload import direct
+
+        return direct.direct_reload_refusal(config)
+    offload = config.offload_config
+    if offload.offload_backend != "auto" or offload.prefetch.offload_group_size or offload.uva.cpu_offload_gb:
+        return "weight offloading"
+    if getattr(config.speculative_config, "draft_lm_head_quantization", None):
+        return "draft_lm_head_quantization"
+    return None
+
+
+def check_needs_no_later_release(config: Any) -> None:
+    if _is_0_34() and config.model_config.is_multimodal_model:
+        raise UnsupportedError(
+            f"{config.model_config.model} is multimodal, and on vLLM 0.34 a commit would empty the engine's cache of "
+            "inputs while its front end still counts on it. Install vLLM 0.35."
+        )
+
+
+def keeping_input_cache() -> dict[str, bool]:
+    """For `pause_scheduler`: multimodal inputs do not depend on the weights. 0.34 has no choice, and drops them."""
+    return {} if _is_0_34() else {"reset_mm_cache": False}
+
+
+def plan_loads(model: nn.Module, headers: dict[str, torch.Tensor]) -> Any:
+    """0.34 gives up on a tensor that its loader casts, but names the dtype. In that dtype it can be planned."""
+    from vllm.distributed.weight_transfer.base import ParamMeta
+    from vllm.model_executor.model_loader import reload
+
+    def trace(dtypes: dict[str, torch.dtype]) -> Any:
+        metas = [ParamMeta(name, dtypes.get(name, t.dtype), tuple(t.shape)) for name, t in headers.items()]
+        return reload.plan_loads(model, metas)
+
+    plan, live_dtypes = trace({}), {}
+    for name, entry in plan.entries.items() if _is_0_34() else ():
+        if cast := re.match(r"casts torch\.b?float\w+ to torch\.(b?float\w+) at copy_", entry.reason or ""):
+            live_dtypes[name] = getattr(torch, cast[1])
+    if live_dtypes:
+        uncast = trace(live_dtypes)
+        for name in live_dtypes:
+            if uncast.entries[name].writes:
+                plan.entries[name], plan.dests[name] = uncast.entries[name], uncast.dests[name]
+    return plan
+
+
+def flag_padded_parameters(model: Any) -> None:
+    """Those that `start_reload` zeroes. 0.34 lists them on the model, where 0.35 flags each."""
+    for module, name in model._ckpt_padding_fill if _is_0_34() else ():
+        if (parameter := module._parameters.get(name)) is not None:
+            parameter.fill_on_reload = True
+
+
+def refresh_drafter(model_runner: Any) -> None:
+    if _is_0_34():
+        model_runner.reset_lora_state()  # the same hook, under its earlier name
+    else:
+        model_runner.on_target_weights_replaced()
+
+
+def convert_experts(layer: Any, *weights_and_scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Block-FP8 experts, to their kernel's layout. 0.34 names that kernel by an enum, and 0.35 by its class."""
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import convert_to_fp8_moe_kernel_format
+
+    kernel = layer.quant_method.fp8_backend if _is_0_34() else layer.quant_method.experts_cls
+    return tuple(convert_to_fp8_moe_kernel_format(kernel, layer, *weights_and_scales, None, None))
