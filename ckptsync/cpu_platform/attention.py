@@ -11,10 +11,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from .fp8 import E4M3_MAX
 from .paged import attend, store
 from .platform import refuse
-
-E4M3_MAX = 448.0
 
 
 class PagedBackend(AttentionBackend):

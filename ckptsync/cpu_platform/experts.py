@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers, FP8, NVFP4 or unquantized, on top of `matmul`."""
+"""Mixture-of-experts layers, FP8, 4-bit or unquantized, on top of `matmul`."""
 
 from typing import Any
 

@@ -12,6 +12,23 @@ from .fp8 import scaled_matmul
 from .matmul import matmul
 
 
+class RunsAnywhere:
+    """A kernel's answers when vLLM asks whether it suits the device and the layer."""
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+
+def finish(out: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
+    """The bias is added in float32, so that the result is rounded once."""
+    return (out if bias is None else out + bias).to(like.dtype)
+
+
 class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
     """Block-FP8 weights in checkpoint layout. Unlike on a GPU, activations are not quantized."""
 
@@ -28,23 +45,14 @@ class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
         return matmul(A, B, Bs, self.weight_group_shape)
 
 
-class ScaledFp8Kernel(FP8ScaledMMLinearKernel):
+class ScaledFp8Kernel(RunsAnywhere, FP8ScaledMMLinearKernel):
     """FP8 weights with a scale for each tensor or channel. Activations are quantized only if their scale is static."""
 
     ckptsync_layout = "kept"
 
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        return True, None
-
-    @classmethod
-    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        return True, None
-
     def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         weight, scale, input_scale, _ = self._get_layer_params(layer)
-        out = scaled_matmul(x, weight.T, scale, input_scale)
-        return (out if bias is None else out + bias).to(x.dtype)
+        return finish(scaled_matmul(x, weight.T, scale, input_scale), bias, x)
 
     def apply_scaled_mm(self, **_: Any) -> torch.Tensor:
         raise NotImplementedError("apply_weights does not call this.")
@@ -54,5 +62,4 @@ def unquantized(
     layer: torch.nn.Module, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Stands in for `F.linear`, which is very slow in 16 bits on a CPU without instructions for them."""
-    out = matmul(x, weight)
-    return (out if bias is None else out + bias).to(x.dtype)
+    return finish(matmul(x, weight), bias, x)

@@ -9,12 +9,12 @@ from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import 
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.scalar_type import scalar_types
 
+from .linear import RunsAnywhere, finish
 from .matmul import matmul
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    out = matmul(x, weight, scales, (1, weight.shape[1] // scales.shape[1]))
-    return (out if bias is None else out + bias).to(x.dtype)
+    return finish(matmul(x, weight, scales, (1, weight.shape[1] // scales.shape[1])), bias, x)
 
 
 def nvfp4_matmul(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
@@ -45,15 +45,7 @@ class Int4Kernel(MPLinearKernel):
         return _linear(x, (codes.flatten(1) - 8).float(), scales, bias)
 
 
-class Mxfp4Kernel(MxFp4LinearKernel):
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        return True, None
-
-    @classmethod
-    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        return True, None
-
+class Mxfp4Kernel(RunsAnywhere, MxFp4LinearKernel):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """It keeps the checkpoint's layout."""
 

@@ -1,1 +1,6 @@
-"""vLLM as a target. This file, `settings` and `catalog` import no vLLM."""
+"""vLLM as a target. `settings`, `catalog`, `engine` and `plugin` can be imported whatever vLLM there is, or none.
+
+A commit crosses three kinds of process. In the front end, the agent drives `engine`, whose calls go through `core`.
+In each engine core, `pause` holds the scheduler. In each worker, `worker` hands the step to a receiver, and `live`
+writes: a patch from `planner`, or a reload into the places that `placement` found at start-up.
+"""

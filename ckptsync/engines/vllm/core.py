@@ -52,7 +52,7 @@ class _Calls:
     def make(self, send: Callable[[], Future[Any]], drains: bool, closed: Callable[[], bool] = lambda: False) -> Any:
         def check_alive() -> None:
             if closed():
-                raise ReplicaError("The engine's event loop has been closed.")
+                raise ReplicaError("The engine's event loop has been closed. Close the replica before that loop.")
             if self._client.resources.engine_dead:
                 raise ReplicaError("The engine's core has died or was shut down; see its log. Restart the replica.")
 

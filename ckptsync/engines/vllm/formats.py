@@ -110,9 +110,8 @@ def live_formats(model: nn.Module, config: Any, headers: Headers, plan: Any) -> 
         if len(names) == 2 and names[0] == weight and (block := _live_block(model, entries[weight])):
             scaling, scales = Scaling(block, rounding, method), entries[names[1]]
             fits = math.prod(scales.shape) == math.prod(scaling.grid(entries[weight].shape))
-            if fits and {write.tensor for write in scales.writes or ()} == {
-                f"{entries[weight].writes[0].tensor}_scale"
-            }:
+            own_scale = f"{entries[weight].writes[0].tensor}_scale"
+            if fits and {write.tensor for write in scales.writes or ()} == {own_scale}:
                 scalings[weight] = scaling
     in_blocks = {name: s.block for name, s in scalings.items() if s.block not in (PER_CHANNEL, PER_TENSOR)}
     alignment.check_blocks(model, {name: (entries[name], Scheme(block)) for name, block in in_blocks.items()})

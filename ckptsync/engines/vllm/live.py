@@ -59,7 +59,10 @@ class LiveVllm:
         try:
             check_plannable(model)
         except RuntimeError as error:
-            raise UnsupportedError(f"ckptsync cannot update this model in place: {error}.") from error
+            raise UnsupportedError(
+                f"ckptsync cannot update {config.model_config.model} in place: {error}. Choose another kernel backend "
+                "or format."
+            ) from error
         settings, dummy = config.model_config, internals.is_dummy(config)
         files = engine_files(settings, config.load_config, dummy)
         headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)

@@ -119,8 +119,8 @@ class Planner:
             raise NoPatchError(f"vLLM's loader computes with {self._untraced[0].name}")
         layouts = study(self._model)
         self._scattered = np.array([c.tensor not in layouts.rehearsed.get(c.module, ()) for c in self._copies])
-        for number in np.flatnonzero(self._scattered & ~self._routes.routed):
-            raise NoPatchError(f"vLLM's loader converts or rearranges {self._copies[number].piece.name}")
+        if len(unrouted := np.flatnonzero(self._scattered & ~self._routes.routed)):
+            raise NoPatchError(f"vLLM's loader converts or rearranges {self._copies[unrouted[0]].piece.name}")
         for module, forms in self._forms.items():
             layer, rehearsed = self._model.get_submodule(module), layouts.rehearsed.get(module, ())
             for name in forms.keys() - set(rehearsed):
@@ -150,11 +150,14 @@ class Planner:
         """What has changed since the last commit and, where the layouts are known, what differs from the mirror."""
         if not can_patch(self._device):
             raise UnsupportedError(f"Weights on {self._device.type} cannot be checked.")
-        wrong = [self._names[number] for number in np.flatnonzero(self._checksums.drifted())]
+        wrong = self._drifted()
         if not wrong and not isinstance(layouts := self._layouts, str):
             with self._aside():
                 wrong = [module for module in self._forms if not self._matches_mirror(module, layouts)]
         return wrong + ["the kv scales"] * (self._kv_scales.state() != self._kv_state)
+
+    def _drifted(self) -> list[str]:
+        return [self._names[number] for number in np.flatnonzero(self._checksums.drifted())]
 
     def _computed(self, module: str, layouts: Layouts) -> list[tuple[torch.Tensor, ...]]:
         """(live bytes, new bytes) of the module's tensors that are more than copies of the mirror."""
@@ -182,8 +185,8 @@ class Planner:
             raise NoPatchError("a kv scale changed")
         if self._kv_scales.state() != self._kv_state:
             raise NoPatchError("the live kv scales are not those of the last commit")
-        for number in np.flatnonzero(self._checksums.drifted()):
-            raise NoPatchError(f"{self._names[number]} has changed since the last commit")
+        if drifted := self._drifted():
+            raise NoPatchError(f"{drifted[0]} has changed since the last commit")
 
         edits: list[Edits] = [self._routes.edits(positions, self._scattered)]
         room, is_touched = self._capacity - len(edits[0].values), np.isin(self._routes.slices, touched)

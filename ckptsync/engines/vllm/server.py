@@ -5,6 +5,7 @@ Where there are several API servers, the first runs the agent, and the others as
 
 import asyncio
 import os
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -30,9 +31,9 @@ class ServerPlugin:
 
     def __init__(self) -> None:
         self._engine: VllmEngine | None = None
-        self._workers: VllmEngine | None = None  # the same engine, in every API server
+        self._attach: Callable[[], Replica] | None = None  # in the first API server
         self._replica: Replica | None = None
-        self._readiness: Readiness | None = None
+        self._readiness: Readiness | None = None  # in the others
 
     def attach_router(self, app: Any) -> None:
         app.add_middleware(self._middleware)
@@ -40,9 +41,9 @@ class ServerPlugin:
 
     async def _verify(self) -> JSONResponse:
         """Checks the live weights against the version last committed, and writes nothing."""
-        if self._workers is None:
+        if self._engine is None:
             return JSONResponse({"version": None, "problem": "This server does not follow a publisher."}, 404)
-        check = await asyncio.to_thread(verify, self._workers)
+        check = await asyncio.to_thread(verify, self._engine)
         return JSONResponse({"version": check.version, "problem": check.problem}, 409 if check.problem else 200)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
@@ -53,14 +54,13 @@ class ServerPlugin:
             if is_target(config):
                 raise InputError("Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557.")
             return  # VLLM_PLUGINS names ckptsync only for its CPU platform
-        self._workers = VllmEngine(
-            engine_client, check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
-        )
-        if not is_first_api_server(config):
+        in_flight = check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
+        self._engine = engine = VllmEngine(engine_client, in_flight)
+        if is_first_api_server(config):
+            endpoint, commit = Endpoint.parse(address), commit_setting()
+            self._attach = lambda: Replica(engine, endpoint, commit, Metrics().observe)
+        else:
             self._readiness = Readiness(engine_client.engine_core)
-            return
-        self._endpoint, self._commit = Endpoint.parse(address), commit_setting()
-        self._engine = self._workers
 
     async def _lacks_weights(self) -> bool:
         if self._readiness is None:
@@ -72,12 +72,10 @@ class ServerPlugin:
 
     def _middleware(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            engine = self._engine
-
             async def follow_lifespan(message: Message) -> None:
                 # Dial only now, so that a trainer that has seen this replica can send it requests.
-                if engine and message["type"] == "lifespan.startup.complete":
-                    self._replica = Replica(engine, self._endpoint, self._commit, Metrics().observe)
+                if self._attach and message["type"] == "lifespan.startup.complete":
+                    self._replica = self._attach()
                 elif self._replica and message["type"].startswith("lifespan.shutdown"):
                     self._replica.close()
                 await send(message)
