@@ -1,0 +1,316 @@
+"""TRL's real trainer against a real server."""
+
+import contextlib
+import importlib
+import json
+import re
+import runpy
+import sys
+import threading
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import ckptsync
+from benchmarks.ranks import Ranks
+from tests.conftest import ROOT
+from tests.support import served_oracle
+from tests.support.engines import Server, free_port
+from tests.support.models import make_model
+from tests.support.served_oracle import assert_equals_a_cold_start, observe_server
+
+long = pytest.mark.long
+KEY = "the-api-key"
+DOCUMENTED = "tcp://127.0.0.1:5557"
+
+
+def snippet(language):
+    [code] = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/trl.md").read_text(), re.DOTALL)
+    return code
+
+
+def steps(seen):
+    """Of the trainer, and of the weights that wrote its rollouts."""
+    return [(step, int(version.partition("-")[0])) for step, version in seen]
+
+
+@pytest.fixture(scope="module")
+def grpo():
+    return importlib.import_module("tests.support.grpo_trainers")
+
+
+@pytest.fixture(scope="module")
+def model(grpo, tmp_path_factory):
+    return grpo.save_with_tokenizer(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def api_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+
+
+@contextlib.contextmanager
+def serving(model, folder, *flags):
+    """It does not wait for the server, which the first trainer has to do."""
+    address = f"tcp://127.0.0.1:{free_port()}"
+    with Server.ckptsync(model, address, folder / "log", *flags, env={"VLLM_API_KEY": KEY}) as server:
+        server.address, server.url = address, str(server.http.base_url)
+        server.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    flags = snippet("sh").partition(DOCUMENTED)[2].split()
+    with serving(model, tmp_path_factory.mktemp("s"), *flags, "--load-format=dummy", *served_oracle.FLAGS) as server:
+        yield server
+
+
+@pytest.fixture
+def make(grpo, model, server, tmp_path):
+    def make(publisher=server.address, **settings):
+        return grpo.make(model, tmp_path, server.url, publisher, **settings)
+
+    return make
+
+
+@pytest.fixture
+def assert_serves(server, tmp_path):
+    def assert_serves(model):
+        served = observe_server(server.http)
+        assert_equals_a_cold_start(served, model, tmp_path, logprobs_mode="processed_logprobs")
+
+    return assert_serves
+
+
+@long
+def test_the_documented_lines_leave_the_last_step_on_the_server(grpo, model, server, assert_serves, tmp_path):
+    code = snippet("python").replace(DOCUMENTED, server.address).replace("http://127.0.0.1:8000", server.url)
+    settings = grpo.SETTINGS | dict(output_dir=str(tmp_path))
+    exec(code, names := dict(model=model, reward=grpo.reward, dataset=grpo.DATASET, settings=settings))
+    trainer = names["trainer"]
+    assert "/server_info" not in server.http.get("/openapi.json").json()["paths"]
+    assert [row["sync/wire_bytes"] > 10_000 for row in trainer.state.log_history[:-1]] == [True] * 3
+    assert trainer.last_sync.version.startswith("3-")
+    assert_serves(trainer.model)
+    ckptsync.Publisher(server.address).close()  # the address is free
+
+
+@long
+def test_lora_with_accumulation_and_evaluation_syncs_once_a_step(grpo, model, make, assert_serves):
+    trainer = make(lora=True, gradient_accumulation_steps=2, steps_per_generation=1, eval_strategy="steps", max_steps=2)
+    seen = grpo.watch(trainer)
+    trainer.train()
+    assert steps(seen) == [(0, 0)] * 2 + [(1, 1)] * 4 + [(2, 2)] * 2
+    assert len(set(seen)) == 3
+
+    base = AutoModelForCausalLM.from_pretrained(model).model.layers[0].mlp.up_proj.weight
+    layer = trainer.model.get_decoder().layers[0].mlp.up_proj
+    assert layer.base_layer.weight.equal(base.float())
+    merged = trainer.model.merge_and_unload()
+    assert not layer.base_layer.weight.bfloat16().equal(base)
+    assert_serves(merged)
+
+
+@long
+def test_a_resumed_run_rolls_out_from_its_checkpoint(grpo, server, make, tmp_path):
+    make(max_steps=1, save_strategy="steps", save_steps=1).train()
+    checkpoint = observe_server(server.http).contents
+
+    trainer, held = make(max_steps=2), []
+    trainer.evaluate()
+    assert observe_server(server.http).contents != checkpoint
+    seen = grpo.watch(trainer)
+    hooks = trainer.vllm_generation.vllm_client.session.hooks["response"]
+    hooks.append(lambda response, **_: held.append(observe_server(server.http).contents))
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert steps(seen) == [(1, 1)]
+    assert held == [checkpoint]
+
+
+@long
+def test_evaluation_sees_weights_that_changed_without_a_step(server, make):
+    with ckptsync.Publisher(server.address) as publisher:
+        trainer = make(publisher)
+        trainer.evaluate()
+        before = observe_server(server.http).contents[0]
+        trainer.model.model.norm.weight.data *= 2
+        trainer.evaluate()
+        after = observe_server(server.http).contents[0]
+        assert {name for name, _ in before.items() ^ after.items()} == {"model.norm.weight"}
+        assert publisher.publish(trainer.model, version=1).replicas == 1  # it is still open
+
+
+@long
+def test_another_runs_weights_at_the_same_step_are_never_trained_on(make):
+    make().evaluate()
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:
+        trainer = make(publisher, vllm_server_timeout=1, vllm_importance_sampling_correction=False)
+        with pytest.raises(TimeoutError, match=f"0 of 1 replica.s. connected to {publisher.address}"):
+            trainer.train()
+        with ckptsync.attach(make_model("dense"), publisher.address):
+            publisher.wait_for(1)
+            with pytest.raises(ckptsync.SyncError, match=f"sampled from version '0-.* --from {publisher.address}"):
+                trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@long
+def test_a_server_that_lags_is_asked_again_until_it_has_caught_up(grpo, server, make, caplog):
+    with ckptsync.Publisher(server.address) as publisher:
+        trainer = make(publisher)
+        trainer.evaluate()
+        publisher.publish(trainer.model, version="old")
+        seen, version, answered = grpo.watch(trainer), trainer.last_sync.version, threading.Event()
+
+        def catch_up(response, **_):
+            if not answered.is_set():
+                answered.set()
+                publisher.publish(trainer.model, version=version)
+
+        client = trainer.vllm_generation.vllm_client
+        client.session.hooks["response"].append(catch_up)
+        assert len(client.generate([[5, 6]], n=2)["completion_ids"]) == 2
+    assert seen == [(0, "old"), (0, version)]
+    assert "sampled from version 'old'" in caplog.text
+
+
+@long
+def test_a_finished_run_survives_a_last_sync_that_fails(make, caplog):
+    from transformers import TrainerCallback
+
+    class Spoil(TrainerCallback):
+        def on_train_end(self, args, state, control, model, **_):
+            model.model.layers[0].mlp.up_proj.weight.data[0, 0] = float("nan")
+
+    trainer = make(max_steps=1)
+    trainer.add_callback(Spoil())
+    assert trainer.train().global_step == 1
+    assert re.search("lacks its final weights.*up_proj.*NaN.*still serve '0-", caplog.text)
+
+
+@long
+def test_a_wrong_api_key_is_named_but_not_shown(make, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "another-key")
+    with pytest.raises(ckptsync.SyncError, match="Set VLLM_API_KEY") as error:
+        make()
+    assert "another-key" not in str(error.value)
+
+
+@long
+def test_a_server_without_sampling_masks_gets_trls_warning_or_refusal(make, caplog):
+    make(top_k=20, max_steps=1).train()
+    assert "--return-sampling-mask" in caplog.text
+    assert "--logprobs-mode" not in caplog.text
+    with pytest.raises(ckptsync.SyncError, match="Structured outputs need sampling masks"):
+        make(top_k=20, vllm_structured_outputs_regex="w1.*").train()
+
+
+@long
+def test_two_ddp_ranks_publish_together(grpo, model, server, assert_serves, tmp_path):
+    with Ranks(2) as ranks:
+        first, second = ranks.run(grpo.train_as_a_rank, model, tmp_path, server.url, server.address)
+    assert first[:2] == second[:2]
+    assert first[0] == "DistributedDataParallel"
+    assert steps(first[2]) == [(0, 0), (1, 1), (2, 2)]
+    assert_serves(AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@long
+def test_sampling_masks_reach_the_trainer_with_their_versions(grpo, model, tmp_path, caplog):
+    flags = ["--return-sampling-mask", "--enable-scale-out", "--logprobs-mode", "processed_logprobs"]
+    with serving(model, tmp_path, *flags) as server:
+        trainer = grpo.make(model, tmp_path, server.url, server.address, top_k=20, max_steps=2)
+        seen = grpo.watch(trainer)
+        trainer.train()
+    assert steps(seen) == [(0, 0), (1, 1)]
+    assert trainer._buffered_inputs[0]["sampling_mask"].shape[-1] >= 20
+    assert "--return-sampling-mask" not in caplog.text
+
+
+@long
+def test_raw_logprobs_get_a_warning_only_where_they_differ(grpo, model, tmp_path, caplog):
+    with serving(model, tmp_path) as server:
+        for temperature in (1.0, 0.7):
+            grpo.make(model, tmp_path, server.url, server.address, temperature=temperature).evaluate()
+            assert ("--logprobs-mode processed_logprobs" in caplog.text) == (temperature != 1)
+
+
+@long
+def test_the_example_rolls_out_from_each_new_version_and_ends_equal_to_a_cold_start(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["trl_grpo.py", "--steps", "3", "--seed", "1", "--out", str(tmp_path)])
+    example, served = importlib.import_module("trl_grpo"), []
+    fp8_server = example.fp8_server
+
+    @contextlib.contextmanager
+    def witnessed(*args):
+        with fp8_server(*args, served_oracle.FLAGS) as client:
+            yield client
+            served.append(observe_server(client))
+
+    monkeypatch.setattr(example, "fp8_server", witnessed)
+    trained = example.main()
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [(row["step"], row["rollout_version"]) for row in rows] == [(0, 0), (1, 1), (2, 2)]
+    assert all(row["wire_bytes"] > 10_000 for row in rows[1:])
+    assert all(0 < row["logprob_gap"] < 0.3 for row in rows)
+    assert_equals_a_cold_start(served[0], trained, tmp_path, max_model_len=256)
+
+
+@pytest.fixture
+def make_alone(grpo, model, tmp_path):
+    """With no server."""
+
+    def make_alone(model=model, publisher="tcp://127.0.0.1:0", **settings):
+        url = f"http://127.0.0.1:{free_port()}"
+        return grpo.make(model, tmp_path, url, publisher, vllm_server_timeout=0, **settings)
+
+    return make_alone
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (dict(vllm_mode="colocate"), "colocate mode"),
+        (dict(use_vllm=False), "use_vllm=True"),
+        (dict(publisher="127.0.0.1:5557"), "tcp://"),
+        (dict(publisher=5557), "an address or a ckptsync.Publisher"),
+        ({}, "No vLLM server answered at http://127.0.0.1"),
+    ],
+)
+def test_a_trainer_that_cannot_sync_is_refused_and_trl_is_left_as_it_was(make_alone, settings, message):
+    from trl.generation.vllm_generation import VLLMGeneration
+    from trl.trainer import grpo_trainer
+
+    with pytest.raises(ckptsync.SyncError, match=message):
+        make_alone(**settings)
+    assert grpo_trainer.VLLMGeneration is VLLMGeneration
+
+
+@pytest.mark.parametrize(("stage", "fsdp", "name"), [(3, None, "ZeRO-3"), (0, 1, "FSDP1")])
+def test_flattened_shards_are_refused_by_name(make_alone, monkeypatch, stage, fsdp, name):
+    """Neither starts without a GPU, so TRL is told that it has found them."""
+    from trl.distributed import DistributedBackend
+
+    found = dict(zero_stage=stage, fsdp_version=fsdp)
+    monkeypatch.setattr(DistributedBackend, "__init__", lambda self, accelerator: vars(self).update(found))
+    with pytest.raises(ckptsync.SyncError, match=name):
+        make_alone()
+
+
+def test_qlora_is_refused_by_name(make_alone, model):
+    marked = AutoModelForCausalLM.from_pretrained(model)
+    marked.is_loaded_in_4bit = True  # as transformers marks it
+    with pytest.raises(ckptsync.SyncError, match="QLoRA"):
+        make_alone(marked, lora=True)
+
+
+@pytest.mark.parametrize("version", ["1.2.0", "1.19.3", "1.21.0", "1.200.0"])
+def test_another_release_of_trl_is_refused_on_import(version, tmp_path, monkeypatch):
+    (info := tmp_path / f"trl-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: trl\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ckptsync.SyncError, match=rf"TRL 1\.20, and the installed version is {version}\."):
+        runpy.run_path(ROOT / "ckptsync/integrations/trl.py")
