@@ -1,5 +1,6 @@
 """The general plugin. vLLM runs it in each of its processes; it changes nothing unless ckptsync is chosen."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def register() -> None:
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
     WeightTransferEngineFactory.register_engine(NAME, "ckptsync.engines.vllm.worker", "Backend")
+    register_trainer()
     guard_admission()
     guard_block_pool()
     guard_reloading()
@@ -65,3 +67,11 @@ def register() -> None:
             if model_config.word_embeddings_untied_by_checkpoint or self._drafted:
                 tensors = read_tensors(engine_files(model_config, self.load_config, dummy=False), mapped=True)
                 model.load_weights(pair for pair in tensors if pair[1].shape[:1] == (model_config.get_vocab_size(),))
+
+
+def register_trainer() -> None:
+    """A trainer that makes no engine loads no plugin, so the backend's own module calls this too."""
+    with contextlib.suppress(ImportError, ValueError):  # a release without that factory; a second call
+        from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
+
+        WeightTransferTrainerFactory.register_engine(NAME, "ckptsync.engines.vllm.trainer", "TrainerEngine")
