@@ -4,8 +4,9 @@ from ckptsync.engines import attach
 from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.errors import SyncError
 from ckptsync.publish.publisher import Publisher
+from ckptsync.publish.sources.calibration import calibrate_kv
 from ckptsync.publish.update import Report
 from ckptsync.quant import quantize
 from ckptsync.receive.replica import Replica
 
-__all__ = ["Publisher", "Replica", "Report", "SyncError", "attach", "quantize", "vllm_args"]
+__all__ = ["Publisher", "Replica", "Report", "SyncError", "attach", "calibrate_kv", "quantize", "vllm_args"]

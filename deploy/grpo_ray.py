@@ -5,6 +5,7 @@
 Each actor takes one GPU. On a cluster that has none, each takes one CPU and vLLM runs on ckptsync's CPU platform.
 """
 
+import dataclasses
 import math
 import sys
 
@@ -41,7 +42,7 @@ def as_sample(answer):
         "text": answer.text,
         "token_ids": list(answer.token_ids),
         "logprobs": {"token_logprobs": logprobs},
-        "versions": {span.version for span in answer.weight_versions},
+        "weight_versions": [dataclasses.asdict(span) for span in answer.weight_versions],
     }
 
 
@@ -52,9 +53,7 @@ class Trainer:
             share = math.ceil(len(prompts) / len(replicas))
             shares = zip(replicas, range(0, len(prompts), share), strict=False)
             parts = ray.get([replica.roll_out.remote(prompts[at : at + share], seed) for replica, at in shares])
-            samples = [sample for part in parts for sample in part]
-            (version,) = set().union(*(sample["versions"] for sample in samples))
-            return samples, int(version)
+            return [sample for part in parts for sample in part]
 
         with ckptsync.Publisher(address) as publisher:
             yield from grpo.train(args, publisher, generate, len(replicas))

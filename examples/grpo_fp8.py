@@ -2,11 +2,13 @@
 
     python examples/grpo_fp8.py --out out/grpo
     python examples/grpo_fp8.py --out out/control --no-sync
+    python examples/grpo_fp8.py --out out/async --staleness 1
 
 The model learns to answer a question about a short text. The reward is SQuAD's word-level F1 score.
 """
 
 import argparse
+import collections
 import contextlib
 import functools
 import json
@@ -18,6 +20,7 @@ import socket
 import statistics
 import subprocess
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 # Torch reads this on import. By default its threads spin so long that one busy core slows a step fivefold.
@@ -114,7 +117,7 @@ def train_step(model, optimizer, prompts, samples, rewards):
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
 
     logprobs = trainer_logprobs(model, prompts, tokens)
-    # The FP8 server drew the samples, not this model: truncated importance sampling corrects for that.
+    # The server drew the samples, in FP8 and perhaps some steps ago: truncated importance sampling corrects for that.
     # Each batch is used once, so PPO's own ratio is 1 and its clipping has nothing to do.
     gap = logprobs.detach() - rollout
     weights = gap.exp().clamp(max=RATIO_CAP)
@@ -128,15 +131,19 @@ def train_step(model, optimizer, prompts, samples, rewards):
 
 
 @contextlib.contextmanager
-def fp8_server(model, publisher, log_path):
+def fp8_server(model, publisher, log_path, bf16=False):
     """Starts `ckptsync serve` and yields a client for it. If the server dies, the run ends at once."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "ckptsync", "serve", model, "--from", publisher.address]
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if bf16:  # Plain `vllm serve` quantizes nothing.
+        command[2:] = ["vllm.entrypoints.cli.main", "serve", model, "--weight-transfer-config.backend", "ckptsync"]
+        env |= {"VLLM_PLUGINS": "ckptsync", "CKPTSYNC_FROM": publisher.address}
+        env.setdefault("CKPTSYNC_CPU", "0" if torch.cuda.is_available() else "1")
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256"]
     command += ["--generation-config", "vllm"]  # Sample from the plain softmax, which the loss assumes.
     command += ["--gpu-memory-utilization", "0.3"]  # The trainer needs the rest.
-    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
     def check_alive(*_):
         if server.poll() is not None:
@@ -161,12 +168,16 @@ def fp8_server(model, publisher, log_path):
 
 
 def roll_out(client, prompts, seed):
-    """GROUP answers to each prompt in turn, and the version of the weights that wrote them."""
+    """GROUP answers to each prompt in turn. Each says which version wrote each span of its tokens."""
     request = {"prompt": prompts, "n": GROUP, "max_tokens": MAX_TOKENS, "seed": seed, "logprobs": 0}
     request |= {"return_token_ids": True, "return_weight_versions": True}
-    samples = client.post("/v1/completions", json=request).raise_for_status().json()["choices"]
-    (version,) = {span["version"] for sample in samples for span in sample["weight_versions"]}
-    return samples, int(version)
+    return client.post("/v1/completions", json=request).raise_for_status().json()["choices"]
+
+
+def token_versions(samples):
+    """The version behind each token. A sync in the middle of an answer splits it into spans."""
+    spans = (span for sample in samples for span in sample["weight_versions"])
+    return [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
 
 
 def plot(rows, path):
@@ -189,26 +200,53 @@ def train(args, publisher, generate, replicas=1):
     model.to("cuda" if torch.cuda.is_available() else "cpu")  # Only now: the server has measured the GPU.
     optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
     publisher.publish(model, version=0)
-    for step in range(args.steps):
+
+    def start_batch(sync=None):
+        """Rolls out in the background, once that sync has ended."""
         questions, answers = zip(*(make_question(rng) for _ in range(PROMPTS)), strict=True)
-        prompts = [encode(tokenizer, question) for question in questions]
-        samples, version = generate(prompts, seed=rng.getrandbits(31))
+        prompts, seed = [encode(tokenizer, question) for question in questions], rng.getrandbits(31)
+
+        def run():
+            report_of(sync)
+            return questions, answers, prompts, generate(prompts, seed)
+
+        return background.submit(run)
+
+    # The batch of step s waits for version s - staleness. With none allowed, all of this runs in turn.
+    background, rows = ThreadPoolExecutor(1), collections.deque()
+    batches = collections.deque(start_batch() for _ in range(min(args.steps, args.staleness + 1)))
+    for step in range(args.steps):
+        questions, answers, prompts, samples = batches.popleft().result()
+        versions = token_versions(samples)
+        if min(versions) < step - args.staleness and not args.no_sync:
+            raise RuntimeError(f"Step {step} got tokens of version {min(versions)}. Did the server restart?")
         rewards = [score(sample["text"], answers[i // GROUP]) for i, sample in enumerate(samples)]
-        gap = train_step(model, optimizer, prompts, samples, rewards)
-        report = None if args.no_sync else publisher.publish(model, version=step + 1)
-        yield {
+        row = {
             "step": step,
             "reward": statistics.mean(rewards),
-            "rollout_version": version,
-            "wire_bytes": report.wire_bytes if report else 0,
-            "pause_s": report.pause_s if report else 0.0,
-            "sync_s": report.total_s if report else 0.0,
-            "commit": report.commit if report else None,
-            "logprob_gap": gap,
+            "rollout_version": min(versions),
+            "staleness": step - statistics.fmean(versions),
+            "logprob_gap": train_step(model, optimizer, prompts, samples, rewards),
             "question": questions[0],
             "answer": answers[0],
             "sample": statistics.mode(sample["text"] for sample in samples[:GROUP]),
         }
+        sync = None if args.no_sync else publisher.publish(model, version=step + 1, wait=not args.staleness)
+        if step + args.staleness + 1 < args.steps:
+            batches.append(start_batch(sync))
+        rows.append((row, sync))
+        while len(rows) > (args.staleness if batches else 0):
+            yield with_sync(*rows.popleft())
+
+
+def report_of(sync):
+    return sync.result() if isinstance(sync, Future) else sync
+
+
+def with_sync(row, sync):
+    if not (done := report_of(sync)):
+        return row | {"wire_bytes": 0, "pause_s": 0.0, "sync_s": 0.0, "commit": None}
+    return row | {"wire_bytes": done.wire_bytes, "pause_s": done.pause_s, "sync_s": done.total_s, "commit": done.commit}
 
 
 def record(steps, out):
@@ -240,12 +278,22 @@ def make_parser(description):
     parser.add_argument("--steps", type=positive, default=24)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out/grpo"), help="folder for metrics, plot and log")
+    parser.add_argument(
+        "--staleness",
+        type=int,
+        choices=range(9),
+        default=0,
+        metavar="N",
+        help="roll out and sync while training, on weights at most N steps old",
+    )
     parser.add_argument("--no-sync", action="store_true", help="train, but leave the server on version 0")
     return parser
 
 
 def main():
-    args = make_parser(__doc__).parse_args()
+    parser = make_parser(__doc__)
+    parser.add_argument("--bf16", action="store_true", help="roll out in BF16, for comparison")
+    args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     if not torch.cuda.is_available():
         print("There is no GPU, so vLLM runs on ckptsync's CPU platform (CKPTSYNC_CPU=1).")
@@ -253,7 +301,7 @@ def main():
 
     with (
         ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
-        fp8_server(args.model, publisher, args.out / "server.log") as client,
+        fp8_server(args.model, publisher, args.out / "server.log", args.bf16) as client,
     ):
         record(train(args, publisher, functools.partial(roll_out, client)), args.out)
 

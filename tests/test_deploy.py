@@ -16,8 +16,8 @@ import yaml
 
 import ckptsync
 from tests.conftest import ROOT
+from tests.support.chat import save_chat_model
 from tests.support.engines import Server, Setup
-from tests.support.models import save_model
 from tests.support.ray_cluster import ray_cluster
 
 DEPLOY = ROOT / "deploy"
@@ -91,21 +91,6 @@ def test_the_deployments_pod_lives_from_the_start_and_is_ready_after_its_first_s
             assert probes() == {"startup": 200, "liveness": 200, "readiness": 503}
             publisher.publish(model)
             assert probes() == {"startup": 200, "liveness": 200, "readiness": 200}
-
-
-def save_chat_model(folder):
-    """A tiny random model that knows so few words that some of its answers are right, so that it trains."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    from examples.grpo_fp8 import CITIES, NAMES
-
-    words = ["unknown", "start", "end", *CITIES, *NAMES, "lives", "in", "Where", "does", "live", "word", ":"]
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, unk_token="unknown"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end", chat_template=template).save_pretrained(folder)
-    return save_model(folder, "dense", vocab_size=len(words))
 
 
 @pytest.mark.long

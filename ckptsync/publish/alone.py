@@ -9,6 +9,7 @@ from ckptsync.publish.history import History
 from ckptsync.publish.lead import Lead
 from ckptsync.publish.snapshot import Division, Snapshot
 from ckptsync.publish.sources import Stream, shards
+from ckptsync.publish.sources.calibration import Readings
 from ckptsync.publish.tools import Tools
 from ckptsync.publish.update import Report
 
@@ -17,8 +18,8 @@ class Alone:
     def __init__(self, lead: Lead, tools: Tools) -> None:
         self._lead, self._tools, self.history = lead, tools, History()
 
-    def open_call(self, request: Request) -> Call:
-        return self._lead.open_call(request)
+    def open_call(self, request: Request, kv_readings: Readings) -> Call:
+        return self._lead.open_call(request)._replace(kv_readings=(kv_readings,))
 
     def encode(
         self, source: Stream, call: Call, request: Request, snapshot: Snapshot, offer: Callable[[], object]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptsync.errors import DeadlineError, InputError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.snapshot import Snapshot
+from ckptsync.publish.sources.calibration import Readings
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
@@ -51,6 +52,7 @@ class Call(NamedTuple):
     previous: Snapshot | None
     submit: Callable[[Snapshot, tuple[str, ...]], Future[Report]]  # takes `senders`
     senders: tuple[str, ...] = ()  # the other ranks' addresses
+    kv_readings: tuple[Readings, ...] = ()  # of every rank that publishes
 
 
 def _check_label(version: object) -> Version | None:

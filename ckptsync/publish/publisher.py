@@ -22,6 +22,7 @@ from ckptsync.publish.ranks.follower import Follower
 from ckptsync.publish.ranks.team import Team, has_ranks
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources import Source, Stream, stream
+from ckptsync.publish.sources.calibration import Calibration
 from ckptsync.publish.tools import Tools
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report
@@ -126,7 +127,9 @@ class Publisher:
                 refuse_deadlock(self.address)
             way = self._alone_or_together(tensors.sharded)
             self._tools.next_round()
-            call = way.open_call(request)  # waits for the replicas, which decide the format
+            calibration = Calibration(tensors.module)
+            call = way.open_call(request, calibration.readings)  # waits for the replicas, which decide the format
+            tensors = tensors._replace(kv_scales=calibration.scales(call.kv_readings, call.catalog))
             future = self._encode_and_submit(way, tensors, call, request)  # the hub's thread takes it from there
             way.conclude(future)
         if not wait:

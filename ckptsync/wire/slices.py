@@ -183,6 +183,7 @@ class Needs(msgspec.Struct, frozen=True, dict=True, weakref=True):
     # another name of a tensor, such as a tied lm_head -> its name here
     aliases: Annotated[dict[str, str], limits.TENSORS.length] = {}
     ignored: Annotated[tuple[str, ...], limits.TENSORS.length] = ()  # in the model, but of no use to this worker
+    kv_scales_fixed: bool = False  # it would refuse a change, since a captured graph holds them
 
     def __post_init__(self) -> None:
         self._check_limits()

@@ -13,7 +13,19 @@ from ckptsync.quant.scheme import Scheme
 from ckptsync.receive import staging
 from tests.support import sharded
 from tests.support.engines import free_port
-from tests.support.modules import Fp8Linear, Served, Stuck, assert_holds, checkpoint, nudged, wait_until, weights
+from tests.support.models import make_model
+from tests.support.modules import (
+    Fp8Linear,
+    Served,
+    Stuck,
+    assert_holds,
+    checkpoint,
+    holding,
+    nudged,
+    wait_until,
+    weights,
+    with_kv_scales,
+)
 
 A, B = weights(1), weights(2)
 LAYOUTS = ["rows", "columns", "grid", "replicated rows", "copies", "disjoint"]
@@ -244,3 +256,12 @@ def test_notes_between_ranks_do_not_pile_up(job):
             job.publish(A, layout)
         counts += job.ranks.run(sharded.store_keys, on=[0])
     assert counts[0] == counts[1]
+
+
+def test_calibrated_kv_scales_cover_what_any_rank_saw(job, ranks):
+    served = job.open().join(holding(with_kv_scales(make_model("dense").state_dict())))
+    ranks.run(sharded.wrap, "dense", 0, "fsdp")
+    peaks = ranks.run(sharded.calibrate, 2)
+    ranks.run(sharded.publish_model)
+    assert peaks[2] > 30 * peaks[0]
+    assert 2 <= 448 * served.state_dict()["model.layers.0.self_attn.v_scale"] / peaks[2] < 4

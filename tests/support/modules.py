@@ -50,6 +50,11 @@ def holding(state):
     return root
 
 
+def with_kv_scales(state):
+    """Of a model with two layers."""
+    return state | {f"model.layers.{i}.self_attn.{x}_scale": torch.tensor(1.0) for i in (0, 1) for x in "qkv"}
+
+
 def weights(seed):
     """A trainer's FP32 state for `Served`."""
     generator = torch.Generator().manual_seed(seed)

@@ -145,6 +145,16 @@ def train_step():
     here.model.zero_grad()
 
 
+def calibrate(loud_rank):
+    """One rank's values are a hundred times the others'. Returns the peak of this rank's, in the first layer."""
+    layer, peaks = here.model.model.layers[0].self_attn.v_proj, []
+    layer.register_forward_hook(lambda *call: call[2] * (100 if dist.get_rank() == loud_rank else 1))
+    layer.register_forward_hook(lambda *call: peaks.append(call[2].abs().max().item()))
+    ckptsync.calibrate_kv(here.model)
+    train_step()
+    return max(peaks)
+
+
 def gathered():
     return {name: tensor.full_tensor().clone() for name, tensor in here.model.state_dict().items()}
 

@@ -40,6 +40,10 @@ def scale_names_to_try(model: nn.Module, names: list[str]) -> list[str]:
     return [f"{layer}.attn.{scale}" for layer in layers for scale in scales if f"{layer}.{scale}" not in present]
 
 
+def _uses_scales(attention: Any) -> bool:
+    return bool(attention.kv_cache_dtype.startswith(("fp8", "nvfp4")))
+
+
 class KvScales:
     def __init__(self, model: nn.Module, config: Any) -> None:
         self._config = config
@@ -82,6 +86,11 @@ class KvScales:
         for layer in self._layers.values():
             internals.forget_cached_kv_scales(layer)
 
+    def are_fixed(self) -> bool:
+        """Whether `review` would refuse a change in any layer."""
+        layers = filter(_uses_scales, self._layers.values())
+        return any(internals.graph_holds_kv_scales(self._config, attention) for attention in layers)
+
     def review(self, staged: dict[tuple[str, str], tuple[str, torch.Tensor]], changed: set[str]) -> bool:
         """`staged` maps (layer, scale) to (name, value). Returns whether cache in use would be misread."""
         misread = False
@@ -90,7 +99,7 @@ class KvScales:
             if scale == "v_scale" and value > 0 and k_scale < 0:
                 raise InputError(f"{name} is set, but its k_scale is not. Send both.")
             attention = self._layers[layer]
-            if name in changed and attention.kv_cache_dtype.startswith(("fp8", "nvfp4")):
+            if name in changed and _uses_scales(attention):
                 if internals.graph_holds_kv_scales(self._config, attention):
                     raise UnsupportedError(
                         f"{name} would change, but a captured CUDA graph holds the old value. Start the engine from a "

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import msgspec
 import torch
 from torch import nn
 from vllm.config import set_current_vllm_config
@@ -73,7 +74,8 @@ class LiveVllm:
 
         self.start()
         placement = place(model, config, headers, schemes)
-        self.mirror = Mirror(placement.needs, internals.workers_on_this_host(config))
+        needs = msgspec.structs.replace(placement.needs, kv_scales_fixed=self._kv_scales.are_fixed())
+        self.mirror = Mirror(needs, internals.workers_on_this_host(config))
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
         data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
         copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]

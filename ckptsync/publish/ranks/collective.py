@@ -19,6 +19,7 @@ from ckptsync.publish.ranks.share import Checksums, Share
 from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources import Stream, shards
+from ckptsync.publish.sources.calibration import Readings
 from ckptsync.publish.tools import Tools
 from ckptsync.publish.update import Report
 from ckptsync.wire.slices import Needs, Slice
@@ -29,6 +30,7 @@ class _Opening(NamedTuple):
     address: str
     terms: Terms | None  # from the lead
     layouts: bytes
+    kv_readings: Readings
 
 
 class Collective:
@@ -37,7 +39,7 @@ class Collective:
         self._share, self.history = Share(team), History()
         self._catalog, self._layouts = Catalog(()), b""
 
-    def open_call(self, request: Request) -> Call:
+    def open_call(self, request: Request, kv_readings: Readings) -> Call:
         team, role = self._team, self._role
         self._hub.check_running()
         call = role.open_call(request) if isinstance(role, Lead) else None
@@ -45,7 +47,7 @@ class Collective:
             self._catalog = call.catalog
             self._layouts = team.share("layouts", msgspec.msgpack.encode(list(call.catalog.layouts.values())))
         arguments = f"version={request.version!r}, partial={request.partial}, encoding={request.encoding!r}"
-        own = _Opening(arguments, team.listener.address, call.terms if call else None, self._layouts)
+        own = _Opening(arguments, team.listener.address, call.terms if call else None, self._layouts, kv_readings)
         openings = team.gather("opening", own, _Opening)
 
         for rank, opening in enumerate(openings):
@@ -54,14 +56,16 @@ class Collective:
                     f"Rank 0 publishes with {openings[0].arguments}, but rank {rank} with {opening.arguments}. "
                     "Pass the same on every rank. Nothing was sent."
                 )
+        readings = tuple(opening.kv_readings for opening in openings)
         if isinstance(role, Lead):
             assert call
-            return call._replace(senders=tuple(opening.address for opening in openings if not opening.terms))
+            senders = tuple(opening.address for opening in openings if not opening.terms)
+            return call._replace(senders=senders, kv_readings=readings)
         [(lead, terms, layouts)] = [(rank, o.terms, o.layouts) for rank, o in enumerate(openings) if o.terms]
         if layouts != self._layouts:
             self._catalog = Catalog(msgspec.msgpack.decode(team.fetch("layouts", lead, layouts), type=list[Needs]))
             self._layouts = layouts
-        return role.join_call(request, terms, self._catalog)
+        return role.join_call(request, terms, self._catalog)._replace(kv_readings=readings)
 
     def encode(
         self, source: Stream, call: Call, request: Request, snapshot: Snapshot, offer: Callable[[], object]

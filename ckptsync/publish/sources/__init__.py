@@ -32,6 +32,7 @@ class Stream(NamedTuple):
     stable: bool = False  # no memory is reused along the way, so equal addresses mean equal tensors
     sharded: bool = False  # known to hold DTensors
     module: nn.Module | None = None  # whose state dict it is
+    kv_scales: Iterable[Named] = ()  # calibrated on that module
 
 
 def stream(source: Source) -> Stream:
@@ -109,7 +110,7 @@ def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
 def _read(source: Stream, catalog: Catalog) -> Iterator[Named]:
     if source.module is None:
         return itertools.starmap(Named, source.tensors)
-    return read_module(source.module, source.tensors, catalog.names)
+    return itertools.chain(read_module(source.module, source.tensors, catalog.names), source.kv_scales)
 
 
 def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
