@@ -131,7 +131,7 @@ def train_step(model, optimizer, prompts, samples, rewards):
 
 
 @contextlib.contextmanager
-def fp8_server(model, publisher, log_path, bf16=False):
+def fp8_server(model, publisher, log_path, bf16=False, flags=()):
     """Starts `ckptsync serve` and yields a client for it. If the server dies, the run ends at once."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -141,7 +141,7 @@ def fp8_server(model, publisher, log_path, bf16=False):
         command[2:] = ["vllm.entrypoints.cli.main", "serve", model, "--weight-transfer-config.backend", "ckptsync"]
         env |= {"VLLM_PLUGINS": "ckptsync", "CKPTSYNC_FROM": publisher.address}
         env.setdefault("CKPTSYNC_CPU", "0" if torch.cuda.is_available() else "1")
-    command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256", *flags]
     command += ["--generation-config", "vllm"]  # Sample from the plain softmax, which the loss assumes.
     command += ["--gpu-memory-utilization", "0.3"]  # The trainer needs the rest.
 

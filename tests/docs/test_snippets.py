@@ -16,7 +16,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ckptsync
-from tests.conftest import ROOT
 from tests.support.chat import save_chat_model
 from tests.support.engines import free_port
 from tests.support.manual import blocks
@@ -94,7 +93,7 @@ class Reader:
 
 
 def block(page, words):
-    [text] = [text for text in blocks(ROOT / ("README.md" if page == "README" else f"docs/{page}.md")) if words in text]
+    [text] = [text for text in blocks("../README.md" if page == "README" else f"{page}.md") if words in text]
     return text
 
 
@@ -170,7 +169,7 @@ def test_a_quantized_copy_passes_the_doctor_and_is_served_by_plain_vllm_with_a_t
 def test_an_engine_in_the_trainers_process_follows_it_and_sleeps(reader):
     script = block("api", "vllm.LLM").replace("max_model_len", "enable_sleep_mode=True, max_model_len")
     inside = "".join(f"    {line}\n" for line in block("commit", "llm.sleep").splitlines())
-    ask = "    print(llm.generate(prompts, use_tqdm=False)[0].outputs[0].weight_versions[0].version, file=open('v', 'w'))"
+    ask = "    print(llm.generate(prompts)[0].outputs[0].weight_versions[0].version, file=open('v', 'w'))"
     reader.python(LOOP, "import vllm", script + inside + ask, "print('done')")
     assert (reader.folder / "v").read_text() == "2\n"
 

@@ -16,17 +16,12 @@ from benchmarks.ranks import Ranks
 from tests.conftest import ROOT
 from tests.support import served_oracle
 from tests.support.engines import Server, free_port
+from tests.support.manual import ADDRESS, blocks
 from tests.support.models import make_model
 from tests.support.served_oracle import assert_equals_a_cold_start, observe_server
 
 long = pytest.mark.long
 KEY = "the-api-key"
-DOCUMENTED = "tcp://127.0.0.1:5557"
-
-
-def snippet(language):
-    [code] = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/trl.md").read_text(), re.DOTALL)
-    return code
 
 
 def steps(seen):
@@ -61,7 +56,7 @@ def serving(model, folder, *flags):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    flags = snippet("sh").partition(DOCUMENTED)[2].split()
+    flags = blocks("trl.md", "sh")[0].partition(ADDRESS)[2].split()
     with serving(model, tmp_path_factory.mktemp("s"), *flags, "--load-format=dummy", *served_oracle.FLAGS) as server:
         yield server
 
@@ -85,7 +80,7 @@ def assert_serves(server, tmp_path):
 
 @long
 def test_the_documented_lines_leave_the_last_step_on_the_server(grpo, model, server, assert_serves, tmp_path):
-    code = snippet("python").replace(DOCUMENTED, server.address).replace("http://127.0.0.1:8000", server.url)
+    code = blocks("trl.md", "python", server.address)[0].replace("http://127.0.0.1:8000", server.url)
     settings = grpo.SETTINGS | dict(output_dir=str(tmp_path))
     exec(code, names := dict(model=model, reward=grpo.reward, dataset=grpo.DATASET, settings=settings))
     trainer = names["trainer"]
@@ -246,7 +241,7 @@ def test_the_example_rolls_out_from_each_new_version_and_ends_equal_to_a_cold_st
 
     @contextlib.contextmanager
     def witnessed(*args):
-        with fp8_server(*args, served_oracle.FLAGS) as client:
+        with fp8_server(*args, flags=served_oracle.FLAGS) as client:
             yield client
             served.append(observe_server(client))
 

@@ -12,7 +12,7 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 from verl.workers.config import CheckpointEngineConfig, RolloutConfig
 
 import ckptsync
-from tests.support.pages import blocks
+from tests.support.manual import blocks
 from tests.support.ray_cluster import ray_cluster
 from tests.support.verl_workers import Rollout, Trainer, described
 

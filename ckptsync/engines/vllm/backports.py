@@ -3,12 +3,12 @@
 import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptsync.engines.vllm.internals import is_target
 from ckptsync.errors import UnsupportedError
 from ckptsync.vllm_release import installed_release
 
@@ -18,7 +18,7 @@ def _is_0_34() -> bool:
     return installed_release() == "0.34"
 
 
-def choose_direct_reload() -> None:
+def choose_direct_reload(has_receiver: Callable[[Any], bool]) -> None:
     """0.34 reloads in place only under VLLM_RELOAD_MODE=direct. 0.35 does wherever there is a receiver."""
     if not _is_0_34():
         return
@@ -30,10 +30,7 @@ def choose_direct_reload() -> None:
     @functools.wraps(construct)
     def construct_and_choose(worker: Any, *args: Any, **kwargs: Any) -> None:
         construct(worker, *args, **kwargs)
-        if is_target(worker.vllm_config):
-            from ckptsync.engines.vllm.support import check_engine
-
-            check_engine(worker.vllm_config)  # before vLLM refuses in words that advise another mode
+        if has_receiver(worker.vllm_config):
             envs.VLLM_RELOAD_MODE = "direct"  # not in os.environ, which other engines would inherit
 
     WorkerBase.__init__ = construct_and_choose

@@ -10,7 +10,7 @@ from ckptsync.checkpoint.files import read_tensors
 from ckptsync.engines.vllm.backports import choose_direct_reload
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
-from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, guard_unsupported_release
+from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, guard_unsupported_release, is_target
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.engines.vllm.settings import NAME
@@ -36,7 +36,7 @@ def register() -> None:
     guard_block_pool()
     guard_reloading()
     add_pause_call()
-    choose_direct_reload()
+    choose_direct_reload(_has_receiver)
 
     @register_model_loader(NAME)
     class Loader(BaseModelLoader):
@@ -67,6 +67,15 @@ def register() -> None:
             if model_config.word_embeddings_untied_by_checkpoint or self._drafted:
                 tensors = read_tensors(engine_files(model_config, self.load_config, dummy=False), mapped=True)
                 model.load_weights(pair for pair in tensors if pair[1].shape[:1] == (model_config.get_vocab_size(),))
+
+
+def _has_receiver(config: Any) -> bool:
+    """It refuses what ckptsync cannot serve, before vLLM does so in words that advise another reload mode."""
+    from ckptsync.engines.vllm.support import check_engine
+
+    if is_target(config):
+        check_engine(config)
+    return is_target(config)
 
 
 def register_trainer() -> None:
