@@ -1,8 +1,6 @@
 """The trainer's handles on the engines in `host.py`."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +34,6 @@ def vllm_environment() -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
     }
     return defaults | dict(os.environ) | fixed
-
-
-@contextlib.contextmanager
-def environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def start_host(scratch: Path) -> Child:

@@ -1,15 +1,17 @@
 """The ways of getting BF16 weights from a trainer into an FP8 engine."""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 
-from ckptsync.bench.engines import Engine, environment
+from ckptsync.bench.engines import Engine
 from ckptsync.bench.memory import Peak
 from ckptsync.bench.model import FILE, Model
 from ckptsync.bench.workload import Pair, Weights
@@ -66,7 +68,7 @@ class Ckptsync:
 
     def turn_off_shared_memory(self) -> None:
         self.close()
-        with environment(CKPTSYNC_SHARED_MEMORY="0"):
+        with mock.patch.dict(os.environ, CKPTSYNC_SHARED_MEMORY="0"):
             self._publisher = Publisher(self.address)
 
     def __call__(self, weights: Weights, wait: bool = True) -> Measures:

@@ -1,6 +1,7 @@
 """One run: start the engines, then measure each workload in interleaved rounds and check the outcome."""
 
 import contextlib
+import os
 import platform
 import shutil
 import tempfile
@@ -10,11 +11,12 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from ckptsync.bench import yardsticks
-from ckptsync.bench.engines import Engine, environment, start_host, vllm_environment
+from ckptsync.bench.engines import Engine, start_host, vllm_environment
 from ckptsync.bench.methods import Ckptsync, MappedReload, Method, Reload
 from ckptsync.bench.model import Model
 from ckptsync.bench.plan import FROM_FP8, MAPPED, NO_CHANGE, NO_WAIT, OURS, RELOAD, SPARSE, WORKLOADS, Plan
@@ -73,7 +75,7 @@ class Bench:
                 kind = Reload if name == RELOAD else MappedReload
                 self._methods[name] = Method(engine, pair, partial(kind, engine, model, scratch / name))
         if SPARSE in plan.methods:
-            with environment(**vllm_environment()):
+            with mock.patch.dict(os.environ, vllm_environment()):
                 from ckptsync.bench.sparse import SparseDisk
 
             engine = Engine(host, SPARSE, args | {"weight_transfer_config": {"backend": "sparse_disk"}})

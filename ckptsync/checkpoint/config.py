@@ -4,6 +4,8 @@ from typing import Any
 
 from ckptsync.quant.scheme import Rounding
 
+MODELOPT_CONFIG = "hf_quant_config.json"  # it stands beside config.json
+
 
 def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
     """The key and the value, from wherever vLLM looks for them."""

@@ -5,13 +5,13 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 from ckptsync.bench.plan import METHODS, OURS, WORKLOADS, Plan
-from ckptsync.cli.terminal import cleaning_up_on_sigterm, say
+from ckptsync.cli.terminal import cleaning_up_on_sigterm, parse_object, say
 from ckptsync.errors import InputError
 from ckptsync.quant.scheme import ScaleFormat
 
@@ -34,7 +34,7 @@ def bench(
         methods=_chosen("--methods", f"{OURS},{methods}", METHODS),
         workloads=_chosen("--workloads", workloads, WORKLOADS),
         scale=scale,
-        engine_args=_json_object(engine_args),
+        engine_args=parse_object("--engine-args", engine_args),
         scratch=scratch.absolute(),
     )
     if not scratch.is_dir() or not os.access(scratch, os.W_OK):
@@ -72,13 +72,3 @@ def _chosen(flag: str, text: str, known: Iterable[str]) -> list[str]:
     if unknown := names.difference(known):
         raise InputError(f"{flag} takes some of {','.join(known)}, not {min(unknown)!r}.")
     return [name for name in known if name in names]
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise InputError(f"""--engine-args takes a JSON object such as '{{"enforce_eager": true}}', not {text!r}.""")
-    return value

@@ -14,7 +14,7 @@ import typer
 
 from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.cli.doctor import SkipChecks, check_first
-from ckptsync.cli.terminal import BLOCK_HELP, parse_block, say
+from ckptsync.cli.terminal import BLOCK_HELP, parse_block, parse_object, say
 from ckptsync.doctor.examination import Options
 from ckptsync.engines import InFlight, commit_setting
 from ckptsync.engines.vllm.catalog import model_folder
@@ -73,12 +73,6 @@ def _check(model: str, args: dict[str, Any]) -> None:
     check_first(folder, options, tolerated={"weight-not-quantized"})  # ckptsync's loader quantizes it
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
-    return value
-
-
 def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags of vLLM's that bear on the settings, as engine arguments, and all others untouched."""
     parser = argparse.ArgumentParser(prog="ckptsync serve", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
@@ -86,7 +80,7 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     parser.add_argument("--data-parallel-size", "-dp", type=int)
     parser.add_argument("--enable-expert-parallel", "-ep", action="store_const", const=True)
     parser.add_argument("--quantization", "-q")
-    parser.add_argument("--hf-overrides", type=_json_object)
+    parser.add_argument("--hf-overrides")
     parser.add_argument("--trust-remote-code", action="store_const", const=True)
     for flag in ("--load-format", "--revision", "--download-dir", "--linear-backend", "--kv-cache-dtype"):
         parser.add_argument(flag)
@@ -95,6 +89,8 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     known, others = parser.parse_known_args(flags)
     if any(flag.startswith("--hf-overrides.") for flag in others):
         raise InputError("Give --hf-overrides as one JSON object, so that a quantization_config can be added to it.")
+    if known.hf_overrides is not None:
+        known.hf_overrides = parse_object("--hf-overrides", known.hf_overrides)
     return {name: value for name, value in vars(known).items() if value is not None}, others
 
 

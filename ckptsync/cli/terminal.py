@@ -1,10 +1,12 @@
 """What the commands share: messages and progress on stderr, options, and ending in order."""
 
+import json
 import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -37,6 +39,13 @@ def cleaning_up_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def parse_object(flag: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise InputError(f"""{flag} takes a JSON object such as '{{"name": true}}', not {text!r}.""")
 
 
 def parse_block(text: str | None) -> tuple[int, int] | None:

@@ -35,6 +35,11 @@ def capacity(device: torch.device, model_bytes: int) -> int:
     return device_budget() // 2 // BYTES_PER_CHANGE // TILE * TILE
 
 
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values in row-major order."""
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """All of the memory that a tensor lies in."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

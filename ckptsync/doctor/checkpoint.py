@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptsync.checkpoint.config import locate_settings
+from ckptsync.checkpoint.config import MODELOPT_CONFIG, locate_settings
 from ckptsync.checkpoint.files import INDEX, MAX_JSON_BYTES, parse_json
 from ckptsync.doctor.findings import Finding, error, warning
 from ckptsync.doctor.layers import Dimensions, Layer, gather, implied
@@ -16,7 +16,6 @@ from ckptsync.doctor.stores import Folder, Hub, Store
 from ckptsync.errors import InputError
 
 CONFIG = "config.json"
-SIDE_CONFIG = "hf_quant_config.json"  # ModelOpt's
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?(/[^/]+)*")
 _MODEL_KEYS = {"model_type", "architectures", "hidden_size", "text_config", "quantization_config", "compression_config"}
@@ -104,7 +103,9 @@ def read_checkpoint(source: Source, overrides: dict[str, Any], weights: bool = T
     config, from_side_file = _read_config(source, overrides)
     tensors, faults = _read_weights(source) if weights else ({}, [])
     try:
-        scheme = read_scheme(config, SIDE_CONFIG if from_side_file else None) if source.config else Scheme("unknown")
+        scheme = (
+            read_scheme(config, MODELOPT_CONFIG if from_side_file else None) if source.config else Scheme("unknown")
+        )
     except BadSetting as why:
         scheme = Scheme("unknown")
         message = f"{why.key} is not valid. {str(why).rstrip('.')}."
@@ -123,7 +124,7 @@ def _read_config(source: Source, overrides: dict[str, Any]) -> tuple[dict[str, A
     if source.file and not config.keys() & _MODEL_KEYS:
         raise InputError(f"{store.locate(source.config)} is not a model's config: it has no model_type.")
     config |= overrides
-    side = SIDE_CONFIG if source.config == CONFIG else f"{Path(source.config).stem}.{SIDE_CONFIG}"
+    side = MODELOPT_CONFIG if source.config == CONFIG else f"{Path(source.config).stem}.{MODELOPT_CONFIG}"
     if locate_settings(config)[1] is None and store.size(side) is not None:
         return config | {"quantization_config": read_object(store, side)}, True
     return config, False

@@ -11,11 +11,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ckptsync.checkpoint.config import stated_rounding
+from ckptsync.checkpoint.config import MODELOPT_CONFIG, stated_rounding
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
 from ckptsync.checkpoint.files import INDEX
 from ckptsync.doctor import fused
-from ckptsync.doctor.checkpoint import SIDE_CONFIG, Checkpoint, Source, find, read_checkpoint, read_object
+from ckptsync.doctor.checkpoint import Checkpoint, Source, find, read_checkpoint, read_object
 from ckptsync.doctor.examination import Diagnosis, Options, examine
 from ckptsync.doctor.findings import EXPORT_AGAIN, Finding
 from ckptsync.doctor.layers import Layer
@@ -119,11 +119,11 @@ def _write_checkpoint(checkpoint: Checkpoint, plan: Plan, draft: Path, options: 
     source = checkpoint.source
     assert isinstance(source.store, Folder)
     files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
-    _copy_companions(source, draft, {*files, SIDE_CONFIG} if checkpoint.scheme.method == "modelopt" else files)
+    _copy_companions(source, draft, {*files, MODELOPT_CONFIG} if checkpoint.scheme.method == "modelopt" else files)
     if source.config:
         write_json(draft / source.config, plan.config)
     if plan.side_config:
-        write_json(draft / SIDE_CONFIG, plan.side_config)
+        write_json(draft / MODELOPT_CONFIG, plan.side_config)
 
     changed = {checkpoint.tensors[name].file for name in (*plan.dropped, *plan.widened)}
     for done, file in enumerate(files):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptsync.checkpoint.config import locate_settings
+from ckptsync.checkpoint.config import MODELOPT_CONFIG, locate_settings
 from ckptsync.doctor import fused
-from ckptsync.doctor.checkpoint import SIDE_CONFIG, Checkpoint, read_object
+from ckptsync.doctor.checkpoint import Checkpoint, read_object
 from ckptsync.doctor.findings import Finding
 from ckptsync.doctor.layers import Layer
 from ckptsync.doctor.names import experts_of
@@ -40,8 +40,8 @@ def plan_repairs(checkpoint: Checkpoint, findings: list[Finding]) -> Plan:
     source, codes = checkpoint.source, {each.code for each in findings}
     config = copy.deepcopy(checkpoint.config)
     side = config.pop("quantization_config") if checkpoint.from_side_file else None
-    if not side and checkpoint.scheme.method == "modelopt" and not source.file and source.store.size(SIDE_CONFIG):
-        side = read_object(source.store, SIDE_CONFIG)
+    if not side and checkpoint.scheme.method == "modelopt" and not source.file and source.store.size(MODELOPT_CONFIG):
+        side = read_object(source.store, MODELOPT_CONFIG)
     plan = Plan(config, side)
     for prefixes, repair in (
         (("kv-group-orphan",), _remove_orphans),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.layers import input_scales, quantized_layers
-from ckptsync.device.patch import can_patch
+from ckptsync.device.patch import can_patch, flat_bytes
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.gate import Gate
 from ckptsync.engines.patcher import Patcher
@@ -27,10 +27,6 @@ State = dict[str, torch.Tensor]
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
 def _sort_out_sharing(state: State, parameters: set[str]) -> tuple[State, dict[str, str], list[str]]:
@@ -178,7 +174,7 @@ class LiveModule:
         wrong = []
         for live, mirrored in self._copies:
             piece = needs.slices[bisect.bisect_right(needs.offsets, mirrored.data_ptr() - origin) - 1]
-            if piece.role == "weight" and not torch.equal(_bytes(live).cpu(), _bytes(mirrored)):
+            if piece.role == "weight" and not torch.equal(flat_bytes(live).cpu(), flat_bytes(mirrored)):
                 wrong.append(piece.name)
         return wrong
 

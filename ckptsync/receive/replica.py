@@ -8,17 +8,13 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from ckptsync.errors import DeadlineError, ReplicaError
-from ckptsync.receive.agent import Agent, Engine, Observer, errors_in, verify
+from ckptsync.receive.agent import Agent, Engine, Observer, errors_in
 from ckptsync.receive.connection import RETRY_S, converse
 from ckptsync.receive.receiver import CommitSetting
 from ckptsync.transport import Endpoint
 from ckptsync.transport.siblings import leads_to
 from ckptsync.wire import limits
-from ckptsync.wire.messages import (
-    Version,
-)
-
-__all__ = ["Replica", "caller_runs_a_replica", "is_attached", "verify"]
+from ckptsync.wire.messages import Version
 
 log = logging.getLogger("ckptsync")
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from vllm.distributed.weight_transfer import ModuleSource, ParamMeta, WeightSource, WeightTransferTrainerFactory
 
-from ckptsync.engines.vllm.trainer import CkptsyncTrainerInitInfo
+from ckptsync.integrations.vllm import CkptsyncTrainerInitInfo
 from tests.support import sharded
 from tests.support.modules import holding
 

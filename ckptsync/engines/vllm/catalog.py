@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from ckptsync.checkpoint.config import MODELOPT_CONFIG
 from ckptsync.checkpoint.files import INDEX, weight_files
 from ckptsync.errors import InputError, describe
-
-MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def model_folder(model: str, revision: str | None, download_dir: str | None, weights: bool) -> Path:

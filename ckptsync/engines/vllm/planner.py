@@ -12,7 +12,7 @@ from torch import nn
 
 from ckptsync.device import SideStream, has_kernels
 from ckptsync.device.checksums import Checksums
-from ckptsync.device.patch import DENSE, Edits, Patch, can_patch, capacity, edits_between, storage_bytes
+from ckptsync.device.patch import DENSE, Edits, Patch, can_patch, capacity, edits_between, flat_bytes, storage_bytes
 from ckptsync.device.upload import device_budget
 from ckptsync.engines.routes import Routes
 from ckptsync.engines.vllm.kv_scales import KvScales, is_kv_scale
@@ -34,10 +34,6 @@ def checkpoint_forms(model: nn.Module, placement: Placement) -> Forms:
     places = dict.fromkeys((part.module, part.tensor) for part in parts)
     owners = {module: model.get_submodule(module) for module, _ in places}
     return {(m, name): getattr(owners[m], name).data for m, name in places if not is_kv_scale(owners[m], name)}
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
 
 
 class Planner:
@@ -143,7 +139,7 @@ class Planner:
 
     def _matches_mirror(self, module: str, layouts: Layouts) -> bool:
         scattered = (self._pairs[number] for number in self._copies_of[module] if self._scattered[number])
-        pairs = ((_flat(live).cpu(), _flat(mirrored)) for live, mirrored in scattered)
+        pairs = ((flat_bytes(live).cpu(), flat_bytes(mirrored)) for live, mirrored in scattered)
         return all(torch.equal(live, new) for live, new in itertools.chain(pairs, self._computed(module, layouts)))
 
     def audit(self) -> list[str]:
@@ -163,7 +159,7 @@ class Planner:
         """(live bytes, new bytes) of the module's tensors that are more than copies of the mirror."""
         fine_scales = [(f.tensor, f.live, f.gather(mirrored)) for f, mirrored in self._fine_scales.get(module, ())]
         if not (names := layouts.rehearsed.get(module)):
-            return [(live.view(-1).view(torch.uint8), _flat(new.to(live.device))) for _, live, new in fine_scales]
+            return [(live.view(-1).view(torch.uint8), flat_bytes(new.to(live.device))) for _, live, new in fine_scales]
         own = (number for number in self._copies_of[module] if not self._scattered[number])
         loads: list[Load] = [(self._copies[number].tensor, *self._pairs[number]) for number in own]
         forms = {name: self._forms[module][name] for name in names}

@@ -83,4 +83,4 @@ def register_trainer() -> None:
     with contextlib.suppress(ImportError, ValueError):  # a release without that factory; a second call
         from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
-        WeightTransferTrainerFactory.register_engine(NAME, "ckptsync.engines.vllm.trainer", "TrainerEngine")
+        WeightTransferTrainerFactory.register_engine(NAME, "ckptsync.integrations.vllm", "TrainerEngine")

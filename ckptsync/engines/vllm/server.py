@@ -19,7 +19,8 @@ from ckptsync.engines.vllm.metrics import Metrics
 from ckptsync.engines.vllm.readiness import Readiness
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
-from ckptsync.receive.replica import Replica, verify
+from ckptsync.receive.agent import verify
+from ckptsync.receive.replica import Replica
 from ckptsync.transport import Endpoint
 
 READINESS_ROUTES = ("/health", "/health_generate", "/ping")

@@ -5,16 +5,11 @@ from typing import Any
 
 import torch
 
+from ckptsync.checkpoint.config import MODELOPT_CONFIG
 from ckptsync.checkpoint.files import read_headers, read_json, shapes_of
 from ckptsync.checkpoint.recipe import Sharding, choose_block, linear_weights, quantization_config
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
-from ckptsync.engines.vllm.catalog import (
-    MODELOPT_CONFIG,
-    checkpoint_files,
-    headers_from_config,
-    model_folder,
-    read_config,
-)
+from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder, read_config
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
 from ckptsync.vllm_release import check_release

@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from ckptsync.device.checksums import device_sum
+from ckptsync.device.patch import flat_bytes
 from ckptsync.errors import InputError, SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder, untied
@@ -23,7 +24,7 @@ Checksums = dict[int, tuple[str, bytes]]  # by shard; the kind of device, since 
 
 
 def _checksum(tensor: torch.Tensor) -> Checksum:
-    data = tensor.contiguous().view(-1).view(torch.uint8)
+    data = flat_bytes(tensor)
     return digest(data.numpy()) if data.is_cpu else device_sum(data)
 
 

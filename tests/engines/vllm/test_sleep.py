@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import ckptsync
-from ckptsync.receive.replica import verify
+from ckptsync.receive.agent import verify
 from tests.support.engines import Setup, assert_same, observe, target_of
 
 SETUPS = [

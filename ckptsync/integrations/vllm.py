@@ -92,7 +92,7 @@ def _as_info(given: Any) -> CkptsyncTrainerInitInfo:
     if not {"address", "rank"} <= set(names):
         raise InputError(
             f"The init info of the {NAME} backend needs `rank`, and the `address` that the engines dial, such as "
-            "tcp://127.0.0.1:5557. Use ckptsync.engines.vllm.trainer.CkptsyncTrainerInitInfo."
+            "tcp://127.0.0.1:5557. Use ckptsync.integrations.vllm.CkptsyncTrainerInitInfo."
         )
     return CkptsyncTrainerInitInfo(**{name: getattr(given, name) for name in names})
 
