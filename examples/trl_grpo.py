@@ -88,7 +88,7 @@ def train(args, publisher, url, emit):
         max_completion_length=MAX_TOKENS,
         use_cpu=not torch.cuda.is_available(),
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,

@@ -114,6 +114,8 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
 
 
 class _Generation(VLLMGeneration):
+    return_sampling_mask: bool
+
     def __init__(self, trainer: GRPOTrainer, **settings: Any) -> None:
         self._trainer, self._probed = trainer, False
         super().__init__(**settings)

@@ -6,7 +6,6 @@ update is under way. So they go through Ray's key-value store, as does the reaso
 """
 
 import asyncio
-import numbers
 import re
 import secrets
 import time
@@ -70,7 +69,7 @@ class CkptsyncCheckpointEngine(CheckpointEngine):
             raise InputError(f"The ckptsync backend takes address, rollout_dtype and timeout, not {min(unknown)}.")
         if rollout_dtype not in (None, "bfloat16", "float16"):
             raise InputError(f"rollout_dtype must be bfloat16 or float16, or be left out, not {rollout_dtype!r}.")
-        if not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        if not (isinstance(timeout, int | float) and timeout > 0):
             raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self._rounding, self._timeout = rollout_dtype and getattr(torch, rollout_dtype), float(timeout)
         self._job, self._rounds = secrets.token_hex(8), 0

@@ -95,7 +95,7 @@ def test_it_sees_through_what_trainers_wrap_a_model_in(how):
     if how == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["k_proj", "v_proj"]))
     elif how == "checkpointing":
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     elif how == "compile":
         model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager", fullgraph=True)
     ckptsync.calibrate_kv(model)
