@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM
 
 import ckptsync
 from tests.support.chat import save_chat_model
-from tests.support.engines import free_port
 from tests.support.manual import blocks
+from tests.support.ports import free_port
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOP = """

@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 
 import ckptsync
 from ckptsync.cli import app
-from tests.support.engines import Server, Setup, free_port, served_logprobs
+from tests.support.engines import Server, Setup, served_logprobs
 from tests.support.manual import blocks
 from tests.support.modules import Served, assert_holds, weights
+from tests.support.ports import free_port
 
 PAGE = "checkpoint-engine.md"
 

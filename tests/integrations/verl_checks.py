@@ -87,7 +87,7 @@ def test_rounded_weights_travel_as_deltas_while_workers_come_and_go(job):
     job.manager.remove_replicas(job.servers[1:])
     assert job.sync(rounded(job.step())) > 1
     job.manager.add_replicas(job.servers[1:])
-    assert 1 < job.sync(rounded(job.step())) < 1.1
+    assert job.sync(rounded(job.step())) < 1.1  # far less if the newcomer has first caught up with the last version
     assert job.sync(rounded(job.step())) < 0.1
     job.manager.remove_replicas(job.servers[:1])
     assert job.sync(rounded(job.step())) < 0.05

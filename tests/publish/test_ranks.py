@@ -12,7 +12,6 @@ from benchmarks.ranks import Ranks
 from ckptsync.quant.scheme import Scheme
 from ckptsync.receive import staging
 from tests.support import sharded
-from tests.support.engines import free_port
 from tests.support.models import make_model
 from tests.support.modules import (
     Fp8Linear,
@@ -26,6 +25,7 @@ from tests.support.modules import (
     weights,
     with_kv_scales,
 )
+from tests.support.ports import free_port
 
 A, B = weights(1), weights(2)
 LAYOUTS = ["rows", "columns", "grid", "replicated rows", "copies", "disjoint"]

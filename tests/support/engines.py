@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -23,6 +22,7 @@ import ckptsync
 from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.vllm_release import installed_release
 from tests.support.models import save_model, take_small_step, tensors_of
+from tests.support.ports import free_port
 
 PROMPT = [(7 * i + 3) % 500 for i in range(150)]  # long enough to fill a block of the prefix cache
 ENGINE = dict(
@@ -250,12 +250,6 @@ class Zoo:
             return running(**setup.args | args)
         args |= {"load_format": "dummy"} if how == "dummy" else {}
         return running(**ckptsync.vllm_args(self.bf16(setup, "A"), **setup.args | args))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Server:

@@ -12,7 +12,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,9 @@ from unittest import mock
 
 import psutil
 
+from tests.support.ports import free_port
+
+ROOT = Path(__file__).parents[2]
 LOOPBACK = "127.0.0.1"
 # Ray reads the second once, on import. Without it, Ray swaps loopback for the address that leads outward.
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -68,7 +70,7 @@ def ray_cluster(nodes=1, *, cpus=2, store_bytes=512 << 20, dashboard=False, env=
         home, processes = Path(folder), []
         # Without this file the head asks cloud metadata addresses where it runs, even with usage reports off.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        port, dashboard_port, agent_port, client_port = _free_ports(4)
+        port, dashboard_port, agent_port, client_port = (free_port() for _ in range(4))
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
         settings = QUIET | {
             "HOME": folder,
@@ -83,7 +85,9 @@ def ray_cluster(nodes=1, *, cpus=2, store_bytes=512 << 20, dashboard=False, env=
             log = home / f"node{len(processes)}.log"
             with log.open("w") as out:
                 child = os.environ | settings | {"PYTHONUNBUFFERED": "1"}
-                processes.append(subprocess.Popen(command, env=child, stdout=out, stderr=out, start_new_session=True))
+                processes.append(
+                    subprocess.Popen(command, env=child, cwd=ROOT, stdout=out, stderr=out, start_new_session=True)
+                )
             deadline = time.monotonic() + 180
             while ready not in log.read_text():
                 if processes[-1].poll() is not None or time.monotonic() > deadline:
@@ -109,16 +113,11 @@ def ray_cluster(nodes=1, *, cpus=2, store_bytes=512 << 20, dashboard=False, env=
             head = [*_RAY, "start", "--head", "--block", "--disable-usage-stats"]
             start(head + [f"--{name}={value}" for name, value in flags.items()], "Ray runtime started")
             for index in range(1, nodes):
-                start([sys.executable, __file__, str(index), str(cpus), str(store_bytes)], "Node started")
+                start([sys.executable, "-m", __name__, str(index), str(cpus), str(store_bytes)], "Node started")
             url = f"http://{LOOPBACK}:{dashboard_port}" if dashboard else None
             yield Cluster(settings["RAY_ADDRESS"], url, settings, [process.pid for process in processes])
         finally:
             _end(processes)
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
 def _end(processes):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import OrderedDict
 
 import torch
 import torch.distributed as dist
@@ -39,7 +40,7 @@ class Trainer(Worker):
         initialize_global_process_group_ray(timeout_second=120, backend="cpu:gloo")
         torch.manual_seed(0)
         layers = {"up": torch.nn.Linear(256, 1024), "gate": torch.nn.Linear(256, 4), "down": torch.nn.Linear(1024, 256)}
-        self.model = fully_shard(torch.nn.ModuleDict(layers), mesh=init_device_mesh("cpu", (size,)))
+        self.model = fully_shard(torch.nn.Sequential(OrderedDict(layers)), mesh=init_device_mesh("cpu", (size,)))
         self.changes = {}
 
     def configure(self, config):
