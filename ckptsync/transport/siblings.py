@@ -88,4 +88,7 @@ def leads_to(dialled: Endpoint, listening: str) -> bool:
         return True
     if not (host := _host(listening)) or dialled.address.rpartition(":")[2] != listening.rpartition(":")[2]:
         return False
-    return is_here(dialled) and (host in _EVERYWHERE or resolved(dialled).address == listening)
+    if not is_here(dialled):
+        return False
+    numbers = {where[0] for *_, where in socket.getaddrinfo((_host(dialled.address) or "").strip("[]"), None)}
+    return host in _EVERYWHERE or host.strip("[]") in numbers

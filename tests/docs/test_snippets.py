@@ -125,6 +125,7 @@ def test_the_training_loops_reach_the_server(served, page):
     with ckptsync.Publisher(served.address) as publisher:
         publisher.publish(served.model, version="before")
     exec(served.filled(LOOP + block(page, "for step, batch")), names)
+    names["pub"].close()
     assert served.answer()[1] == "2"
 
 
