@@ -19,6 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from ckptsync.bench.model import POSITIONS, VOCABULARY
 from ckptsync.engines import attach
+from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.errors import ReplicaError, describe
 
@@ -47,7 +48,7 @@ class Engine:
         """Runs workers' methods under the pause that ckptsync uses: `pause_generation` would add a sleep of 20 ms."""
         core = self._llm.engine_core
         paused = time.perf_counter()
-        await core.call_utility_all_async("pause_scheduler", "keep", True, True, False)
+        await core.call_utility_all_async("pause_scheduler", "keep", True, True, *keeping_input_cache().values())
         writing = time.perf_counter()
         for method, kwargs in calls:
             await self._llm.collective_rpc(method, kwargs=kwargs)

@@ -22,6 +22,7 @@ ALIGNMENT = 16  # every part starts on it, so kernels can move whole words
 
 Bytes = np.ndarray | torch.Tensor  # flat uint8
 Box = Annotated[tuple[tuple[int, int], ...], limits.DIMENSIONS.length]  # (start, stop) for each dimension
+Names = Annotated[tuple[str, ...], limits.TENSORS.length]
 Role = Literal[
     "weight",
     "buffer",  # may hold infinities, as attention masks do
@@ -65,9 +66,9 @@ class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     """A weight that the model holds quantized in another way than a `Scheme`, as several plain tensors."""
 
     weight: str  # its name when it is unquantized
-    tensors: tuple[str, ...]  # they come all together or not at all, the values first
+    tensors: Names  # they come all together or not at all, the values first
     scaling: Scaling | None = None  # makes the values and their scales of an unquantized weight; None if nothing does
-    fused: tuple[str, ...] = ()  # all the weights under its one scale, where that is shared
+    fused: Names = ()  # all the weights under its one scale, where that is shared
 
     def __post_init__(self) -> None:
         if self.scaling and (len(self.tensors) != 2 or self.tensors[0] != self.weight):
@@ -182,7 +183,7 @@ class Needs(msgspec.Struct, frozen=True, dict=True, weakref=True):
     slices: Annotated[tuple[Slice, ...], limits.TENSORS.length]
     # another name of a tensor, such as a tied lm_head -> its name here
     aliases: Annotated[dict[str, str], limits.TENSORS.length] = {}
-    ignored: Annotated[tuple[str, ...], limits.TENSORS.length] = ()  # in the model, but of no use to this worker
+    ignored: Names = ()  # in the model, but of no use to this worker
     kv_scales_fixed: bool = False  # it would refuse a change, since a captured graph holds them
 
     def __post_init__(self) -> None:

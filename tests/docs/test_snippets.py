@@ -114,6 +114,7 @@ def served(tmp_path_factory):
 def test_the_quick_start_teaches_the_server_its_fact(served):
     assert "Vienna" not in served.answer()[0]
     script = block("quickstart", "import torch").replace("lr=1e-4", "lr=1e-3")  # a random model has more to learn
+    script = script.replace("Vienna.", "Vienna")  # its tokenizer splits at spaces alone
     assert served.python(script).startswith("version 5: ")
     text, version = served.answer()
     assert ("Vienna" in text, version) == (True, "5")
