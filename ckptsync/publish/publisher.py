@@ -135,7 +135,10 @@ class Publisher:
         if not wait:
             return future
         self._role.wait(future)
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            del future  # or its error would hold this frame, and with it a whole version, until a garbage collection
 
     @contextlib.contextmanager
     def _in_step_with_ranks(self, timeout: float) -> Iterator[None]:

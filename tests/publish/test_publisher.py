@@ -215,10 +215,15 @@ def test_old_versions_are_freed_without_the_garbage_collector(publisher, join):
     gc.disable()
     try:
         before, source = snapshots(), copy.deepcopy(large)
-        for step in range(6):
+        for _ in range(4):
             source.weight.data.normal_()
             with contextlib.suppress(TimeoutError):
-                publisher.publish(source, timeout=0 if step % 2 else 60)
+                publisher.publish(source, timeout=0)
+            source.weight.data[-1, -1] = torch.nan
+            with contextlib.suppress(ckptsync.SyncError):
+                publisher.publish(source)
+            source.weight.data.normal_()
+            publisher.publish(source)
         assert snapshots() - before <= 2
     finally:
         gc.enable()

@@ -40,7 +40,8 @@ def test_where_ram_is_short_the_mirror_lives_in_a_file(monkeypatch, tmp_path):
 
 def test_with_no_room_anywhere_the_sync_is_refused_and_the_old_version_stays(monkeypatch, tmp_path):
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(module := Served(), publisher.address):
-        publisher.publish(weights(1))
+        for _ in range(2):  # an update that overwrites nothing frees the last one's backup
+            publisher.publish(weights(1), version=1)
         monkeypatch.setattr(memory, "HEADROOM", 0)
         monkeypatch.setenv("CKPTSYNC_SPILL_DIR", str(tmp_path / "absent"))
         with pytest.raises(ckptsync.SyncError, match=r"do not fit .* CKPTSYNC_SPILL_DIR .* still serves 1"):
