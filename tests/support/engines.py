@@ -115,6 +115,8 @@ def assert_small_steps_are_patches(llm, zoo, setup):
 
 def use_fork_server():
     """Engines made in this process fork from one that has imported vLLM. Servers still spawn theirs."""
+    # The CPU platform sets these for the processes that it starts, but a fork server keeps the variables of its start.
+    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
     multiprocessing.set_forkserver_preload(["tests.support.preloaded"])
     multiprocessing.context._concrete_contexts["spawn"] = multiprocessing.get_context("forkserver")
 
