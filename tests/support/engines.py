@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import httpx
+import psutil
 import torch
 
 import ckptsync
@@ -121,6 +122,13 @@ def use_fork_server():
     multiprocessing.context._concrete_contexts["spawn"] = multiprocessing.get_context("forkserver")
 
 
+def shut_down(core):
+    try:
+        core.shutdown()
+    except psutil.NoSuchProcess:  # a slow process ended just as vLLM went to kill it
+        core.resources()  # the step that the error skipped
+
+
 class DataParallel:
     """An `AsyncLLM` on a thread of its own, called like an `LLM`. Each call reaches every one of its engines."""
 
@@ -164,6 +172,7 @@ class DataParallel:
         return version
 
     def close(self):
+        shut_down(self.target.engine_core)
         self.target.shutdown()
         self.submit(asyncio.sleep(0.1)).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -190,7 +199,7 @@ def running(**args):
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        shut_down(llm.llm_engine.engine_core)
 
 
 def start_in_process(args):
