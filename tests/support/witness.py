@@ -56,7 +56,7 @@ class Witness:
 
     def damage_kv_scales(self, how):
         for layer in (module for module in self.get_model().modules() if hasattr(module, "_k_scale")):
-            for name in [name for name, _ in _items(layer) if name.count(".") == 1 and "_scale" in name]:
+            for name in [name for name, _ in _items(layer) if name.startswith(".") and "_scale" in name]:
                 name = name[1:]
                 value = getattr(layer, name)
                 if how == "deleted":
@@ -107,13 +107,15 @@ class Witness:
 
     def fail_next_patch(self, rank):
         """After its bytes are written: the worker's last act in a patch is to tell the model runner."""
+        runner = self.model_runner
+        hook = "on_target_weights_replaced" if hasattr(runner, "on_target_weights_replaced") else "reset_lora_state"
 
         def faulty():
-            del self.model_runner.on_target_weights_replaced
+            delattr(runner, hook)
             raise MemoryError("planted fault")
 
         if self.rank == rank:
-            self.model_runner.on_target_weights_replaced = faulty
+            setattr(runner, hook, faulty)
 
     def swap_two_rows(self, rank):
         """Damage that a plain sum would miss."""

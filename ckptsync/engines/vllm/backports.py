@@ -1,5 +1,6 @@
 """Where vLLM 0.34 needs other treatment than 0.35. Each function does what is right for the one installed."""
 
+import contextlib
 import functools
 import os
 import re
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ckptsync.errors import UnsupportedError
 from ckptsync.vllm_release import installed_release
@@ -65,6 +67,23 @@ def keeping_input_cache() -> dict[str, bool]:
     return {} if _is_0_34() else {"reset_mm_cache": False}
 
 
+def reset_cache_groups(groups: Any) -> None:
+    """What they know of cached prefixes, apart from the pool's index. On 0.34 that is nothing."""
+    for group in () if _is_0_34() else groups:
+        group.reset_prefix_cache()
+
+
+class _AssignScalarsByCopy(TorchFunctionMode):
+    """0.34 traces only `copy_`, but an expert's single scale is loaded with `scales[expert] = scale`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__setitem__:
+            target, index, value = args
+            if type(index) is int and target.dim() == 1 and torch.is_tensor(value) and value.dim() == 0:
+                return target[index].copy_(value)
+        return func(*args, **kwargs or {})
+
+
 def plan_loads(model: nn.Module, headers: dict[str, torch.Tensor]) -> Any:
     """0.34 gives up on a tensor that its loader casts, but names the dtype. In that dtype it can be planned."""
     from vllm.distributed.weight_transfer.base import ParamMeta
@@ -72,7 +91,8 @@ def plan_loads(model: nn.Module, headers: dict[str, torch.Tensor]) -> Any:
 
     def trace(dtypes: dict[str, torch.dtype]) -> Any:
         metas = [ParamMeta(name, dtypes.get(name, t.dtype), tuple(t.shape)) for name, t in headers.items()]
-        return reload.plan_loads(model, metas)
+        with _AssignScalarsByCopy() if _is_0_34() else contextlib.nullcontext():
+            return reload.plan_loads(model, metas)
 
     plan, live_dtypes = trace({}), {}
     for name, entry in plan.entries.items() if _is_0_34() else ():

@@ -11,6 +11,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ckptsync.engines.vllm import backports
+
 
 def guard_block_pool() -> None:
     from vllm.v1.core.block_pool import BlockPool
@@ -34,8 +36,7 @@ def _empty_index(cache: Any) -> None:
 
     pool = cache.block_pool
     pool.cached_block_hash_to_block.clear()
-    for group in cache.coordinator.single_type_managers:
-        group.reset_prefix_cache()
+    backports.reset_cache_groups(cache.coordinator.single_type_managers)
     if pool.enable_kv_cache_events:
         pool.kv_event_queue.append(AllBlocksCleared())
 

@@ -11,8 +11,10 @@ from vllm import SamplingParams
 from vllm.config import MultiModalConfig
 
 import ckptsync
+from ckptsync.vllm_release import installed_release
 from tests.support.engines import PROMPT, Setup, assert_same, observe
 
+MULTIMODAL_REFUSAL = "Install vLLM 0.35" if installed_release() == "0.34" else "encoder cache"
 SETUP = Setup("dense", tp=2, fp8_kv=True)
 K_SCALE, UP = "model.layers.1.self_attn.k_scale", "model.layers.1.mlp.up_proj.weight"
 
@@ -236,7 +238,7 @@ def test_an_engine_that_was_paused_stays_paused(rig, llm):
 @pytest.mark.parametrize(
     ("part", "field", "value", "name"),
     [
-        ("model_config", "multimodal_config", MultiModalConfig(), "encoder cache"),
+        ("model_config", "multimodal_config", MultiModalConfig(), MULTIMODAL_REFUSAL),
         ("aux_output_config", "enable_return_routed_experts", True, "--enable-return-routed-experts"),
         ("scheduler_config", "scheduler_cls", "their.Scheduler", "--scheduler-cls their.Scheduler"),
     ],
