@@ -67,6 +67,11 @@ def keeping_input_cache() -> dict[str, bool]:
     return {} if _is_0_34() else {"reset_mm_cache": False}
 
 
+def scales_that_start_at_one() -> tuple[str, ...]:
+    """In compressed-tensors. 0.35 marks a q_scale as unset, where 0.34 would serve with that mark."""
+    return ("q_scale", "k_scale", "v_scale") if _is_0_34() else ("k_scale", "v_scale")
+
+
 def reset_cache_groups(groups: Any) -> None:
     """What they know of cached prefixes, apart from the pool's index. On 0.34 that is nothing."""
     for group in () if _is_0_34() else groups:

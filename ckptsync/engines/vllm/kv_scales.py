@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm import backports, internals
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
 from ckptsync.receive import pointers
@@ -23,7 +23,8 @@ def unset_value(layer: nn.Module, attribute: str) -> float:
     """What a copy holds before a checkpoint is loaded."""
     if attribute in ZERO_POINTS:
         return 0.0
-    starts_at_one = attribute != "q_scale" and hasattr(layer, ZERO_POINTS[0])  # so it is in compressed-tensors
+    is_compressed_tensors = hasattr(layer, ZERO_POINTS[0])
+    starts_at_one = is_compressed_tensors and attribute in backports.scales_that_start_at_one()
     return UNSET if attribute in SCALES and not starts_at_one else 1.0
 
 
