@@ -29,7 +29,7 @@ test-long: $(INSTALLED)
 # The tests that face vLLM, on the release before the pinned one. ARGS='-m long' runs the long ones among them.
 test-previous: PREVIOUS ?= .venv-previous
 test-previous: $(INSTALLED)
-	test -d $(PREVIOUS) || $(BIN)/uv venv --python $(BIN)/python $(PREVIOUS)
+	test -d $(PREVIOUS) || $(BIN)/uv venv --seed --python $(BIN)/python $(PREVIOUS)
 	awk -F == '!pinned[$$1]++' constraints-previous.txt constraints.txt > $(PREVIOUS)/constraints.txt
 	$(BIN)/uv pip install --python $(PREVIOUS)/bin/python -c $(PREVIOUS)/constraints.txt -e '.[dev]'
 	$(PREVIOUS)/bin/pytest tests/engines/vllm tests/cpu_platform tests/cli/test_serve.py tests/faults/test_vllm.py $(ARGS)

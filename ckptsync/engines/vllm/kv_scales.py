@@ -79,9 +79,11 @@ class KvScales:
                 setattr(layer, f"_{scale}_float", 1.0)
 
     def settle(self) -> None:
-        """After post-processing, which gives some layers new CPU twins."""
+        """After post-processing, which gives some layers new CPU twins, or new objects on the old memory."""
         for held in self._held:
-            if held.attribute.endswith("_cpu") and (new := getattr(held.module, held.attribute)) is not held.tensor:
+            if (new := getattr(held.module, held.attribute, None)) is held.tensor or new is None:
+                continue
+            if held.attribute.endswith("_cpu") or new.is_set_to(held.memory):
                 held.memory.copy_(new)
                 held.put_back()
         for layer in self._layers.values():
