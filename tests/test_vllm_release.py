@@ -83,8 +83,9 @@ def test_each_way_in_names_the_releases_that_work(on_earlier_vllm, zoo, way):
     result = on_earlier_vllm(*(arg.replace("MODEL", model) for arg in args), **env)
     assert result.returncode != 0
     assert " ".join(result.stdout.split()).count(message(EARLIER)) == 1, result.stdout
-    assert "ImportError" not in result.stdout
-    assert "ModuleNotFoundError" not in result.stdout
+    output = re.sub(r"Failed to import from vllm\._C\w*: .*", "", result.stdout)  # its own kernels, on some CPUs
+    assert "ImportError" not in output
+    assert "ModuleNotFoundError" not in output
 
 
 WITHOUT_CKPTSYNC = """
