@@ -10,7 +10,7 @@ from vllm import LLM, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from tests.support.engines import running
+from tests.support.engines import running, shut_down
 from tests.support.formats import write_checkpoint
 from tests.support.models import save_model, tensors_of
 
@@ -36,7 +36,7 @@ def engine(folder, **options):
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        shut_down(llm.llm_engine.engine_core)
 
 
 def generate(llm, prompts=PROMPTS, **sampling):

@@ -14,7 +14,7 @@ from vllm.distributed.kv_events import AllBlocksCleared
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import ckptsync
-from tests.support.engines import PROMPT, Setup, use_fork_server
+from tests.support.engines import PROMPT, Setup, shut_down, use_fork_server
 from tests.support.models import save_model
 
 SETUP = Setup("dense")
@@ -37,6 +37,7 @@ def run_engine(loop, zoo, **settings):
 
     engine = loop.run(start())
     yield engine
+    shut_down(engine.engine_core)
     engine.shutdown()
     loop.run(asyncio.sleep(0.1))
 

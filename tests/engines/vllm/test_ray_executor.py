@@ -14,7 +14,7 @@ from tests.support.ray_cluster import ray_cluster
 DRIVER = """
 import json, os, sys, ckptsync
 from vllm import LLM
-from tests.support.engines import DataParallel, observe, target_of
+from tests.support.engines import DataParallel, observe, shut_down, target_of
 
 assert os.environ["RAY_ADDRESS"].startswith("127.0.0.1:")
 args, source, out = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3]
@@ -32,7 +32,7 @@ with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(targe
 assert llm.collective_rpc("addresses") == addresses
 with open(out, "w") as file:
     json.dump(seen, file)
-llm.close() if isinstance(llm, DataParallel) else llm.llm_engine.engine_core.shutdown()
+llm.close() if isinstance(llm, DataParallel) else shut_down(llm.llm_engine.engine_core)
 """
 
 
