@@ -6,7 +6,7 @@ from importlib import metadata
 
 from ckptsync.errors import UnsupportedError
 
-SUPPORTED = ("0.34", "0.35")  # the `vllm` extra says the same
+SUPPORTED = ("0.34", "0.35", "0.36")  # the `vllm` extra says the same
 
 
 def installed_version() -> str | None:

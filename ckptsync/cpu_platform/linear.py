@@ -3,13 +3,21 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
-)
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
+
+from ckptsync.vllm_release import installed_release
 
 from .fp8 import scaled_matmul
 from .matmul import matmul
+
+if installed_release() in ("0.34", "0.35"):
+    from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+        Fp8BlockScaledMMLinearKernel as Fp8BlockLinearKernel,
+    )
+    from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
+        FP8ScaledMMLinearKernel as Fp8LinearKernel,
+    )
+else:
+    from vllm.model_executor.kernels.linear.fp8 import Fp8BlockLinearKernel, Fp8LinearKernel
 
 
 class RunsAnywhere:
@@ -29,7 +37,7 @@ def finish(out: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor) -> 
     return (out if bias is None else out + bias).to(like.dtype)
 
 
-class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
+class BlockFp8Kernel(Fp8BlockLinearKernel):
     """Block-FP8 weights in checkpoint layout. Unlike on a GPU, activations are not quantized."""
 
     apply_input_quant = False
@@ -45,7 +53,7 @@ class BlockFp8Kernel(Fp8BlockScaledMMLinearKernel):
         return matmul(A, B, Bs, self.weight_group_shape)
 
 
-class ScaledFp8Kernel(RunsAnywhere, FP8ScaledMMLinearKernel):
+class ScaledFp8Kernel(RunsAnywhere, Fp8LinearKernel):
     """FP8 weights with a scale for each tensor or channel. Activations are quantized only if their scale is static."""
 
     ckptsync_layout = "kept"

@@ -103,7 +103,6 @@ class PlainCpuPlatform(CpuPlatform):
             parallel.worker_cls = "ckptsync.cpu_platform.worker.PlainCpuWorker"
         if cache.kv_cache_memory_bytes is None:
             cache.kv_cache_memory_bytes = DEFAULT_KV_CACHE_BYTES
-        scheduler.async_scheduling = False
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.compilation_config.cudagraph_capture_sizes = []
