@@ -1,22 +1,14 @@
-"""Which releases of vLLM ckptsync works on. Asking imports no vLLM."""
+"""Which builds of vLLM ckptsync runs on: the supported releases, and any later one that has passed the self-test."""
 
+import os
 import re
-import sys
-from importlib import metadata
 
+from ckptsync.builds import installed_version, read_record, this_build
 from ckptsync.errors import UnsupportedError
 
-SUPPORTED = ("0.34", "0.35", "0.36")  # the `vllm` extra says the same
-
-
-def installed_version() -> str | None:
-    """That of the imported vLLM, if there is one: it need not be the one that pip knows of."""
-    if version := getattr(sys.modules.get("vllm"), "__version__", None):
-        return str(version)
-    try:
-        return metadata.version("vllm")
-    except metadata.PackageNotFoundError:
-        return None
+SUPPORTED = ("0.34", "0.35", "0.36")  # the `vllm` extra starts at the first
+# The digest of a build that may run. It takes a pass to workers, whose hosts may lack the record.
+CLEARED = "CKPTSYNC_CLEARED_BUILD"
 
 
 def release_of(version: str | None) -> str | None:
@@ -32,10 +24,57 @@ def installed_release() -> str | None:
     return release_of(installed_version())
 
 
+def _is_too_old(version: str) -> bool:
+    match = re.match(r"(\d+)\.(\d+)\.\d", version)  # not `0.1.dev5`, which is any checkout that lacks its tags
+    return match is not None and tuple(map(int, match.groups())) < tuple(map(int, SUPPORTED[0].split(".")))
+
+
+def _install_advice() -> str:
+    return f"pip install 'vllm=={SUPPORTED[-1]}.*'"
+
+
+def check_not_too_old() -> None:
+    if (version := installed_version()) and _is_too_old(version):
+        raise UnsupportedError(
+            f"ckptsync needs vLLM {SUPPORTED[0]} or later, but this environment has {version}. "
+            f"Install a supported release: {_install_advice()}"
+        )
+
+
 def check_release() -> None:
     """Passes where there is no vLLM, as on a host that only works out an engine's arguments."""
-    if (version := installed_version()) and release_of(version) not in SUPPORTED:
+    version = installed_version()
+    if version is None or release_of(version) in SUPPORTED:
+        return
+    check_not_too_old()
+    build = this_build()
+    if os.environ.get(CLEARED) == build.digest:
+        return
+    if (record := read_record(build)) is None:
         raise UnsupportedError(
-            f"ckptsync works with the releases {' and '.join(SUPPORTED)} of vLLM, but this environment has {version}. "
-            f"Install one of them: pip install 'vllm=={SUPPORTED[-1]}.*'"
+            f"vLLM {version} is not one of the supported releases ({', '.join(SUPPORTED)}), and this build has not "
+            f"passed the self-test on {build.device}. Run `ckptsync selftest` once, or {_install_advice()}"
         )
+    if record.failure:
+        raise failed_selftest(record.failure)
+
+
+def failed_selftest(failure: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"vLLM {installed_version()} is not one of the supported releases ({', '.join(SUPPORTED)}), and this build "
+        f"failed the self-test. {failure}\nRun `ckptsync selftest` again once that is put right, or {_install_advice()}"
+    )
+
+
+def may_run() -> bool:
+    try:
+        check_release()
+    except UnsupportedError:
+        return False
+    return True
+
+
+def clear_workers() -> None:
+    """Lets the processes that this one starts run the same build. vLLM gives Ray's workers its environment too."""
+    if installed_release() not in SUPPORTED:
+        os.environ[CLEARED] = this_build().digest

@@ -8,6 +8,7 @@ import torch
 
 from ckptsync.bench.child import Child
 from ckptsync.bench.model import POSITIONS, VOCABULARY
+from ckptsync.platforms import uses_cpu_platform
 
 ARGS = dict(
     skip_tokenizer_init=True,
@@ -22,11 +23,11 @@ ARGS = dict(
 
 def vllm_environment() -> dict[str, str]:
     defaults = {
-        "CKPTSYNC_CPU": "0" if torch.accelerator.is_available() else "1",
         "OMP_NUM_THREADS": str(torch.get_num_threads()),  # or sparse_disk patches on one thread
         "VLLM_LOGGING_LEVEL": "WARNING",
     }
     fixed = {
+        "CKPTSYNC_CPU": "1" if uses_cpu_platform() else "0",
         "VLLM_RELOAD_MODE": "direct",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_NO_USAGE_STATS": "1",

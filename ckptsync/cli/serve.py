@@ -9,7 +9,6 @@ import sys
 from importlib.metadata import entry_points
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from ckptsync.checkpoint.recipe import Sharding
@@ -20,6 +19,7 @@ from ckptsync.engines import InFlight, commit_setting
 from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
+from ckptsync.platforms import uses_cpu_platform
 from ckptsync.transport import Endpoint
 from ckptsync.vllm_release import check_release
 
@@ -46,7 +46,7 @@ def serve(
     args = vllm_args(model, block=parse_block(block), **known)
 
     environment = {"CKPTSYNC_FROM": address, "CKPTSYNC_IN_FLIGHT": in_flight, "VLLM_PLUGINS": _plugins()}
-    if os.environ.get("CKPTSYNC_CPU", "0" if torch.accelerator.is_available() else "1") == "1":
+    if uses_cpu_platform():
         environment["CKPTSYNC_CPU"] = "1"
         say("using the CPU platform (CKPTSYNC_CPU=1), which is for trying things out without an accelerator")
     if added := args.get("hf_overrides", {}).get("quantization_config", {}).get("weight_block_size"):

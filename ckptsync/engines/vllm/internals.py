@@ -6,8 +6,6 @@
 import contextlib
 import functools
 import logging
-import os
-import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -20,32 +18,12 @@ from ckptsync.engines.vllm import pause
 from ckptsync.engines.vllm.settings import NAME, ONLINE
 from ckptsync.errors import ReplicaError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX
-from ckptsync.vllm_release import check_release
 
 STEP_RPC = "ckptsync_step"
 SERVING_CALL = "ckptsync_set_serving"
 IS_SERVING_CALL = "ckptsync_is_serving"
 AWAIT_HALT_CALL = "ckptsync_await_halt"
 NOT_SERVING = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
-
-
-def guard_unsupported_release() -> None:
-    """For any release but ours: an engine that asks for ckptsync is told why it cannot have it, and others start."""
-    if os.environ.get("CKPTSYNC_FROM"):  # an early release would not even know the flags
-        check_release()
-    engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
-    if (create := getattr(engine_args, "create_engine_config", None)) is None:
-        return
-
-    @functools.wraps(create)
-    def create_unless_ours(self: Any, *args: Any, **kwargs: Any) -> Any:
-        transfer = getattr(self, "weight_transfer_config", None)
-        backend = transfer.get("backend") if isinstance(transfer, dict) else getattr(transfer, "backend", None)
-        if NAME in (backend, getattr(self, "load_format", None)):
-            check_release()
-        return create(self, *args, **kwargs)
-
-    engine_args.create_engine_config = create_unless_ours  # type: ignore[union-attr]
 
 
 def add_step_rpc() -> None:

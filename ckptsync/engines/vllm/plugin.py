@@ -1,6 +1,9 @@
 """The general plugin. vLLM runs it in each of its processes; it changes nothing unless ckptsync is chosen."""
 
 import contextlib
+import functools
+import os
+import sys
 from typing import Any
 
 import torch
@@ -10,11 +13,11 @@ from ckptsync.checkpoint.files import read_tensors
 from ckptsync.engines.vllm.backports import choose_direct_reload
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
-from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, guard_unsupported_release, is_target
+from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, is_target
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.engines.vllm.settings import NAME
-from ckptsync.vllm_release import SUPPORTED, installed_release
+from ckptsync.vllm_release import check_release, clear_workers, may_run
 
 _registered = False
 
@@ -24,8 +27,9 @@ def register() -> None:
     if _registered:
         return
     _registered = True
-    if installed_release() not in SUPPORTED:
-        return guard_unsupported_release()
+    if not may_run():
+        return _guard_refused_build()
+    clear_workers()
 
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
@@ -67,6 +71,25 @@ def register() -> None:
             if model_config.word_embeddings_untied_by_checkpoint or self._drafted:
                 tensors = read_tensors(engine_files(model_config, self.load_config, dummy=False), mapped=True)
                 model.load_weights(pair for pair in tensors if pair[1].shape[:1] == (model_config.get_vocab_size(),))
+
+
+def _guard_refused_build() -> None:
+    """An engine that asks for ckptsync is told why it cannot have it, and others start."""
+    if os.environ.get("CKPTSYNC_FROM"):  # an early release would not even know the flags
+        check_release()
+    engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
+    if (create := getattr(engine_args, "create_engine_config", None)) is None:
+        return
+
+    @functools.wraps(create)
+    def create_unless_ours(self: Any, *args: Any, **kwargs: Any) -> Any:
+        transfer = getattr(self, "weight_transfer_config", None)
+        backend = transfer.get("backend") if isinstance(transfer, dict) else getattr(transfer, "backend", None)
+        if NAME in (backend, getattr(self, "load_format", None)):
+            check_release()
+        return create(self, *args, **kwargs)
+
+    engine_args.create_engine_config = create_unless_ours  # type: ignore[union-attr]
 
 
 def _has_receiver(config: Any) -> bool:

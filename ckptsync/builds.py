@@ -1,0 +1,105 @@
+"""Which exact build of vLLM this is, and the record of how the self-test went on it. Asking imports no vLLM."""
+
+import functools
+import importlib.util
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+import torch
+import xxhash
+
+from ckptsync.platforms import gpu_models
+
+RECORD_FORMAT = 1
+
+
+class Build(msgspec.Struct, frozen=True):
+    """All that the self-test's verdict depends on."""
+
+    vllm: str
+    vllm_source: str
+    ckptsync_source: str
+    torch: str
+    device: str
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(self))
+
+
+class Record(msgspec.Struct, frozen=True):
+    format: int
+    build: Build
+    failure: str | None  # None for a pass
+
+
+def _vllm_folder() -> Path | None:
+    """Of the vLLM that `import vllm` gives, which need not be the one that pip knows of."""
+    spec = importlib.util.find_spec("vllm")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def installed_version() -> str | None:
+    if version := getattr(sys.modules.get("vllm"), "__version__", None):
+        return str(version)
+    if (folder := _vllm_folder()) is None:
+        return None
+    try:
+        return str(runpy.run_path(str(folder / "_version.py"))["__version__"])
+    except OSError:
+        return "dev"  # as vLLM calls a checkout that was never built
+
+
+@functools.cache
+def source_digest(package: Path) -> str:
+    """Python files count by their content. Compiled libraries take gigabytes, so they count by their size."""
+    digest = xxhash.xxh3_128()
+    files = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    for file in sorted(file for file in files if file.suffix in (".py", ".so") and file.exists()):
+        digest.update(f"{file.relative_to(package)} {file.stat().st_size}\n".encode(errors="replace"))
+        if file.suffix == ".py":
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def this_build() -> Build:
+    """Needs vLLM to be installed."""
+    folder, on_cpu = _vllm_folder(), os.environ.get("CKPTSYNC_CPU") == "1"
+    assert folder
+    return Build(
+        vllm=str(installed_version()),
+        vllm_source=source_digest(folder),
+        ckptsync_source=source_digest(Path(__file__).parent),
+        torch=str(torch.__version__),
+        device="the CPU platform" if on_cpu else ", ".join(sorted(set(gpu_models()))) or "vLLM's own platform",
+    )
+
+
+def record_file(build: Build) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "ckptsync", "selftest", f"{build.digest}.json")
+
+
+def read_record(build: Build) -> Record | None:
+    """One that is damaged, or in another format, counts as none."""
+    try:
+        record = msgspec.json.decode(record_file(build).read_bytes(), type=Record)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    return record if (record.format, record.build) == (RECORD_FORMAT, build) else None
+
+
+def write_record(build: Build, failure: str | None) -> None:
+    """Replaces the last one. Servers that share a cache may do so at the same time."""
+    file = record_file(build)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if failure:
+        file.unlink(missing_ok=True)  # even a full disk must not leave a pass standing
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        draft = Path(folder, file.name)
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(Record(RECORD_FORMAT, build, failure))))
+        draft.replace(file)
