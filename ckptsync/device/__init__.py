@@ -1,9 +1,11 @@
 """Moving bytes on a device or the host: streams, threads and pinned memory. Triton is imported only for a GPU."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -33,34 +35,61 @@ def byte_limit(variable: str, default: int) -> int:
     return int(text)
 
 
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes a GPU current. A new thread starts on GPU 0, where most CUDA calls would open a context of their own.
+
+    Unlike the end of `torch.cuda.stream`, the end of this opens none on the device that it returns to.
+    """
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 class SideStream:
-    """A stream of ckptsync's own, so that its work never queues behind the model's unless it must."""
+    """A stream of ckptsync's own, so that its work never queues behind the model's unless it must.
+
+    Any thread may call any method: each selects the device first.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._api = device, torch.get_device_module(device)
-        self._stream = self._api.Stream(device) if device.type == "cuda" else self._api.Stream()
+        with selected(device):
+            self._stream = self._api.Stream()
 
-    def use(self) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def use(self) -> Iterator[None]:
         """Makes it, and its device, current."""
-        return self._api.stream(self._stream)
+        with selected(self.device), self._api.stream(self._stream):
+            yield
 
     def follow_caller(self) -> None:
         """Later work here starts after all that the calling thread's stream holds now."""
-        self._stream.wait_stream(self._api.current_stream(self.device))
+        with selected(self.device):
+            self._stream.wait_stream(self._api.current_stream(self.device))
 
     def hold_up_caller(self) -> None:
         """Later work on the calling thread's stream starts after all that this stream holds now."""
-        self._api.current_stream(self.device).wait_stream(self._stream)
+        with selected(self.device):
+            self._api.current_stream(self.device).wait_stream(self._stream)
 
     def mark(self) -> Any:
-        """An event that `synchronize()`s on all that this stream holds now."""
-        event = self._api.Event()
-        event.record(self._stream)
+        """For `wait`: all that this stream holds now."""
+        with selected(self.device):
+            event = self._api.Event()
+            event.record(self._stream)
         return event
 
+    def wait(self, mark: Any) -> None:
+        with selected(self.device):
+            mark.synchronize()
+
     def finish(self) -> None:
-        self.mark().synchronize()
+        self.wait(self.mark())
 
     def host_bytes(self, nbytes: int) -> torch.Tensor:
         """Pinned, so that the device reaches it directly."""
-        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        with selected(self.device), torch.inference_mode(False):
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+
+    def empty_cache(self) -> None:
+        if self.device.type == "cuda":
+            with selected(self.device):
+                torch.cuda.empty_cache()

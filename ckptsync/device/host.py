@@ -11,6 +11,7 @@ from numpy import uint32 as u32
 from numpy import uint64 as u64
 
 AHEAD = 32  # nearly every byte of a patch misses the cache, so this many are asked for at once
+STEP, START = 0x9E3779B2, 0x85EBCA6B  # of the weights in a checksum
 
 
 @intrinsic
@@ -44,8 +45,12 @@ def exchange(addresses: Any, values: Any, replaced: Any) -> None:
 
 @njit(inline="always")
 def _weight(word: Any) -> Any:
-    """Odd, so that no change to one word leaves a sum as it was; and different for each, so that order counts."""
-    return u64(u32(u32(u32(word) * u32(0x9E3779B2)) + u32(0x85EBCA6B)))
+    """Odd, so that no change to one word leaves a sum as it was; and different for each, so that order counts.
+
+    The high bits are folded into the low ones. Evenly spaced weights would let evenly spaced changes cancel.
+    """
+    weight = u32(u32(u32(word) * u32(STEP)) + u32(START))
+    return u64(u32(weight ^ u32(u32(weight >> u32(16)) << u32(1))))
 
 
 @njit(inline="always")

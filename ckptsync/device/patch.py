@@ -1,16 +1,15 @@
 """Single bytes for any number of live tensors: made ready while the model serves, and written in one call."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ckptsync.device import SideStream, has_kernels, host
+from ckptsync.device.arena import BYTES_PER_CHANGE, Arena
 from ckptsync.device.threads import run_split
-from ckptsync.device.upload import device_budget
 
-BYTES_PER_CHANGE = 9  # an address and a value
-DENSE = 1 / 32  # past this share of the bytes, most cache lines change, and a host copies faster than it scatters
 ELEMENTS_PER_CHANGE = 16  # a missed cache line, in the unit of work by which threads are woken
 
 
@@ -24,15 +23,6 @@ NO_EDITS = Edits(np.empty(0, np.int64), np.empty(0, np.uint8))
 
 def can_patch(device: torch.device) -> bool:
     return device.type == "cpu" or has_kernels(device)
-
-
-def capacity(device: torch.device, model_bytes: int) -> int:
-    """The most changes that a patch should have."""
-    if not has_kernels(device):
-        return int(model_bytes * DENSE)
-    from ckptsync.device.scatter import TILE
-
-    return device_budget() // 2 // BYTES_PER_CHANGE // TILE * TILE
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,36 +48,90 @@ def edits_between(live: torch.Tensor, new: torch.Tensor, limit: int) -> Edits | 
     return Edits(live.data_ptr() + words.cpu().numpy()[at // width] * width + at % width, after[at])
 
 
-class Patch:
-    """The addresses are not checked: the caller must hold the tensors that they lie in."""
+class Piece(NamedTuple):
+    addresses: np.ndarray
+    values: np.ndarray
+    replaced: np.ndarray  # the bytes that `write` found
 
-    def __init__(self, edits: list[Edits], stream: SideStream | None) -> None:
-        """`stream` is None for host memory."""
-        self.addresses, self.values = (np.concatenate(column) for column in zip(NO_EDITS, *edits, strict=True))
-        self._stream = stream
-        if stream is None:
-            self.replaced = self.values.copy()  # the bytes that `write` found. Copying maps the pages now.
+
+def _regrouped(edits: list[Edits], size: int) -> Iterator[list[Edits]]:
+    """Views of `edits`, in groups of `size` changes but for the last. There is always a group."""
+    group, room = [NO_EDITS], size
+    for addresses, values in edits:
+        while len(values) > room:
+            yield [*group, Edits(addresses[:room], values[:room])]
+            addresses, values = addresses[room:], values[room:]
+            group, room = [], size
+        group.append(Edits(addresses, values))
+        room -= len(values)
+    yield group
+
+
+def _columns(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """(addresses, values)"""
+    edge = len(packed) - len(packed) // BYTES_PER_CHANGE
+    return packed[:edge].view(torch.int64), packed[edge:]
+
+
+class Patch:
+    """The addresses are not checked: the caller must hold the tensors that they lie in, and give none twice.
+
+    For a device, the pieces are packed in pinned memory, and as many as fit are copied into the arena at once.
+    """
+
+    def __init__(self, edits: list[Edits], arena: Arena | None) -> None:
+        """`arena` is None for host memory."""
+        self._arena = arena
+        self.pieces: list[Piece] = []
+        self._pinned: list[tuple[torch.Tensor, torch.Tensor]] = []  # for each piece: packed edits, replaced bytes
+        if arena is None:
+            addresses, values = (np.concatenate(column) for column in zip(NO_EDITS, *edits, strict=True))
+            self.pieces.append(Piece(addresses, values, values.copy()))  # copying maps the pages now
             return
+        for group in _regrouped(edits, arena.slot_changes):
+            self._pack(group, arena.stream)
+        self._claim = arena.claim()
+        try:
+            for number in range(min(len(self.pieces), arena.slots)):
+                self._send(number, arena)
+        finally:
+            arena.finish()
+
+    def _pack(self, group: list[Edits], stream: SideStream) -> None:
         from ckptsync.device.scatter import padded
 
-        padding = (0, padded(len(self.values)) - len(self.values))
+        count = sum(len(edits.values) for edits in group)
+        packed, replaced = stream.host_bytes(BYTES_PER_CHANGE * padded(count)), stream.host_bytes(padded(count))
+        piece = Piece(*(column.numpy()[:count] for column in (*_columns(packed), replaced)))
+        np.concatenate([edits.addresses for edits in group], out=piece.addresses)
+        np.concatenate([edits.values for edits in group], out=piece.values)
+        self.pieces.append(piece)
+        self._pinned.append((packed, replaced))
+
+    def _send(self, number: int, arena: Arena) -> None:
+        (slot, stream), (packed, _) = arena.slot(number), self._pinned[number]
         with stream.use():
-            arrays = (np.pad(array, padding) for array in (self.addresses, self.values))
-            self._on_device = [torch.from_numpy(array).to(stream.device) for array in arrays]
+            slot[: len(packed)].copy_(packed, non_blocking=True)
 
     def write(self) -> None:
         """Once the device is idle. Returns when the bytes are in place."""
-        count = len(self.values)
-        if self._stream is None:
+        if (arena := self._arena) is None:
+            count = len(self.pieces[0].values)
             run_split(self._exchange, count, count * ELEMENTS_PER_CHANGE)
             return
         from ckptsync.device.scatter import scatter
 
+        staged = arena.slots if arena.claims == self._claim else 0  # a sleep, say, has come between
+        arena.claim()
         try:
-            with self._stream.use():
-                scatter(self._on_device[0], self._on_device[1], count)
+            for number, (packed, replaced) in enumerate(self._pinned):
+                if number >= staged:
+                    self._send(number, arena)
+                slot, stream = arena.slot(number)
+                with stream.use():
+                    scatter(*_columns(slot[: len(packed)]), replaced, len(self.pieces[number].values))
         finally:
-            self._stream.finish()
+            arena.finish()
 
     def _exchange(self, start: int, stop: int) -> None:
-        host.exchange(self.addresses[start:stop], self.values[start:stop], self.replaced[start:stop])
+        host.exchange(*(column[start:stop] for column in self.pieces[0]))

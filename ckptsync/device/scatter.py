@@ -1,4 +1,4 @@
-"""The Triton kernel that writes a patch into any number of tensors in one launch."""
+"""The Triton kernel that writes a patch into any number of tensors."""
 
 import torch
 import triton
@@ -8,19 +8,27 @@ TILE = 1024
 
 
 @triton.jit(do_not_specialize=["count"])
-def scatter_kernel(addresses: tl.tensor, values: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
-    # Both inputs are padded to whole tiles, so their loads need no mask, which would keep them from being vectors.
+def scatter_kernel(
+    addresses: tl.tensor, values: tl.tensor, replaced: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> None:
+    # The arrays are padded to whole tiles, so they need no mask, which would keep their accesses from being vectors.
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     targets = tl.load(addresses + index).to(tl.pointer_type(tl.uint8))
+    found = tl.load(targets, mask=index < count, other=0)
     tl.store(targets, tl.load(values + index), mask=index < count)
+    tl.store(replaced + index, found)
 
 
 def padded(count: int) -> int:
-    return -(-count // TILE) * TILE
+    """Never 0, so that an empty patch compiles and loads the kernel that others will use."""
+    return max(-(-count // TILE), 1) * TILE
 
 
-def scatter(addresses: torch.Tensor, values: torch.Tensor, count: int) -> None:
-    """Writes the first `count` bytes of `values` to raw `addresses`, which the caller must have checked."""
-    if not len(addresses) == len(values) == padded(count):
+def scatter(addresses: torch.Tensor, values: torch.Tensor, replaced: torch.Tensor, count: int) -> None:
+    """Writes the first `count` bytes of `values` to raw `addresses`, and notes the bytes that were there.
+
+    The caller must have checked the addresses, and that none comes twice.
+    """
+    if not len(addresses) == len(values) == len(replaced) == padded(count):
         raise ValueError("a patch must be padded to whole tiles")
-    scatter_kernel[(len(values) // TILE,)](addresses, values, count, TILE=TILE)
+    scatter_kernel[(len(values) // TILE,)](addresses, values, replaced, count, TILE=TILE)

@@ -6,7 +6,7 @@ numba's own pools will not do: one aborts when two threads enter it, and another
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
@@ -19,6 +19,10 @@ def _pool() -> ThreadPoolExecutor:
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_later(work: Callable[[], None]) -> Future[None]:
+    return _pool().submit(work)
 
 
 def run_split(work: Callable[[int, int], object], units: int, elements: int) -> None:

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.layers import input_scales, quantized_layers
+from ckptsync.device import selected
+from ckptsync.device.arena import arena_for
 from ckptsync.device.patch import can_patch, flat_bytes
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.gate import Gate
@@ -149,11 +151,15 @@ class LiveModule:
             self.mirror.trust(number)
             self._copies += copies
 
-        self._uploader = Uploader(self._copies, self.mirror.pinnable)
         self._devices = {live.device for live, _ in self._copies}
+        arenas = {
+            device: arena_for(device, sum(live.nbytes for live, _ in self._copies if live.device == device))
+            for device in self._devices
+        }
+        self._uploader = Uploader(self._copies, self.mirror.pinnable, arenas.values())
         self._patcher = None
         if len(self._devices) == 1 and can_patch(device := self._copies[0][0].device):
-            self._patcher = Patcher(self.mirror, self._copies, self._uploader, device)
+            self._patcher = Patcher(self.mirror, self._copies, self._uploader, arenas[device])
 
     def review(self) -> bool:
         return False
@@ -187,7 +193,8 @@ class LiveModule:
     def _write(self, write: Callable[[], None]) -> None:
         for device in self._devices:  # a forward pass returns before its kernels have run, on whichever stream
             if device.type != "cpu":
-                torch.accelerator.synchronize(device)
+                with selected(device):
+                    torch.accelerator.synchronize(device)
         write()
 
 

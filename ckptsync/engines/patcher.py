@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from ckptsync.device import SideStream, has_kernels
+from ckptsync.device.arena import Arena, capacity
 from ckptsync.device.checksums import Checksums
-from ckptsync.device.patch import Patch, capacity
+from ckptsync.device.patch import Patch
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.routes import Routes
 from ckptsync.receive.mirror import Mirror
@@ -14,21 +14,21 @@ from ckptsync.receive.mirror import Mirror
 class Patcher:
     """A patch is right only on top of the version before it, so a tensor that has drifted is written whole."""
 
-    def __init__(self, mirror: Mirror, copies: list[Copy], uploader: Uploader, device: torch.device) -> None:
+    def __init__(self, mirror: Mirror, copies: list[Copy], uploader: Uploader, arena: Arena | None) -> None:
         self._mirror, self._uploader, self._routes = mirror, uploader, Routes(mirror, copies)
-        self._stream = SideStream(device) if has_kernels(device) else None
+        self._arena = arena
         self._sizes = np.array([live.nbytes for live, _ in copies])
-        self._capacity = capacity(device, int(self._sizes.sum()))
+        self._capacity = capacity(int(self._sizes.sum()))
 
         # Forward passes may change a buffer at any time, so only weights take patches.
         weights = np.array([mirror.needs.slices[number].role == "weight" for number in self._routes.slices])
         self._numbers = np.flatnonzero(weights & self._routes.routed & [live.is_contiguous() for live, _ in copies])
         spans = [copies[number][0].detach().view(-1).view(torch.uint8) for number in self._numbers]
-        self._checksums = Checksums(spans, self._stream)
+        self._checksums = Checksums(spans, arena.stream if arena else None)
 
         # An empty commit compiles the kernels now, rather than in a pause.
         self._whole = np.zeros(len(copies), bool)
-        self._patch = Patch([self._routes.edits([], self._whole)], self._stream)
+        self._patch = Patch([self._routes.edits([], self._whole)], self._arena)
         self._checksums.take()
         self.write()
         self.settle(patched=True)
@@ -46,7 +46,7 @@ class Patcher:
                 reason = "the live weights are not those of the last commit"
             if usable.any():
                 usable[self._numbers] &= ~self._checksums.drifted()
-        self._whole, self._patch = ~usable, Patch([self._routes.edits(positions, usable)], self._stream)
+        self._whole, self._patch = ~usable, Patch([self._routes.edits(positions, usable)], self._arena)
         return None if self._is_most(usable) else reason
 
     def _is_most(self, chosen: np.ndarray) -> bool:
@@ -63,4 +63,4 @@ class Patcher:
             self._checksums.follow(self._patch, np.flatnonzero(self._whole[self._numbers]))
         else:
             self._checksums.take()
-        self._patch = Patch([], self._stream)
+        self._patch = Patch([], None)  # lets go of its memory

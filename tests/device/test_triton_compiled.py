@@ -11,6 +11,11 @@ import pytest
 from tests.support.ahead_of_time import ARCHITECTURES, VARIANTS
 
 QUANTIZERS = [name for name in VARIANTS if name.startswith("quantize")]
+SINGLE_LOADS = {
+    "scatter": {"ld.global.b8"},  # the bytes that it replaces
+    "sum-span": {"ld.global.b8"},  # a ragged end
+    "sum-chunks": {"ld.global.b8", "ld.global.b64"},  # that, and its row of the table
+}
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES, ids="sm_{}".format)
@@ -51,7 +56,8 @@ def test_triton_quantizer_casts_to_fp8_in_one_rounding_or_not_at_all(compiled, n
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if "ragged" not in name and "strided" not in name])
-def test_triton_kernel_loads_only_vectors(compiled, name):
+def test_triton_kernel_loads_its_bulk_in_vectors(compiled, name):
     loads = instructions(compiled, name, "ld.global")
-    assert loads
-    assert all(re.search(r"\.v[248]\.b(32|64)$", load) for load in loads)
+    vectors = {load for load in loads if re.search(r"\.v[248]\.b(32|64)$", load)}
+    assert vectors
+    assert loads - vectors == SINGLE_LOADS.get(name, set())

@@ -34,10 +34,22 @@ def diff():
 def scatter():
     from ckptsync.device.scatter import scatter
 
-    scatter(torch.empty(2048, dtype=torch.int64), torch.empty(2048, dtype=torch.uint8), 2000)
+    scatter(torch.empty(2048, dtype=torch.int64), *torch.empty(2, 2048, dtype=torch.uint8), 2000)
 
 
-VARIANTS = {"diff": (diff,), "scatter": (scatter,)}
+def sum_chunks():
+    from ckptsync.device import sums
+
+    sums.sum_chunks(torch.empty(4, 3, dtype=torch.int64), torch.empty(4, dtype=torch.int64))
+
+
+def sum_span():
+    from ckptsync.device import sums
+
+    sums.sum_span(torch.empty(5000, dtype=torch.uint8))
+
+
+VARIANTS = {"diff": (diff,), "scatter": (scatter,), "sum-chunks": (sum_chunks,), "sum-span": (sum_span,)}
 for diffs, kind in enumerate(["quantize", "quantize-diff"]):
     for dtype, scale in itertools.product(["bfloat16", "float16", "float32"], ["float", "ue8m0"]):
         VARIANTS[f"{kind}-{dtype}-{scale}"] = (quantize, getattr(torch, dtype), Scheme(scale=scale), diffs)

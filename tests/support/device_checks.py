@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 import ckptsync
-from ckptsync.device import changes, scatter
+from ckptsync.device import changes, checksums, host, scatter, sums
+from ckptsync.device.arena import Arena
 from ckptsync.device.upload import Uploader
 from ckptsync.publish import resident
 from ckptsync.quant import gpu, quantize_named, reference
@@ -177,12 +178,13 @@ def finds_changed_bytes(device, size):
 @check([0, 1, 1024, 2500])
 def scatters_into_many_tensors_in_one_launch(device, count):
     rng, size = np.random.default_rng(count), 100
-    tensors = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(40)]
+    tensors = [torch.from_numpy(rng.integers(0, 256, size, dtype=np.uint8)).to(device) for _ in range(40)]
     everywhere = np.concatenate([tensor.data_ptr() + np.arange(size) for tensor in tensors])
     chosen = rng.permutation(len(everywhere))[: scatter.padded(count)]  # the padding points at real bytes too
     values = rng.integers(1, 256, len(chosen), dtype=np.uint8)
-    scatter.scatter(torch.from_numpy(everywhere[chosen]).to(device), torch.from_numpy(values).to(device), count)
-    expected = np.zeros(len(everywhere), np.uint8)
+    expected, replaced = torch.cat(tensors).cpu().numpy(), torch.empty(len(chosen), dtype=torch.uint8, device=device)
+    scatter.scatter(*(torch.from_numpy(array).to(device) for array in (everywhere[chosen], values)), replaced, count)
+    assert np.array_equal(replaced[:count].cpu().numpy(), expected[chosen[:count]])
     expected[chosen[:count]] = values[:count]
     assert np.array_equal(torch.cat(tensors).cpu().numpy(), expected)
 
@@ -191,8 +193,9 @@ def scatters_into_many_tensors_in_one_launch(device, count):
 def uploads_through_two_small_buffers_into_strided_tensors(device):
     sources = [randn(50, 300), randn(3, 40, 9).bfloat16(), randn(5000), randn(), randn(70, 33).to(FP8)]
     lives = [torch.zeros(s.shape[::-1], dtype=s.dtype, device=device).permute([*range(s.dim())][::-1]) for s in sources]
-    with mock.patch.dict(os.environ, CKPTSYNC_DEVICE_BYTES="4096"):
-        Uploader(list(zip(lives, sources, strict=True)), pinnable=None).upload()
+    arena = Arena(lives[0].device, 0)
+    assert arena.nbytes < sources[0].nbytes / 4
+    Uploader(list(zip(lives, sources, strict=True)), None, [arena]).upload()
     for live, source in zip(lives, sources, strict=True):
         assert torch.equal(live.cpu().float(), source.float())
 
@@ -229,27 +232,55 @@ def a_small_step_is_diffed_on_the_device_and_written_in_one_launch(device):
     module, before = Served().to(device), weights(1)
     after = nudged(before) | {"gain": before["gain"].index_fill(0, torch.tensor(3), 5.0)}
     after["up.weight"][5, 5] = 0.5  # moves a scale too
-    with synced(module, "delta") as publisher, mock.patch.object(resident, "WINDOW_WORDS", 5000):
+    roomy = mock.patch("ckptsync.device.arena.DENSE", 1)  # one block is a tenth of this module
+    with roomy, synced(module, "delta") as publisher, mock.patch.object(resident, "WINDOW_WORDS", 5000):
         publisher.publish(on(device, before))
         with mock.patch.object(resident, "DENSE", 1), counting(scatter, "scatter") as launches:
             with counting(delta, "find_changes") as host_diffs:
                 publisher.publish(on(device, after))
     assert_holds(module, after)
     assert [len(call.args[0]) for call in host_diffs.call_args_list] == [32]  # the router's bias, which is a buffer
-    assert [call.args[2] > 1000 for call in launches.call_args_list] == [True]
+    assert [call.args[3] > 1000 for call in launches.call_args_list] == [True]
 
 
 @check()
-def a_patch_past_the_memory_bound_is_written_by_copies(device):
-    from ckptsync.device import scatter
-
-    module, state = Served().to(device), weights(1)
-    with synced(module, CKPTSYNC_DEVICE_BYTES="8192") as publisher:
+def a_patch_past_the_memory_bound_is_written_in_pieces(device):
+    module = nn.ParameterDict({"table": torch.zeros(512, 512, device=device)})
+    state = {"table": randn(512, 512)}
+    with synced(module, "delta", CKPTSYNC_DEVICE_BYTES="32768") as publisher:
         publisher.publish(on(device, state))
-        with counting(scatter, "scatter") as launches:
-            assert publisher.publish(on(device, nudged(state))).encoding == "delta"
+        for _ in range(2):  # the second builds on the checksums that the first left
+            state["table"].view(-1).view(torch.uint8)[::200] ^= 1
+            with counting(scatter, "scatter") as launches:
+                publisher.publish(on(device, state))
+            assert torch.equal(module["table"].cpu(), state["table"])
+            assert [call.args[-1] for call in launches.call_args_list] == [1024] * 5 + [123]
+
+
+@check([False, True])
+def sums_equal_the_hosts(device, plain_torch):
+    data = torch.randint(256, (100_000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    moved = data.to(device)
+    with (
+        mock.patch.object(sums, "CHUNK_BYTES", 1 << 15),
+        mock.patch.object(checksums, "WINDOW_BYTES", 1 << 15),
+        mock.patch.object(checksums, "has_kernels", return_value=not plain_torch),
+    ):
+        for start, size in [(0, 0), (0, 1), (0, 8192), (16, 99_983), (4, 40_000), (3, 9_002)]:
+            expected = np.empty(1, np.uint64)
+            host.weighted_sums(np.array([data.data_ptr() + start]), np.array([size]), expected)
+            assert checksums.device_sum(moved[start : start + size]).item() == expected.view(np.int64)[0]
+
+
+@check()
+def swapped_rows_count_as_drift(device):
+    module, state = Served().to(device), weights(1)
+    with synced(module) as publisher:
+        publisher.publish(on(device, state))
+        rows = module.up.weight.data.view(torch.uint8)
+        rows[[3, 200]] = rows[[200, 3]]
+        publisher.publish(on(device, nudged(state)))
     assert_holds(module, nudged(state))
-    assert [call.args[2] for call in launches.call_args_list] == [0]
 
 
 @check()

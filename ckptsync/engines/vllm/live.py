@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.reload import check_plannable, finish_relo
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.files import read_headers, read_tensors
+from ckptsync.device.arena import arena_for
 from ckptsync.device.patch import Patch
 from ckptsync.device.upload import Uploader
 from ckptsync.engines.vllm import internals
@@ -79,7 +80,8 @@ class LiveVllm:
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
         data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
         copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
-        self._uploader = Uploader(copies, self.mirror.pinnable)
+        self.arena = arena_for(device, len(self.mirror.data))  # held from now on, so vLLM sizes its cache without it
+        self._uploader = Uploader(copies, self.mirror.pinnable, [self.arena])
         self._fine_scales = [(f, [piece.scales(data[piece]) for piece in f.pieces]) for f in placement.fine_scales]
         self._start_at_one = internals.padded_expert_scales(model) + internals.expert_input_scales(model)
         self._padded_rows = internals.vocabulary_padding(model)
@@ -106,7 +108,7 @@ class LiveVllm:
                     f"vLLM moves {part.module}.{part.tensor} on every reload, so it cannot be updated in place. "
                     "Choose another kernel backend."
                 )
-        self._planner = Planner(model, self.mirror, placement, forms, self._kv_scales, device)
+        self._planner = Planner(model, self.mirror, placement, forms, self._kv_scales, device, self.arena)
 
     def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
         """A dummy start takes only the kv and activation scales, which a trainer seldom has."""

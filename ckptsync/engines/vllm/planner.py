@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptsync.device import SideStream, has_kernels
+from ckptsync.device.arena import DENSE, Arena, capacity, device_budget
 from ckptsync.device.checksums import Checksums
-from ckptsync.device.patch import DENSE, Edits, Patch, can_patch, capacity, edits_between, flat_bytes, storage_bytes
-from ckptsync.device.upload import device_budget
+from ckptsync.device.patch import Edits, Patch, can_patch, edits_between, flat_bytes, storage_bytes
 from ckptsync.engines.routes import Routes
 from ckptsync.engines.vllm.kv_scales import KvScales, is_kv_scale
 from ckptsync.engines.vllm.layouts import MLA_DERIVED, Layouts, NoPatchError, study
@@ -45,12 +44,13 @@ class Planner:
         forms: Forms,
         kv_scales: KvScales,
         device: torch.device,
+        arena: Arena | None,
     ) -> None:
         """Call it right after a reload."""
         self._model, self._mirror, self._kv_scales, self._device = model, mirror, kv_scales, device
         self._untraced = placement.untraced
-        self._stream = SideStream(device) if has_kernels(device) else None
-        self._capacity = capacity(device, len(mirror.data) + RELOAD_OVERHEAD_BYTES)
+        self._arena, self._stream = arena, arena.stream if arena else None
+        self._capacity = capacity(len(mirror.data) + RELOAD_OVERHEAD_BYTES)
         self._forms: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for (module, name), form in forms.items():
             self._forms[module][name] = form
@@ -99,10 +99,9 @@ class Planner:
         try:
             with self._aside():
                 self._layouts = self._known_layouts()
-            empty = Patch([self._routes.edits([], self._scattered)], self._stream)
+            empty = Patch([self._routes.edits([], self._scattered)], self._arena)
             empty.write()
-            if self._stream is None:
-                self._checksums.follow(empty)
+            self._checksums.follow(empty)
         except NoPatchError as reason:
             self._layouts = str(reason)
         except Exception as error:
@@ -193,7 +192,7 @@ class Planner:
                         raise NoPatchError(TOO_DENSE)
                     edits.append(found)
                     room -= len(found.values)
-        return Patch(edits, self._stream), layouts.deriving if touched else []
+        return Patch(edits, self._arena), layouts.deriving if touched else []
 
     def _changed_positions(self) -> list[np.ndarray]:
         """In the mirror. Small tensors, such as a router's bias, often arrive whole."""

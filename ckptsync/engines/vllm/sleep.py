@@ -1,4 +1,4 @@
-"""Telling a worker's receiver when vLLM 0.35 unmaps the weights, and when it maps them again."""
+"""Telling a worker's receiver when vLLM unmaps the weights, and when it maps them again."""
 
 import functools
 from typing import Any
@@ -22,15 +22,19 @@ def watch_sleep(config: Any) -> None:
         before = _sleeping(worker)
         _tell(worker, set(SLEEP_TAGS), "sleep", level)
         try:
+            _fit_memory(worker, set(SLEEP_TAGS))
             return sleep(worker, level)
         except BaseException:
+            _fit_memory(worker, before)
             _tell_awake(worker, before)
             raise
 
     @functools.wraps(wake_up)
     def wake_and_tell(worker: Any, tags: list[str] | None = None) -> Any:
+        sleeping = _sleeping(worker) - set(SLEEP_TAGS if tags is None else tags)
+        _fit_memory(worker, sleeping)  # first, so that a failure leaves all asleep and the wake can be tried again
         result = wake_up(worker, tags)
-        _tell_awake(worker, _sleeping(worker) - set(SLEEP_TAGS if tags is None else tags))
+        _tell_awake(worker, sleeping)
         return result
 
     kind.sleep, kind.wake_up, kind.ckptsync_watched = tell_and_sleep, wake_and_tell, True
@@ -38,6 +42,16 @@ def watch_sleep(config: Any) -> None:
 
 def _sleeping(worker: Any) -> set[str]:
     return getattr(worker, "ckptsync_sleeping", set())
+
+
+def _fit_memory(worker: Any, sleeping: set[str]) -> None:
+    """The device memory for syncs comes and goes with the weights."""
+    if not is_target(worker.vllm_config) or not (arena := worker.weight_transfer_engine.arena):
+        return
+    if "weights" in sleeping:
+        arena.release()
+    else:
+        arena.reserve()
 
 
 def _tell_awake(worker: Any, sleeping: set[str]) -> None:

@@ -23,7 +23,7 @@ class NoInfo:
 
 
 class Backend(WeightTransferEngine):
-    """vLLM makes it right after loading the model, before warm-up and graph capture."""
+    """vLLM makes it right after loading the model, before it sizes its cache, warms up and captures graphs."""
 
     init_info_cls = update_info_cls = NoInfo
     supports_draft_weight_update = False
@@ -35,6 +35,7 @@ class Backend(WeightTransferEngine):
         self._worker: Any = None  # set only during one of ckptsync's own steps
         with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
             self._live = LiveVllm(model, vllm_config, device, self._reload, self._refresh_drafter)
+        self.arena = self._live.arena
         self._receiver = Receiver(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
         watch_sleep(vllm_config)
