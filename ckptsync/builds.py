@@ -97,7 +97,7 @@ def write_record(build: Build, failure: str | None) -> None:
     """Replaces the last one. Servers that share a cache may do so at the same time."""
     file = record_file(build)
     file.parent.mkdir(parents=True, exist_ok=True)
-    if failure:
+    if failure is not None:
         file.unlink(missing_ok=True)  # even a full disk must not leave a pass standing
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         draft = Path(folder, file.name)

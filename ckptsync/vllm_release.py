@@ -55,7 +55,7 @@ def check_release() -> None:
             f"vLLM {version} is not one of the supported releases ({', '.join(SUPPORTED)}), and this build has not "
             f"passed the self-test on {build.device}. Run `ckptsync selftest` once, or {_install_advice()}"
         )
-    if record.failure:
+    if record.failure is not None:
         raise failed_selftest(record.failure)
 
 

@@ -1,14 +1,12 @@
 """The trainer's handles on the engines in `host.py`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ckptsync.bench.child import Child
 from ckptsync.bench.model import POSITIONS, VOCABULARY
-from ckptsync.platforms import uses_cpu_platform
+from ckptsync.child import Child, local_environment
 
 ARGS = dict(
     skip_tokenizer_init=True,
@@ -26,15 +24,7 @@ def vllm_environment() -> dict[str, str]:
         "OMP_NUM_THREADS": str(torch.get_num_threads()),  # or sparse_disk patches on one thread
         "VLLM_LOGGING_LEVEL": "WARNING",
     }
-    fixed = {
-        "CKPTSYNC_CPU": "1" if uses_cpu_platform() else "0",
-        "VLLM_RELOAD_MODE": "direct",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    return defaults | dict(os.environ) | fixed
+    return defaults | local_environment() | {"VLLM_RELOAD_MODE": "direct"}
 
 
 def start_host(scratch: Path) -> Child:

@@ -11,10 +11,10 @@ import torch
 import zmq
 
 from ckptsync.bench import sink
-from ckptsync.bench.child import Child
 from ckptsync.bench.model import Model
 from ckptsync.bench.stats import Sample, timed
 from ckptsync.bench.workload import Weights
+from ckptsync.child import Child
 
 COPY_FP8, COPY_BF16, QUANTIZE, PYZMQ = "copy of FP8", "copy of BF16", "quantizing", "bare pyzmq"
 FRAME_MIB = (1, 8)

@@ -6,6 +6,7 @@ from ckptsync.cli.bench import bench
 from ckptsync.cli.doctor import doctor
 from ckptsync.cli.push import push
 from ckptsync.cli.quantize import quantize
+from ckptsync.cli.selftest import selftest
 from ckptsync.cli.serve import serve
 from ckptsync.cli.status import status
 from ckptsync.cli.terminal import say
@@ -17,6 +18,7 @@ app.command()(push)
 app.command()(quantize)
 app.command()(status)
 app.command()(doctor)
+app.command()(selftest)
 app.command()(bench)
 
 

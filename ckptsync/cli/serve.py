@@ -1,7 +1,6 @@
 """`ckptsync serve`: works out the settings, and then becomes `vllm serve`."""
 
 import argparse
-import importlib.util
 import json
 import os
 import re
@@ -13,15 +12,14 @@ import typer
 
 from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.cli.doctor import SkipChecks, check_first
+from ckptsync.cli.selftest import prepare_for_vllm, selftest_if_needed
 from ckptsync.cli.terminal import BLOCK_HELP, parse_block, parse_object, say
 from ckptsync.doctor.examination import Options
 from ckptsync.engines import InFlight, commit_setting
 from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
-from ckptsync.platforms import uses_cpu_platform
 from ckptsync.transport import Endpoint
-from ckptsync.vllm_release import check_release
 
 
 def serve(
@@ -37,18 +35,15 @@ def serve(
         raise InputError("Put the model first: ckptsync serve MODEL --from ADDRESS [vllm serve flags].")
     Endpoint.parse(address)
     commit_setting()
-    if importlib.util.find_spec("vllm") is None:
-        raise InputError("Serving needs vLLM. Install ckptsync[vllm].")
-    check_release()
+    prepare_for_vllm()
     known, others = _split_flags(context.args)
     if not skip_checks:
         _check(model, known)
-    args = vllm_args(model, block=parse_block(block), **known)
+    block_size = parse_block(block)
+    selftest_if_needed()
+    args = vllm_args(model, block=block_size, **known)
 
     environment = {"CKPTSYNC_FROM": address, "CKPTSYNC_IN_FLIGHT": in_flight, "VLLM_PLUGINS": _plugins()}
-    if uses_cpu_platform():
-        environment["CKPTSYNC_CPU"] = "1"
-        say("using the CPU platform (CKPTSYNC_CPU=1), which is for trying things out without an accelerator")
     if added := args.get("hf_overrides", {}).get("quantization_config", {}).get("weight_block_size"):
         say(f"serving {model} as FP8 in {added[0]}x{added[1]} blocks")
     if args["load_format"] == "dummy":

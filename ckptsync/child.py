@@ -10,8 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from ckptsync.errors import ReplicaError
+from ckptsync.platforms import uses_cpu_platform
 
 GRACE_S = 10
+
+
+def local_environment() -> dict[str, str]:
+    """This process's variables, for a child whose engines stay on loopback and report nothing."""
+    return dict(os.environ) | {
+        "CKPTSYNC_CPU": "1" if uses_cpu_platform() else "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_NO_USAGE_STATS": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
 
 
 class Child:
@@ -31,15 +45,22 @@ class Child:
                 start_new_session=True,
             )
 
-    def call(self, *request: Any) -> Any:
+    def ask(self, request: tuple[Any, ...], timeout: float | None = None) -> tuple[str | None, Any]:
+        """Returns (error, result)."""
         try:
             self._connection.send(request)
+            if not self._connection.poll(timeout):
+                return f"Its process gave no answer in {timeout:g} s.", None
             error, result = self._connection.recv()
         except (EOFError, OSError):
-            error = "Its process ended."
+            return "Its process ended.", None
+        return error, result
+
+    def call(self, *request: Any) -> Any:
+        error, result = self.ask(request)
         if error:
             tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-30:])
-            raise ReplicaError(f"The benchmark's call {request[0]!r} failed. {error}\nThe end of its log:\n{tail}")
+            raise ReplicaError(f"The call {request[0]!r} failed. {error}\nThe end of its log:\n{tail}")
         return result
 
     def close(self) -> None:
