@@ -1,8 +1,10 @@
-"""Tiny random models, saved as users save real ones."""
+"""The kinds of tiny random model that tests use."""
 
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
+
+from ckptsync.selftest.models import random_model, save
+from ckptsync.selftest.models import take_small_step as take_small_step
+from ckptsync.selftest.models import tensors_of as tensors_of
 
 COMMON = dict(
     vocab_size=500,  # not a multiple of 64, so vLLM pads it
@@ -47,37 +49,10 @@ KINDS = {
 
 
 def make_model(kind, seed=0, dtype=torch.bfloat16, **overrides):
-    """A transformers model in which every tensor, norms and router biases included, depends on the seed."""
     model_type, settings = KINDS[kind]
-    config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    generator = torch.Generator().manual_seed(seed)
-    for name, tensor in model.state_dict().items():
-        tensor.copy_(0.05 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
-    return model.eval()
+    return random_model(model_type, COMMON | settings | overrides, seed, dtype)
 
 
 def save_model(folder, kind, seed=0, extra=None, **overrides):
     """Writes a BF16 checkpoint, with the `extra` tensors added to it."""
-    make_model(kind, seed, **overrides).save_pretrained(folder)
-    if extra:
-        save_file(tensors_of(folder) | extra, folder / "model.safetensors")
-    return folder
-
-
-def take_small_step(folder, powers_of_two):
-    """Changes a few values of every weight in a checkpoint, and the scales of some blocks."""
-    tensors, generator = tensors_of(folder), torch.Generator().manual_seed(2)
-    for name, tensor in tensors.items():
-        flat = tensor.view(-1)
-        if tensor.dim():
-            flat[torch.randint(len(flat), (1 + len(flat) // 500,), generator=generator)] *= -1
-        if tensor.dim() == 2 and ".layers.1." in name:
-            flat[flat.abs().argmax()] *= 1.01
-    if powers_of_two:  # such a scale moves only in a leap, which changes its whole block
-        tensors[max(name for name in tensors if name.endswith("down_proj.weight"))][0, 0] = 1
-    save_file(tensors, folder / "model.safetensors")
-
-
-def tensors_of(folder):
-    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    return save(make_model(kind, seed, **overrides), folder, extra)

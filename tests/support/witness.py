@@ -1,40 +1,14 @@
-"""A vLLM worker extension that reports what the model holds, and damages it on request.
-
-It shares no code with ckptsync, so that it can judge it.
-"""
-
-import hashlib
+"""The self-test's worker extension, with more to report and more ways to damage the model."""
 
 import torch
 
-
-def _items(model):
-    for prefix, module in model.named_modules():
-        for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
-            if name != "kv_cache" and (isinstance(value, torch.Tensor) or name.endswith("_scale_float")):
-                yield f"{prefix}.{name}", value
+from ckptsync.selftest import witness
+from ckptsync.selftest.witness import contents_of as contents_of
+from ckptsync.selftest.witness import held_by
 
 
-def _describe(value):
-    if not isinstance(value, torch.Tensor):
-        return repr(value)
-    if value.numel() == 1:
-        return f"{value.item()!r} {value.dtype}"
-    plain = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
-    content = hashlib.sha256(plain.view(-1).view(torch.uint8).numpy()).hexdigest()[:16]
-    return f"{content} {value.dtype} {list(value.shape)} {value.stride()}"
-
-
-def contents_of(model):
-    return {name: _describe(value) for name, value in _items(model)}
-
-
-class Witness:
-    def contents(self):
-        return contents_of(self.get_model())
-
-    def addresses(self):
-        return {name: value.data_ptr() for name, value in _items(self.get_model()) if torch.is_tensor(value)}
+class Witness(witness.Witness):
+    fail_next_patch = witness.Witness.fail_next_commit
 
     def slices(self):
         """What the receiver asks the publisher for: a box of each name."""
@@ -49,14 +23,9 @@ class Witness:
 
         return ray.is_initialized() and ray.get_runtime_context().get_actor_id() is not None
 
-    def graphs_captured(self):
-        from vllm.compilation.counter import compilation_counter
-
-        return compilation_counter.num_cudagraph_captured
-
     def damage_kv_scales(self, how):
         for layer in (module for module in self.get_model().modules() if hasattr(module, "_k_scale")):
-            for name in [name for name, _ in _items(layer) if name.startswith(".") and "_scale" in name]:
+            for name in [name for name, _ in held_by(layer) if name.startswith(".") and "_scale" in name]:
                 name = name[1:]
                 value = getattr(layer, name)
                 if how == "deleted":
@@ -104,18 +73,6 @@ class Witness:
                 raise AssertionError(fault)
 
         method.process_weights_after_loading = faulty
-
-    def fail_next_patch(self, rank):
-        """After its bytes are written: the worker's last act in a patch is to tell the model runner."""
-        runner = self.model_runner
-        hook = "on_target_weights_replaced" if hasattr(runner, "on_target_weights_replaced") else "reset_lora_state"
-
-        def faulty():
-            delattr(runner, hook)
-            raise MemoryError("planted fault")
-
-        if self.rank == rank:
-            setattr(runner, hook, faulty)
 
     def swap_two_rows(self, rank):
         """Damage that a plain sum would miss."""
