@@ -19,8 +19,6 @@ from .platform import refuse
 class Experts(FusedMoEExpertsModular):
     """SiLU-gated experts in checkpoint layout, run one after another."""
 
-    ckptsync_layout = "kept"
-
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
         tweaks = (quant_config.gemm1_alpha, quant_config.gemm1_beta, quant_config.gemm1_clamp_limit)

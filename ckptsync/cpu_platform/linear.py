@@ -41,7 +41,6 @@ class BlockFp8Kernel(Fp8BlockLinearKernel):
     """Block-FP8 weights in checkpoint layout. Unlike on a GPU, activations are not quantized."""
 
     apply_input_quant = False
-    ckptsync_layout = "kept"
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
@@ -55,8 +54,6 @@ class BlockFp8Kernel(Fp8BlockLinearKernel):
 
 class ScaledFp8Kernel(RunsAnywhere, Fp8LinearKernel):
     """FP8 weights with a scale for each tensor or channel. Activations are quantized only if their scale is static."""
-
-    ckptsync_layout = "kept"
 
     def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         weight, scale, input_scale, _ = self._get_layer_params(layer)

@@ -1,4 +1,4 @@
-"""Where each byte of the mirror lies in live tensors that keep the checkpoint's layout."""
+"""Where each byte of the mirror lies in live tensors while they are in the checkpoint's layout."""
 
 from typing import Any
 
@@ -38,23 +38,32 @@ def _follow(routes: Any, firsts: Any, lasts: Any, positions: Any, data: Any, add
     return count
 
 
+def merged(positions: list[np.ndarray]) -> np.ndarray:
+    """In one rising array."""
+    rising = np.concatenate([np.empty(0, np.int64), *positions])
+    if (rising[1:] < rising[:-1]).any():
+        rising.sort()
+    return rising
+
+
 class Routes:
     def __init__(self, mirror: Mirror, copies: list[Copy]) -> None:
         self._data, origin = mirror.data, mirror.data.ctypes.data
         table = [(m.data_ptr() - origin, live.data_ptr(), *(_rows(live, m) or (0, 0, 0, 0))) for live, m in copies]
-        self._table = np.array(table, np.int64).reshape(-1, 6)
-        self._starts, _, rows, widths, pitches, _ = self._table.T
+        self.table = np.array(table, np.int64).reshape(-1, 6)
+        self._starts, _, rows, widths, pitches, _ = self.table.T
         self._stops = self._starts + (rows - 1) * pitches + widths
         self.routed = rows > 0  # for each copy, whether `edits` can serve it
         self.slices = np.searchsorted(mirror.needs.offsets, self._starts, side="right") - 1
 
     def edits(self, positions: list[np.ndarray], chosen: np.ndarray) -> Edits:
         """Takes the mirror's bytes at `positions` to the copies for which `chosen` is true."""
-        rising = np.concatenate([np.empty(0, np.int64), *positions])
-        if (rising[1:] < rising[:-1]).any():
-            rising.sort()
+        return self.follow(merged(positions), chosen)
+
+    def follow(self, rising: np.ndarray, chosen: np.ndarray) -> Edits:
+        """As `edits`, at the cost of the chosen copies alone. `chosen` may also list their numbers."""
         firsts, lasts = (np.searchsorted(rising, edges[chosen]) for edges in (self._starts, self._stops))
         most = int((lasts - firsts).sum())
         addresses, values = np.empty(most, np.int64), np.empty(most, np.uint8)
-        count = _follow(self._table[chosen], firsts, lasts, rising, np.asarray(self._data), addresses, values)
+        count = _follow(self.table[chosen], firsts, lasts, rising, np.asarray(self._data), addresses, values)
         return Edits(addresses[:count], values[:count])

@@ -69,6 +69,7 @@ class Plan(NamedTuple):
     write: Callable[[], None]  # under the pause
     settle: Callable[[], None]  # after it, once the model holds the new version for good
     reloaded: str | None = None  # why this is not a patch
+    post_processes: bool = False  # a patch that reloads some layers
 
 
 class LiveModel(Protocol):
@@ -307,7 +308,8 @@ class Receiver:
             self._plan = self._reloading(ASLEEP)
             self._usable, self._settled, self._written, self._owed = True, False, True, True
             return
-        if self._plan.reloaded:  # post-processing could move any tensor, also one that forward passes may replace
+        # Post-processing could move any tensor, also one that forward passes may replace.
+        if self._plan.reloaded or self._plan.post_processes:
             self._before_write = pointers.survey(self._live.model) | self._baseline
         self._usable, self._settled, self._written = False, False, True
         started = time.perf_counter()

@@ -20,8 +20,6 @@ from ckptsync.vllm_release import installed_release
 class RelayoutKernel(BlockFp8Kernel):
     """Requantizes to UE8M0 as DeepGEMM does, and keeps weight and scales as [in, out]."""
 
-    ckptsync_layout = "rehearsed"
-
     def process_weights_after_loading(self, layer):
         requant_weight_ue8m0_inplace(layer.weight.data, layer.weight_scale_inv.data, self.weight_group_shape)
         replace_parameter(layer, "weight", layer.weight.data.T.contiguous())
@@ -36,8 +34,6 @@ class RelayoutKernel(BlockFp8Kernel):
 
 class RelayoutExperts(Experts):
     """Requantizes to UE8M0 as DeepGEMM does, and puts up before gate as FlashInfer does."""
-
-    ckptsync_layout = "rehearsed"
 
     @staticmethod
     def _supports_quant_scheme(weight_key, activation_key):

@@ -1,4 +1,4 @@
-"""Where vLLM 0.34 needs other treatment than 0.35. Each function does what is right for the one installed."""
+"""Where vLLM 0.34 needs other treatment than later releases. Each function does what is right for the one installed."""
 
 import contextlib
 import functools
@@ -123,11 +123,3 @@ def refresh_drafter(model_runner: Any) -> None:
         model_runner.reset_lora_state()  # the same hook, under its earlier name
     else:
         model_runner.on_target_weights_replaced()
-
-
-def convert_experts(layer: Any, *weights_and_scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Block-FP8 experts, to their kernel's layout. 0.34 names that kernel by an enum, and 0.35 by its class."""
-    from vllm.model_executor.layers.fused_moe.oracle.fp8 import convert_to_fp8_moe_kernel_format
-
-    kernel = layer.quant_method.fp8_backend if _is_0_34() else layer.quant_method.experts_cls
-    return tuple(convert_to_fp8_moe_kernel_format(kernel, layer, *weights_and_scales, None, None))

@@ -1,4 +1,4 @@
-"""Where ckptsync adds to vLLM's classes or steps around its checks. All is for vLLM 0.35.
+"""Where ckptsync adds to vLLM's classes or steps around its checks. All is for vLLM 0.35 and 0.36.
 
 `pause`, `prefix_cache` and `sleep` do so too, each for its own subject. `backports` has what differs on 0.34.
 """
@@ -6,7 +6,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 from unittest import mock
@@ -182,11 +182,39 @@ def waive_load_record(model: nn.Module) -> None:
     vars(model).pop("_loaded_params", None)
 
 
-def ready_for_reload(twin: nn.Parameter, like: Any) -> None:
-    """Does to a scratch parameter what `start_reload` does to the live one."""
-    vars(twin)["_ckpt"] = like._ckpt  # `replace_parameter` then puts any new layout into the same storage
-    if is_zeroed_by_reload(like):
-        twin.data.zero_()
+def _holder(model: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    """What vLLM's direct reload takes for a model that has only these tensors."""
+    holder: Any = nn.Module()
+    holder._parameters = {str(number): tensor for number, tensor in enumerate(tensors)}
+    holder._ckpt_param_names, holder._ckpt_owner = frozenset(), model._ckpt_owner
+    holder._ckpt_padding_fill = [  # read by 0.34 alone
+        (holder, name) for name, tensor in holder._parameters.items() if is_zeroed_by_reload(tensor)
+    ]
+    return holder
+
+
+def view_as_checkpoint(model: nn.Module, tensors: Iterable[torch.Tensor]) -> None:
+    """Does to these tensors what `start_reload` does to all."""
+    from vllm.model_executor.model_loader.reload.direct import begin_direct_reload
+
+    begin_direct_reload(_holder(model, tensors))
+
+
+@contextlib.contextmanager
+def update_in_progress() -> Iterator[None]:
+    """Outside of one, some models' `load_weights` demands the whole checkpoint."""
+    from vllm.model_executor.model_loader.reload import lifecycle
+
+    with mock.patch.object(lifecycle, "_weight_update_active", True):
+        yield
+
+
+def post_process(layer: Any) -> None:
+    """Does to one layer what `finish_reload` does to each, before the modules' own hooks."""
+    vars(layer).pop("_already_called_process_weights_after_loading", None)
+    layer.quant_method.process_weights_after_loading(layer)
+    if hasattr(layer, "update_param_tp_status"):
+        layer.update_param_tp_status()
 
 
 def is_from_checkpoint(tensor: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import torch
@@ -12,20 +12,22 @@ from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from ckptsync.checkpoint.files import read_headers, read_tensors
 from ckptsync.device.arena import arena_for
-from ckptsync.device.patch import Patch
-from ckptsync.device.upload import Uploader
+from ckptsync.engines.layout import NoPatchError
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.catalog import engine_files, headers_from_config
 from ckptsync.engines.vllm.drafter import stale_parts
 from ckptsync.engines.vllm.formats import check_online_blocks, live_schemes
 from ckptsync.engines.vllm.kv_scales import KvScales, unset_value
-from ckptsync.engines.vllm.layouts import NoPatchError
-from ckptsync.engines.vllm.narrow import FineScales
-from ckptsync.engines.vllm.placement import Copy, place
-from ckptsync.engines.vllm.planner import Planner, checkpoint_forms
+from ckptsync.engines.vllm.loader import Loader
+from ckptsync.engines.vllm.placement import checkpoint_forms, place
+from ckptsync.engines.vllm.planner import Planner, Work
+from ckptsync.engines.vllm.probe import probe
+from ckptsync.engines.vllm.translator import Translator
+from ckptsync.engines.vllm.units import find_units, storage_of
 from ckptsync.errors import SyncError, UnsupportedError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
@@ -34,10 +36,6 @@ from ckptsync.publish.sources import shards, stream
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.receiver import Plan
 from ckptsync.wire.slices import Slice
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class LiveVllm:
@@ -57,6 +55,7 @@ class LiveVllm:
         """
         self.model, self.reload, self._config, self._device = model, reload, config, device
         self._after_patch = after_patch
+        self._work: Work | None = None  # while it is set, `start`, `write` and `finish` do only its part
         self.stale: tuple[str, ...] = stale_parts(config)  # what syncs leave at its start-up weights
         try:
             check_plannable(model)
@@ -78,16 +77,10 @@ class LiveVllm:
         needs = msgspec.structs.replace(placement.needs, kv_scales_fixed=self._kv_scales.are_fixed())
         self.mirror = Mirror(needs, internals.workers_on_this_host(config))
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
-        data = {piece: self.mirror.bytes_of(number) for piece, number in numbers.items()}
-        copies = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
         self.arena = arena_for(device, len(self.mirror.data))  # held from now on, so vLLM sizes its cache without it
-        self._uploader = Uploader(copies, self.mirror.pinnable, [self.arena])
-        self._fine_scales = [(f, [piece.scales(data[piece]) for piece in f.pieces]) for f in placement.fine_scales]
-        self._start_at_one = internals.padded_expert_scales(model) + internals.expert_input_scales(model)
-        self._padded_rows = internals.vocabulary_padding(model)
-        self._untraced = [(piece.name, piece.values(data[piece])) for piece in placement.untraced]
+        self._loader = Loader(model, self.mirror, placement, self.arena)
         self._kv_values = {
-            (c.module, c.tensor): (c.piece.name, c.part(data[c.piece]))
+            (c.module, c.tensor): (c.piece.name, c.part(self.mirror.bytes_of(numbers[c.piece])))
             for c in placement.copies
             if c.piece.role == "kv_scale"
         }
@@ -97,18 +90,22 @@ class LiveVllm:
         except SyncError as error:
             raise type(error)(f"Cannot start from {settings.model}: {error}") from None
         forms = checkpoint_forms(model, placement)
+        units = find_units(model, forms)
+        findings = probe(units)
+        self.start()
         self.write()
         self.finish()
         self._kernel_layouts = [(tensor, tensor.data) for _, tensor in loadable_tensors(model)]
 
-        parts: list[Copy | FineScales] = [*placement.copies, *placement.fine_scales]
-        for part in parts:
-            if _storage(getattr(model.get_submodule(part.module), part.tensor)) != _storage(part.live):
+        written = forms | {(copy.module, copy.tensor): copy.live for copy in placement.copies}
+        for (module, name), form in written.items():
+            if storage_of(getattr(model.get_submodule(module), name)) != storage_of(form):
                 raise UnsupportedError(
-                    f"vLLM moves {part.module}.{part.tensor} on every reload, so it cannot be updated in place. "
+                    f"vLLM moves {module}.{name} on every reload, so it cannot be updated in place. "
                     "Choose another kernel backend."
                 )
-        self._planner = Planner(model, self.mirror, placement, forms, self._kv_scales, device, self.arena)
+        translator = Translator(self.mirror, placement, self._loader, findings)
+        self._planner = Planner(model, self.mirror, placement, units, translator, self._kv_scales, device, self.arena)
 
     def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
         """A dummy start takes only the kv and activation scales, which a trainer seldom has."""
@@ -142,56 +139,82 @@ class LiveVllm:
         return self._planner.audit()
 
     def expect_patches(self) -> None:
-        self._planner.check_layouts()
+        self._planner.expect_patches()
 
     def plan(self) -> Plan | str:
         try:
-            patch, deriving = self._planner.plan()
+            work = self._planner.plan()
         except NoPatchError as reason:
             return str(reason)
-        return Plan(partial(self._patch, patch, deriving), partial(self._planner.note_patch, patch))
+        settle = partial(self._planner.note_patch, work)
+        return Plan(partial(self._patch, work), settle, post_processes=work.post_processes)
 
-    @torch.no_grad()
-    def _patch(self, patch: Patch, deriving: list[Any]) -> None:
+    def _patch(self, work: Work) -> None:
         """vLLM's pause has left the device idle."""
-        patch.write()
-        if deriving:
+        work.patch.write()
+        self._work = work
+        try:
+            if work.post_processes:
+                self.reload()
+            else:
+                self._refresh(work)
+        finally:
+            self._work = None
+        if work.hooks.unknown and not self._planner.hooks_stayed_within():
+            self.reload()
+
+    def _refresh(self, work: Work) -> None:
+        """The same steps without the worker's bookkeeping, which costs more than they do."""
+        if work.loads or work.hooks.deriving:
             with set_current_vllm_config(self._config):
-                for module in deriving:
-                    module.process_weights_after_loading()
-            self._kv_scales.settle()
+                self.start()
+                self.write()
+                self.finish()
         self._after_patch()
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize()
+        self._wait_for_device()
 
     def start(self) -> None:
-        self._kv_scales.bring_back_deleted()
-        start_reload(self.model)
+        if self._work is None:
+            self._kv_scales.bring_back_deleted()
+            start_reload(self.model)
+        elif self._work.alone:
+            internals.view_as_checkpoint(self.model, [t for unit in self._work.alone for t in unit.tensors()])
 
     @torch.no_grad()
     def write(self) -> None:
-        self._kv_scales.reset()
-        for scales in self._start_at_one:
-            scales.fill_(1)
-        for rows in self._padded_rows:
-            rows.zero_()
-        self._uploader.upload()
-        for fine, mirrored in self._fine_scales:
-            fine.live.copy_(fine.gather(mirrored))
-        if self._untraced:
-            cast(Any, self.model).load_weights((name, values.clone()) for name, values in self._untraced)
+        if self._work is None:
+            self._kv_scales.reset()
+            self._loader.write()
+        elif self._work.loads:
+            with internals.update_in_progress():
+                self._loader.write(self._work.alone)
 
     @torch.no_grad()
     def finish(self) -> None:
-        internals.waive_load_record(self.model)
         with internals.without_requantizing() if internals.is_online(self._config) else contextlib.nullcontext():
-            finish_reload(self.model, self._config.model_config, self._device)
+            if self._work is None:
+                internals.waive_load_record(self.model)
+                finish_reload(self.model, self._config.model_config, self._device)
+            else:
+                self._finish_part(self._work)
         self._kv_scales.settle()
+        self._wait_for_device()
+
+    def _finish_part(self, work: Work) -> None:
+        for unit in work.alone:
+            unit.post_process()
+        if work.hooks.unknown:
+            self._planner.watch_hooks()
+        if work.hooks.unknown or work.hooks.deriving:
+            finalize_model_weights(self.model, self._device)
+
+    def _wait_for_device(self) -> None:
+        """A kernel's failure must reach this vote, not the next request."""
         if self._device.type != "cpu":
-            torch.accelerator.synchronize()  # a kernel's failure must reach this vote, not the next request
+            torch.accelerator.synchronize()
 
     def abandon(self) -> None:
         """After a failed reload. Tensors left in checkpoint layout would fail the pointer check of every repair."""
         for tensor, view in self._kernel_layouts:
-            if _storage(tensor) == _storage(view):
+            if storage_of(tensor) == storage_of(view):
                 tensor.data = view

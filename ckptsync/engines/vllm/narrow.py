@@ -57,9 +57,10 @@ class FineScales:
             )
             first += math.prod(grid)
 
-    def gather(self, scales: Iterable[torch.Tensor]) -> torch.Tensor:
+    def gather(self, scales: Iterable[torch.Tensor], padding: int = 1) -> torch.Tensor:
         """`scales` has those of each of `pieces`, on the checkpoint's grid."""
-        return torch.cat([*(part.reshape(-1) for part in scales), torch.ones(1, dtype=torch.float32)])[self._source]
+        parts = [part.reshape(-1) for part in scales]
+        return torch.cat([*parts, parts[0].new_full((1,), padding)])[self._source]
 
     @torch.no_grad()
     def check(self, load_weights: Callable[[Iterator[tuple[str, torch.Tensor]]], object]) -> None:

@@ -15,6 +15,7 @@ from ckptsync.checkpoint.layers import input_scales, is_input_scale
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
+from ckptsync.engines.vllm.units import Forms, Place
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
@@ -34,6 +35,7 @@ class Placement(NamedTuple):
     copies: list[Copy]
     fine_scales: list[narrow.FineScales]
     untraced: list[Slice]  # their loaders compute with them, so they go through `load_weights` whole
+    computed: list[Place] | None  # the tensors that those fill, unless vLLM does not say
 
 
 @internals.quiet_loaders()
@@ -101,12 +103,23 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
             ignored.append(name)
     untraced.sort(key=lambda piece: piece.name)  # where several write one place, the last wins, as at a cold start
     fine_scales = narrow.fine_scales(model, shards)
-    _check_covered(model, [copy.live for copy in copies] + [fine.live for fine in fine_scales], untraced, dummy)
+    through_loaders = _load_stand_ins(model, untraced)
+    destinations = [copy.live for copy in copies] + [fine.live for fine in fine_scales]
+    _check_covered(model, destinations, through_loaders, untraced, dummy)
     aliases = _aliases(model, copies)
     slices = dict.fromkeys([*(copy.piece for copy in copies), *untraced])
     ignored += [*foreign_scales, *(_foreign_heads(model) if tied else ())]
     unused = tuple(dict.fromkeys(canonical(name) for name in ignored if name not in aliases))
-    return Placement(Needs(tuple(slices), aliases, unused), copies, fine_scales, untraced)
+    computed = _computed(model, through_loaders) if untraced else []
+    return Placement(Needs(tuple(slices), aliases, unused), copies, fine_scales, untraced, computed)
+
+
+def checkpoint_forms(model: nn.Module, placement: Placement) -> Forms:
+    """Call it while the model is in checkpoint layout."""
+    parts: list[Copy | narrow.FineScales] = [*placement.copies, *placement.fine_scales]
+    places = dict.fromkeys([*((part.module, part.tensor) for part in parts), *(placement.computed or ())])
+    owners = {module: model.get_submodule(module) for module, _ in places}
+    return {(m, name): getattr(owners[m], name).data for m, name in places if not is_kv_scale(owners[m], name)}
 
 
 def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]:
@@ -160,16 +173,30 @@ def _foreign_heads(model: nn.Module) -> list[str]:
     return ["lm_head.weight", *nested]
 
 
-def _check_covered(model: Any, destinations: list[torch.Tensor], untraced: list[Slice], dummy: bool) -> None:
+def _load_stand_ins(model: Any, untraced: list[Slice]) -> set[str]:
+    """Returns the names of the tensors that the loaders fill from these. Some models report none."""
+    for scales in internals.expert_input_scales(model):
+        scales.fill_(1)
+    stand_ins = ((piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced)
+    return set((model.load_weights(stand_ins) if untraced else None) or ())
+
+
+def _computed(model: nn.Module, names: set[str]) -> list[Place] | None:
+    known = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    places = [name.rpartition(".")[::2] for name in sorted(names)]
+    if not names or not names <= known.keys() or any(is_kv_scale(model.get_submodule(m), t) for m, t in places):
+        return None
+    return places
+
+
+def _check_covered(
+    model: nn.Module, destinations: list[torch.Tensor], through_loaders: set[str], untraced: list[Slice], dummy: bool
+) -> None:
     """A reload post-processes every parameter anew, so one that it does not write would be spoiled."""
     written: Counter[int] = Counter()
     for live in destinations:
         written[live.untyped_storage().data_ptr()] += live.nbytes
-    for scales in internals.expert_input_scales(model):
-        scales.fill_(1)
-    stand_ins = ((piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced)
     passes_fp8 = any(piece.format and piece.torch_dtype == FP8 for piece in untraced)
-    through_loaders = (model.load_weights(stand_ins) if untraced else None) or ()  # some models report no names
 
     for name, tensor in loadable_tensors(model):
         owner, _, attribute = name.rpartition(".")

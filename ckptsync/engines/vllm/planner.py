@@ -1,38 +1,47 @@
-"""Working out, while the engine serves, which live bytes a reload of the staged mirror would change."""
+"""Working out, while the engine serves, the least that makes the model what a reload of the staged mirror would."""
 
 import contextlib
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+import logging
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from ckptsync.device.arena import DENSE, Arena, capacity, device_budget
+from ckptsync.device.arena import DENSE, Arena, capacity
 from ckptsync.device.checksums import Checksums
-from ckptsync.device.patch import Edits, Patch, can_patch, edits_between, flat_bytes, storage_bytes
-from ckptsync.engines.routes import Routes
-from ckptsync.engines.vllm.kv_scales import KvScales, is_kv_scale
-from ckptsync.engines.vllm.layouts import MLA_DERIVED, Layouts, NoPatchError, study
+from ckptsync.device.patch import Edits, Patch, can_patch, storage_bytes
+from ckptsync.engines.layout import NoPatchError
+from ckptsync.engines.routes import merged
+from ckptsync.engines.vllm.hooks import MLA_DERIVED, Hooks, find_hooks
+from ckptsync.engines.vllm.kv_scales import KvScales
 from ckptsync.engines.vllm.placement import Placement
-from ckptsync.engines.vllm.rehearsal import Load, rehearse, scratch_bytes
+from ckptsync.engines.vllm.translator import State, Translator
+from ckptsync.engines.vllm.units import Unit, held_by, storage_of
 from ckptsync.errors import UnsupportedError, describe
 from ckptsync.receive.mirror import Mirror
 
 RELOAD_OVERHEAD_BYTES = 2 << 20  # even an empty reload takes longer than copying these
 TOO_DENSE = "too many bytes changed for a patch"
 
-Forms = dict[tuple[str, str], torch.Tensor]  # by module and attribute
+log = logging.getLogger("ckptsync")
 
 
-def checkpoint_forms(model: nn.Module, placement: Placement) -> Forms:
-    """The tensors that a reload writes. Call it while they are in checkpoint layout."""
-    parts: list[Any] = [*placement.copies, *placement.fine_scales]
-    places = dict.fromkeys((part.module, part.tensor) for part in parts)
-    owners = {module: model.get_submodule(module) for module, _ in places}
-    return {(m, name): getattr(owners[m], name).data for m, name in places if not is_kv_scale(owners[m], name)}
+class Work(NamedTuple):
+    """A patch commit. The patch is written first, then the units `alone` are reloaded, and then the hooks run."""
+
+    patch: Patch
+    alone: list[Unit]
+    loads: bool  # there are such units, or untraced tensors
+    hooks: Hooks
+    state: State  # of the units that it changes
+
+    @property
+    def post_processes(self) -> bool:
+        """Whether it runs code of vLLM's that may take memory or move tensors."""
+        return bool(self.hooks.unknown) or any(unit.layers for unit in self.alone)
 
 
 class Planner:
@@ -41,158 +50,178 @@ class Planner:
         model: nn.Module,
         mirror: Mirror,
         placement: Placement,
-        forms: Forms,
+        units: list[Unit],
+        translator: Translator,
         kv_scales: KvScales,
         device: torch.device,
         arena: Arena | None,
     ) -> None:
         """Call it right after a reload."""
-        self._model, self._mirror, self._kv_scales, self._device = model, mirror, kv_scales, device
-        self._untraced = placement.untraced
-        self._arena, self._stream = arena, arena.stream if arena else None
+        self._model, self._mirror, self._placement, self._units = model, mirror, placement, units
+        self._translator, self._kv_scales, self._device, self._arena = translator, kv_scales, device, arena
         self._capacity = capacity(len(mirror.data) + RELOAD_OVERHEAD_BYTES)
-        self._forms: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-        for (module, name), form in forms.items():
-            self._forms[module][name] = form
+        self._kv_slices = {number for number, piece in enumerate(mirror.needs.slices) if piece.role == "kv_scale"}
+        computed = set(placement.computed or ())
+        self._computed = [unit for unit in units if not computed.isdisjoint(unit.forms)]
 
-        numbers = {piece: number for number, piece in enumerate(mirror.needs.slices)}
-        self._kv_slices = {number for piece, number in numbers.items() if piece.role == "kv_scale"}
-        self._copies = [copy for copy in placement.copies if copy.piece.role != "kv_scale"]
-        self._pairs = [(c.live, c.part(mirror.bytes_of(numbers[c.piece])).view(c.live.shape)) for c in self._copies]
-        self._routes = Routes(mirror, self._pairs)
-        self._copies_of: dict[str, list[int]] = defaultdict(list)
-        for number, copy in enumerate(self._copies):
-            self._copies_of[copy.module].append(number)
-        self._fine_scales: dict[str, list[Any]] = defaultdict(list)
-        for fine in placement.fine_scales:
-            mirrored = [piece.scales(mirror.bytes_of(numbers[piece])) for piece in fine.pieces]
-            self._fine_scales[fine.module].append((fine, mirrored))
-
+        forms = {place: form for unit in units for place, form in unit.forms.items()}
         derived = {
             (name, attribute): getattr(module, attribute).data
             for name, module in model.named_modules()
             for attribute in MLA_DERIVED
             if isinstance(getattr(module, attribute, None), torch.Tensor)
         }
-        self._elsewhere = any(tensor.device != device for tensor in forms.values())
-        spans = {t.untyped_storage().data_ptr(): (at, t) for at, t in (forms | derived).items() if t.device == device}
+        spans = {storage_of(t): (place, t) for place, t in (forms | derived).items() if t.device == device}
         self._names = [".".join(place) for place, _ in spans.values()]
-        self._derived = [number for number, (place, _) in enumerate(spans.values()) if place in derived]
-        self._checksums = Checksums([storage_bytes(tensor) for _, tensor in spans.values()], self._stream)
+        self._span_numbers = {storage: number for number, storage in enumerate(spans)}
+        self._derived = self._spans_of(derived.values())
+        self._always_rewritten = self._derived + self._spans_of(forms[place] for place in computed)
+        self._checksums = Checksums([storage_bytes(t) for _, t in spans.values()], arena.stream if arena else None)
 
-        self._layouts: Layouts | str = "the layouts have not been checked"
-        self._scattered = np.zeros(len(self._copies), bool)  # the copies whose live bytes are the mirror's
-        self._proven: set[object] = set()
+        self._refusal: str | None = None  # why this model never takes a patch
+        if not can_patch(device) or any(form.device != device for form in forms.values()):
+            self._refusal = "the weights are not all on one device that takes patches"
+        elif placement.computed is None:
+            self._refusal = f"vLLM's loader does not say what it computes from {placement.untraced[0].name}"
+        self._hooks: Hooks | str = "the hooks have not been looked at"
+        self._hooked: dict[Unit, str] = {}  # the units that an unknown hook may rewrite
+        self._alone: dict[Unit, str] = {}  # why each of these cannot be patched
+        self._told: set[str] = set()
+        self._state: State = {}  # of the last commit, for the units that a patch has needed so far
         self._kv_state: object = None
         self.note_reload()
 
+    def _spans_of(self, tensors: Iterable[torch.Tensor]) -> list[int]:
+        return [self._span_numbers[at] for tensor in tensors if (at := storage_of(tensor)) in self._span_numbers]
+
     def note_reload(self) -> None:
+        self._state = {}
         if can_patch(self._device):
             self._checksums.take()
             self._kv_state = self._kv_scales.state()
 
-    def note_patch(self, patch: Patch) -> None:
-        self._checksums.follow(patch, self._derived)
+    def note_patch(self, work: Work) -> None:
+        if work.hooks.unknown:  # it may have ended in a reload
+            self._checksums.take()
+        else:
+            reloaded = self._spans_of(form for unit in work.alone for form in unit.forms.values())
+            self._checksums.follow(work.patch, self._always_rewritten + reloaded)
+        self._state = {unit: own for unit, own in (self._state | work.state).items() if unit not in work.alone}
 
-    def check_layouts(self) -> None:
-        """On the model's thread, while the model holds the mirror's version. That also compiles what `plan` runs."""
+    def expect_patches(self) -> None:
+        """On the model's thread, while the model holds the mirror's version. It compiles what a pause will run."""
+        if self._refusal:
+            return
         try:
-            with self._aside():
-                self._layouts = self._known_layouts()
-            empty = Patch([self._routes.edits([], self._scattered)], self._arena)
+            self._hooks, self._hooked = find_hooks(self._model), {}
+            for name, module in self._hooks.unknown.items():
+                reach = set(map(storage_of, held_by([module])))
+                under = (unit for unit in self._units if not reach.isdisjoint(map(storage_of, unit.forms.values())))
+                reason = f"{name or 'the model'} ({type(module).__name__}) has an unknown post-load hook"
+                self._hooked |= dict.fromkeys(under, reason)
+            self._alone = self._translator.unproven | self._hooked
+            empty = Patch([], self._arena)
             empty.write()
             self._checksums.follow(empty)
-        except NoPatchError as reason:
-            self._layouts = str(reason)
         except Exception as error:
-            self._layouts = f"checking the layouts failed: {describe(error)}"
-
-    def _known_layouts(self) -> Layouts:
-        if not can_patch(self._device) or self._elsewhere:
-            raise NoPatchError("the weights are not all on one device that takes patches")
-        if self._untraced:
-            raise NoPatchError(f"vLLM's loader computes with {self._untraced[0].name}")
-        layouts = study(self._model)
-        self._scattered = np.array([c.tensor not in layouts.rehearsed.get(c.module, ()) for c in self._copies])
-        if len(unrouted := np.flatnonzero(self._scattered & ~self._routes.routed)):
-            raise NoPatchError(f"vLLM's loader converts or rearranges {self._copies[unrouted[0]].piece.name}")
-        for module, forms in self._forms.items():
-            layer, rehearsed = self._model.get_submodule(module), layouts.rehearsed.get(module, ())
-            for name in forms.keys() - set(rehearsed):
-                live = getattr(layer, name).data
-                views = [forms[name], *([forms[name].T] if forms[name].dim() == 2 else [])]  # the same bytes either way
-                if live.dtype != forms[name].dtype or not any(map(live.is_set_to, views)):
-                    raise NoPatchError(f"{module}.{name} is in an unknown layout")
-            if rehearsed and self._stream and (needed := scratch_bytes(forms[n] for n in rehearsed)) > device_budget():
-                raise NoPatchError(f"rehearsing {module} needs CKPTSYNC_DEVICE_BYTES={needed} or more")
-            kind = layouts.kernels.get(module), type(layer), *((name, form.shape) for name, form in forms.items())
-            if kind not in self._proven:
-                self._prove(module, layouts)
-                self._proven.add(kind)
-        return layouts
-
-    def _prove(self, module: str, layouts: Layouts) -> None:
-        """What is believed of a kernel must at least explain the bytes that one of its layers has now."""
-        if not self._matches_mirror(module, layouts):
-            raise NoPatchError(f"the live bytes of {module} are not what its kernel is known to make")
-
-    def _matches_mirror(self, module: str, layouts: Layouts) -> bool:
-        scattered = (self._pairs[number] for number in self._copies_of[module] if self._scattered[number])
-        pairs = ((flat_bytes(live).cpu(), flat_bytes(mirrored)) for live, mirrored in scattered)
-        return all(torch.equal(live, new) for live, new in itertools.chain(pairs, self._computed(module, layouts)))
+            self._hooks = f"getting ready for patches failed: {describe(error)}"
 
     def audit(self) -> list[str]:
         """What has changed since the last commit and, where the layouts are known, what differs from the mirror."""
         if not can_patch(self._device):
             raise UnsupportedError(f"Weights on {self._device.type} cannot be checked.")
         wrong = self._drifted()
-        if not wrong and not isinstance(layouts := self._layouts, str):
+        if not wrong and not self._refusal and not isinstance(self._hooks, str):
             with self._aside():
-                wrong = [module for module in self._forms if not self._matches_mirror(module, layouts)]
+                wrong = [u.name for u in self._units if u not in self._alone and not self._translator.matches(u)]
         return wrong + ["the kv scales"] * (self._kv_scales.state() != self._kv_state)
 
     def _drifted(self) -> list[str]:
         return [self._names[number] for number in np.flatnonzero(self._checksums.drifted())]
 
-    def _computed(self, module: str, layouts: Layouts) -> list[tuple[torch.Tensor, ...]]:
-        """(live bytes, new bytes) of the module's tensors that are more than copies of the mirror."""
-        fine_scales = [(f.tensor, f.live, f.gather(mirrored)) for f, mirrored in self._fine_scales.get(module, ())]
-        if not (names := layouts.rehearsed.get(module)):
-            return [(live.view(-1).view(torch.uint8), flat_bytes(new.to(live.device))) for _, live, new in fine_scales]
-        own = (number for number in self._copies_of[module] if not self._scattered[number])
-        loads: list[Load] = [(self._copies[number].tensor, *self._pairs[number]) for number in own]
-        forms = {name: self._forms[module][name] for name in names}
-        return rehearse(self._model.get_submodule(module), forms, loads + fine_scales)
+    def _aside(self) -> AbstractContextManager[Any]:
+        return self._arena.stream.use() if self._arena else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
-        """The same modes on either thread, so that torch.compile has no cause to compile beside a forward pass."""
-        with torch.inference_mode(False), torch.no_grad():
-            with self._stream.use() if self._stream else contextlib.nullcontext():
-                yield
+    def watch_hooks(self) -> None:
+        """In the pause, before unknown hooks run."""
+        self._checksums.take()
 
-    def plan(self) -> tuple[Patch, list[Any]]:
-        """The patch, and the modules whose hooks must run after it. It only reads the live model."""
-        if isinstance(layouts := self._layouts, str):
-            raise NoPatchError(layouts)
-        positions, touched = self._changed_positions(), self._mirror.touched
-        if self._kv_slices.intersection(touched):
+    def hooks_stayed_within(self) -> bool:
+        """After them. One that wrote outside its module needs all of the model reloaded, now and from now on."""
+        strayed = self._checksums.drifted()
+        strayed[self._derived + self._spans_of(form for unit in self._hooked for form in unit.forms.values())] = False
+        names = [self._names[number] for number in np.flatnonzero(strayed)]
+        if self._kv_scales.state() != self._kv_state:
+            names.append("the kv scales")
+        if names:
+            self._refusal = f"an unknown post-load hook writes to {names[0]}"
+        return not names
+
+    def plan(self) -> Work:
+        """It only reads the live model."""
+        if isinstance(hooks := self._refusal or self._hooks, str):
+            raise NoPatchError(hooks)
+        rising, slices = merged(self._changed_positions()), self._mirror.touched
+        if self._kv_slices.intersection(slices):
             raise NoPatchError("a kv scale changed")
         if self._kv_scales.state() != self._kv_state:
             raise NoPatchError("the live kv scales are not those of the last commit")
+        if not slices:
+            self._check_drift()
+            return Work(Patch([], self._arena), [], False, Hooks(False, {}), {})
+
+        touched = self._translator.touched(slices)
+        due = dict.fromkeys([*touched, *self._computed, *self._hooked])
+        self._check_share({unit: self._alone[unit] for unit in due if unit in self._alone})
+        self._check_drift()
+        self._survey([unit for unit in touched if unit not in self._alone and unit not in self._state])
+        alone = {unit: self._alone[unit] for unit in due if unit in self._alone}
+        edits, state = self._follow([unit for unit in touched if unit not in alone], rising)
+        reason = "it changed too much, or only the device can tell how it rounds a scale"
+        alone |= {unit: reason for unit in touched if unit not in state and unit not in alone}
+        self._check_share(alone)
+        self._tell(alone)
+        loads = bool(alone or self._placement.untraced)
+        return Work(Patch(edits, self._arena), list(alone), loads, hooks, state)
+
+    def _check_drift(self) -> None:
         if drifted := self._drifted():
             raise NoPatchError(f"{drifted[0]} has changed since the last commit")
 
-        edits: list[Edits] = [self._routes.edits(positions, self._scattered)]
-        room, is_touched = self._capacity - len(edits[0].values), np.isin(self._routes.slices, touched)
-        with self._aside():
-            for module in {**layouts.rehearsed, **self._fine_scales}:
-                for live, new in self._computed(module, layouts) if is_touched[self._copies_of[module]].any() else ():
-                    if (found := edits_between(live, new, room)) is None:
-                        raise NoPatchError(TOO_DENSE)
-                    edits.append(found)
-                    room -= len(found.values)
-        return Patch(edits, self._arena), layouts.deriving if touched else []
+    def _check_share(self, alone: dict[Unit, str]) -> None:
+        """Past half of the model, patching the rest saves little."""
+        untraced, half = self._placement.untraced, len(self._mirror.data) / 2
+        if sum(piece.nbytes for piece in untraced) > half:
+            raise NoPatchError(f"vLLM's loader computes with {max(untraced, key=lambda piece: piece.nbytes).name}")
+        if sum(unit.nbytes for unit in alone) > half:
+            largest = max(alone, key=lambda unit: unit.nbytes)
+            raise NoPatchError(f"most layers cannot be patched, such as {largest.name}: {alone[largest]}")
+
+    def _survey(self, units: list[Unit]) -> None:
+        """A layout was proven on one layer of its kind, so each other is sampled before its first patch."""
+        if not units:
+            return
+        with self._mirror.as_accepted(), self._aside():
+            for unit in units:
+                state = self._translator.survey(unit)
+                if self._translator.passes_sample(unit, state):
+                    self._state[unit] = state
+                else:
+                    self._alone[unit] = "its live bytes are not what layers of its kind hold"
+
+    def _follow(self, units: list[Unit], rising: np.ndarray) -> tuple[list[Edits], State]:
+        edits, state, room = [], {}, self._capacity - len(rising)
+        for unit in units:
+            if found := self._translator.follow(unit, self._state[unit], rising, room):
+                edits += found.edits
+                state[unit], room = found.blocks, room - found.redone_bytes
+        return edits, state
+
+    def _tell(self, alone: dict[Unit, str]) -> None:
+        for unit, reason in alone.items():
+            if reason not in self._told:
+                self._told.add(reason)
+                log.warning("Patch commits reload %s by itself, and layers like it: %s.", unit.name, reason)
 
     def _changed_positions(self) -> list[np.ndarray]:
         """In the mirror. Small tensors, such as a router's bias, often arrive whole."""

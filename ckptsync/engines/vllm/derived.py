@@ -1,0 +1,49 @@
+"""What post-processing keeps beside a layer's own tensors. If that follows the weights, a patch would outdate it."""
+
+import functools
+import types
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ckptsync.device.patch import flat_bytes
+from ckptsync.engines.vllm.units import Unit, storage_of
+from ckptsync.wire.digests import digest
+
+DEPTH = 8  # a layer's expert scales are six steps away, in its kernel's settings
+SETTINGS = ("vllm.config", "transformers", "logging")  # they lead to the whole process, and hold no weights
+
+
+def _members(thing: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(thing, dict):
+        return list(thing.items())
+    if isinstance(thing, list | tuple):
+        return enumerate(thing)
+    if isinstance(thing, functools.partial):
+        return ("args", thing.args), ("keywords", thing.keywords)
+    if isinstance(thing, types.FunctionType):
+        return ("closure", thing.__closure__), ("defaults", thing.__defaults__)
+    if isinstance(thing, types.CellType):
+        return [] if thing == types.CellType() else [("contents", thing.cell_contents)]
+    if isinstance(thing, type | types.ModuleType) or type(thing).__module__.startswith(SETTINGS):
+        return ()
+    return list(getattr(thing, "__dict__", {}).items())
+
+
+def fingerprint(unit: Unit, loaded: set[int]) -> dict[str, list[object]]:
+    """Every float and tensor that the unit's layers can reach, by its path, except tensors in the storage `loaded`."""
+    found: dict[str, list[object]] = defaultdict(list)
+    queue, seen = deque((type(layer).__name__, layer, 0) for layer in unit.layers), set()
+    while queue:
+        path, thing, depth = queue.popleft()
+        if isinstance(thing, float):
+            found[path].append(thing.hex())
+        elif id(thing) not in seen:
+            seen.add(id(thing))
+            if isinstance(thing, torch.Tensor) and not thing.is_meta and storage_of(thing) not in loaded:
+                found[path].append(digest(flat_bytes(thing).cpu().numpy()))
+            if depth < DEPTH:
+                queue.extend((f"{path}.{name}", member, depth + 1) for name, member in _members(thing))
+    return found

@@ -1,0 +1,246 @@
+"""Learning a kind of layer's layout, and proving it, by running its own post-processing on values made for that.
+
+It overwrites the live layer, so it runs at the start, before the weights are loaded for good.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.platforms import current_platform
+
+from ckptsync.device.patch import storage_bytes
+from ckptsync.engines.layout import RULES, Layout, Map, NoPatchError, Scaling, Shape, patterns
+from ckptsync.engines.layout.sources import distances, find_sources
+from ckptsync.engines.layout.weight import Weight
+from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm.derived import fingerprint
+from ckptsync.engines.vllm.units import Unit, storage_of
+from ckptsync.errors import describe
+from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX, Scheme
+from ckptsync.wire.slices import aligned
+
+
+class View(NamedTuple):
+    """How a tensor lies in its storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "View":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def span(self) -> slice:
+        """In bytes."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
+        return slice(self.offset * self.dtype.itemsize, (self.offset + reach) * self.dtype.itemsize)
+
+
+class Member(NamedTuple):
+    """A tensor of a unit and, for FP8, its scales. Each is a number among the unit's forms."""
+
+    values: int
+    scales: int | None = None
+    block: tuple[int, int] = (1, 1)
+    refined: bool = False  # its blocks are finer than the checkpoint's, so its scales are no plain copy
+
+    @property
+    def numbers(self) -> list[int]:
+        return [self.values] if self.scales is None else [self.values, self.scales]
+
+
+class Finding(NamedTuple):
+    views: list[View]  # of each form, once it is post-processed
+    layouts: dict[Member, Layout]  # the other members keep the checkpoint's bytes
+
+
+class Run(NamedTuple):
+    given: np.ndarray  # the bytes of all forms, end to end
+    storages: list[np.ndarray]  # of each form, after post-processing
+
+
+def _stack(form: torch.Tensor, cell_bytes: int = 1) -> Shape:
+    *outer, rows, columns = 1, 1, *form.shape
+    return math.prod(outer), rows, columns * form.itemsize // cell_bytes
+
+
+def _members(unit: Unit) -> list[Member]:
+    """Only formats whose every case the patterns cover are probed."""
+    numbers, forms = {place: number for number, place in enumerate(unit.forms)}, list(unit.forms.values())
+    if not all(form.dtype in (FP8, *FLOATS) and form.is_contiguous() for form in forms):
+        raise NoPatchError("its format is neither plain floats nor FP8")
+    members = []
+    for (module, name), form in unit.forms.items():
+        if form.dtype != FP8:
+            continue
+        layer = unit.model.get_submodule(module)
+        declared = tuple(getattr(layer, "weight_block_size", None) or (1, form.shape[-1]))
+        block = internals.live_block(layer, declared)
+        scales = numbers.get((module, name + SCALE_SUFFIX), numbers.get((module, f"{name}_scale")))
+        grid = Scheme(block).grid(tuple(form.shape))
+        if scales is None or forms[scales].shape != grid or forms[scales].dtype != torch.float32:
+            raise NoPatchError("it has no float32 scale for each block or row")
+        members.append(Member(numbers[module, name], scales, block, refined=block != declared))
+    paired = {number for member in members for number in member.numbers}
+    return members + [Member(number) for number in range(len(forms)) if number not in paired]
+
+
+class _Probe:
+    def __init__(self, unit: Unit, loaded: set[int]) -> None:
+        self._unit, self._loaded, self._members = unit, loaded, _members(unit)
+        self._forms = list(unit.forms.values())
+        self._starts = [0, *itertools.accumulate(aligned(form.nbytes) for form in self._forms)]
+        self._before = fingerprint(unit, loaded)
+        self._views: list[View] = []
+
+    def _part(self, given: np.ndarray, number: int) -> np.ndarray:
+        return given[self._starts[number] : self._starts[number] + self._forms[number].nbytes]
+
+    def _values(self, given: np.ndarray, number: int) -> np.ndarray:
+        return self._part(given, number).reshape(_stack(self._forms[number]))
+
+    def _scales(self, given: np.ndarray, number: int) -> np.ndarray:
+        return self._part(given, number).view(np.float32).reshape(_stack(self._forms[number], 4))
+
+    def _random(self, turn: int) -> np.ndarray:
+        given, rng = np.zeros(self._starts[-1], np.uint8), np.random.default_rng(turn)
+        for values, scales, block, _ in self._members:
+            if scales is None:
+                patterns.random_floats(self._part(given, values), self._forms[values].itemsize, rng)
+            else:
+                grid = self._scales(given, scales)
+                patterns.random_blocks(self._values(given, values), grid, block, turn * grid.size, rng)
+        return given
+
+    def _marked(self, members: list[Member], digit: int) -> np.ndarray:
+        given = np.zeros(self._starts[-1], np.uint8)
+        for values, scales, *_ in members:
+            patterns.VALUE_MARKS.fill(self._values(given, values), digit)
+            if scales is not None:
+                exponents = self._scales(given, scales).view(np.uint32)
+                patterns.EXPONENT_MARKS.fill(exponents, digit)
+                exponents <<= 23
+        return given
+
+    def _run(self, given: np.ndarray) -> Run:
+        unit = self._unit
+        internals.view_as_checkpoint(unit.model, unit.tensors())
+        for number, form in enumerate(self._forms):
+            form.view(-1).view(torch.uint8).copy_(torch.from_numpy(self._part(given, number)))
+        unit.post_process()
+        views = [View.of(unit.live(place)) for place in unit.forms]
+        moved = any(storage_of(unit.live(place)) != storage_of(form) for place, form in unit.forms.items())
+        if moved or views != (self._views or views):
+            raise NoPatchError("its kernel lays it out anew for other values")
+        self._views = views
+        now = fingerprint(unit, self._loaded)
+        if derived := [path for path in now if now[path] != self._before.get(path)]:
+            raise NoPatchError(f"its kernel derives {derived[0]} from the weights")
+        return Run(given, [storage_bytes(form).to("cpu", copy=True).numpy() for form in self._forms])
+
+    def _is_kept(self, number: int, run: Run) -> bool:
+        span = self._views[number].span
+        in_place = span == View.of(self._forms[number]).span
+        return in_place and np.array_equal(run.storages[number][span], self._part(run.given, number))
+
+    def learn(self) -> Finding:
+        grids = [self._forms[member.scales].numel() for member in self._members if member.scales is not None]
+        proofs = [self._run(self._random(turn)) for turn in range(max(map(patterns.rounds_for, grids), default=1))]
+        changed = [
+            member
+            for member in self._members
+            if member.refined or not all(self._is_kept(number, run) for number in member.numbers for run in proofs)
+        ]
+        digits = range(patterns.DIGITS if changed else 0)
+        marked = [self._run(self._marked(changed, digit)).storages for digit in digits]
+        return Finding(self._views, {member: self._layout(member, marked, proofs) for member in changed})
+
+    def _layout(self, member: Member, marked: list[list[np.ndarray]], proofs: list[Run]) -> Layout:
+        def cells(number: int) -> list[np.ndarray]:
+            return [storages[number][self._views[number].span] for storages in marked]
+
+        shape, start = _stack(self._forms[member.values]), self._views[member.values].span.start
+        values = patterns.VALUE_MARKS.read(cells(member.values), shape, start, cell_bytes=1)
+        self._check_rest(member.values, values, 1, marked[0], proofs[0].storages)
+        candidates = [Layout(values, None)]
+        if (number := member.scales) is not None:
+            exponents = self._views[number].dtype != torch.float32
+            runs = cells(number) if exponents else [run.view(np.uint32) >> 23 for run in cells(number)]
+            cell_bytes, start = 1 if exponents else 4, self._views[number].span.start
+            scales = patterns.EXPONENT_MARKS.read(runs, _stack(self._forms[number], 4), start, cell_bytes)
+            self._check_rest(number, scales, cell_bytes, marked[0], proofs[0].storages)
+            candidates = [Layout(values, Scaling(member.block, scales, exponents, rule)) for rule in RULES]
+        for layout in candidates:
+            if values.rows.shape[1] == 1 and all(self._explains(member, layout, run) for run in proofs):
+                return layout
+        raise NoPatchError("its kernel changes values in an unknown way")
+
+    def _check_rest(self, number: int, found: Map, cell_bytes: int, *runs: list[np.ndarray]) -> None:
+        """Live bytes that the map does not reach must be padding, which is the same for all values."""
+        view, rows = self._views[number], found.rows[found.rows >= 0]
+        reached = len(found.matrices) * len(rows) * len(found.columns) * cell_bytes
+        if reached == math.prod(view.shape) * view.dtype.itemsize:
+            return
+        differs = runs[0][number] != runs[1][number]
+        columns = (found.columns[:, None] + np.arange(cell_bytes)).ravel()
+        for matrix, row in itertools.product(found.matrices, rows):
+            differs[matrix + row + columns] = False
+        if differs[view.span].any():
+            raise NoPatchError("its kernel keeps more than the weights in their tensor")
+
+    def _explains(self, member: Member, layout: Layout, run: Run) -> bool:
+        form, sources = self._forms[member.values], None
+        if layout.scaling and member.scales is not None:
+            grid = self._forms[member.scales]
+            codes = torch.from_numpy(self._part(run.given, member.values)).view(form.shape)
+            positions = self._starts[member.scales] + distances(grid, grid.data_ptr())
+            sources = find_sources(layout.scaling, (form, grid), [(form, codes)], [(grid, positions)], run.given)
+        weight = Weight(layout, run.given, sources)
+        blocks = weight.survey()
+        places, expected = weight.scale_bytes(blocks)
+        if not np.array_equal(run.storages[member.numbers[-1]][places], expected):
+            return False
+        route = np.array([[self._starts[member.values], 0, 1, form.nbytes, 0, 0]])
+        return weight.holds_values(blocks, route, run.storages[member.values])
+
+
+def _probe(unit: Unit, loaded: set[int]) -> Finding | str:
+    if not unit.layers:
+        return Finding([View.of(form) for form in unit.forms.values()], {})
+    # Elsewhere, kernels hand their weights to native libraries, whose copies no probe can see.
+    if not (current_platform.is_cuda() or type(current_platform).__module__.startswith("ckptsync.")):
+        return f"the layouts of {type(current_platform).__name__} are unknown"
+    # A buffer may hold constants beside what the checkpoint has of it.
+    buffers = [(form, form.clone()) for place, form in unit.forms.items() if not _is_parameter(unit.live(place))]
+    try:
+        return _Probe(unit, loaded).learn()
+    except NoPatchError as reason:
+        return str(reason)
+    except Exception as error:
+        return f"probing its kernel failed: {describe(error)}"
+    finally:
+        for form, values in buffers:
+            form.copy_(values)
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+@torch.no_grad()
+def probe(units: list[Unit]) -> dict[Unit, Finding | str]:
+    """Call it while the model is in checkpoint layout. A string says why a unit cannot be patched."""
+    loaded = {storage_of(form) for unit in units for form in unit.forms.values()}
+    kinds = {unit: unit.kind() for unit in units}
+    found: dict[Hashable, Finding | str] = {}
+    for unit, kind in kinds.items():
+        if kind not in found:
+            found[kind] = _probe(unit, loaded)
+    return {unit: found[kind] for unit, kind in kinds.items()}
