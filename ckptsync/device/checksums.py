@@ -43,10 +43,11 @@ def _read_on_host(starts: np.ndarray, sizes: np.ndarray) -> Reading:
     return lambda: sums
 
 
-class _DeviceReader:
+class DeviceReader:
     """Sums any spans in one launch. Its table and results are in pinned memory, so it takes none on the device."""
 
     def __init__(self, sizes: np.ndarray, stream: SideStream) -> None:
+        """`sizes` are those of the most spans that it will read at once."""
         from ckptsync.device import sums
 
         self._stream, self._chunk_bytes = stream, sums.CHUNK_BYTES
@@ -91,7 +92,7 @@ class Checksums:
         self._place, self._all = np.argsort(order), np.arange(len(spans))
         self._starts = starts[order]
         self._sizes = np.array([len(span) for span in spans], np.int64)[order]
-        self._reader = _DeviceReader(self._sizes, stream).read if stream else _read_on_host
+        self._reader = DeviceReader(self._sizes, stream).read if stream else _read_on_host
         self._sums, self._known = np.zeros(len(spans), np.uint64), False
         self._adjusting: Future[None] | None = None
         self._retaken: tuple[np.ndarray, Reading] | None = None

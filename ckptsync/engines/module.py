@@ -180,7 +180,7 @@ class LiveModule:
         wrong = []
         for live, mirrored in self._copies:
             piece = needs.slices[bisect.bisect_right(needs.offsets, mirrored.data_ptr() - origin) - 1]
-            if piece.role == "weight" and not torch.equal(flat_bytes(live).cpu(), flat_bytes(mirrored)):
+            if piece.role == "weight" and not torch.equal(flat_bytes(live.cpu()), flat_bytes(mirrored)):
                 wrong.append(piece.name)
         return wrong
 

@@ -1,5 +1,9 @@
 """A block-FP8 model under a captured CUDA graph, synced through the public API."""
 
+import gc
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -94,19 +98,34 @@ def test_publishing_waits_for_an_optimizer_step_that_is_still_queued(reused_buff
 
 
 @pytest.mark.parametrize("mirror", ["pinned", "in a file"])
-def test_a_receiver_stays_within_its_bound_on_device_memory(mirror, monkeypatch, tmp_path):
+def test_a_receiver_reserves_its_device_memory_and_takes_no_more(mirror, monkeypatch, tmp_path):
     bound, module = 4 << 20, nn.ParameterDict()
     module["plain"] = torch.zeros(4096, 2048, device="cuda")
-    module["strided"] = torch.zeros(2048, 4096, device="cuda").T
+    module["strided"] = torch.zeros(1024, 4096, device="cuda").T
     if mirror == "in a file":
         monkeypatch.setattr("ckptsync.receive.memory.HEADROOM", 0)
+    state = {name: randn(*tensor.shape) for name, tensor in module.items()}
+    gc.collect()
+    before = torch.cuda.memory_allocated()
     with synced(module, "delta", CKPTSYNC_DEVICE_BYTES=str(bound), CKPTSYNC_SPILL_DIR=str(tmp_path)) as publisher:
+        attached = torch.cuda.memory_allocated()
+        assert bound / 2 < attached - before <= bound
         torch.cuda.reset_peak_memory_stats()
-        before, state = torch.cuda.memory_allocated(), {name: randn(4096, 2048) for name in module}
-        for changed_rows in (0, 10, 2000):  # whole, a patch, and a patch past the bound
+        for changed_rows, commit in [(0, "reload"), (10, "patch"), (100, "patch"), (2000, "reload")]:  # 100: in pieces
             for tensor in state.values():
                 tensor[:changed_rows] += 1
-            publisher.publish(state)
-        assert 0 < torch.cuda.max_memory_allocated() - before <= bound
-    for name, tensor in state.items():
-        assert torch.equal(module[name].cpu(), tensor)
+            assert publisher.publish(state).commit == commit
+            assert all(torch.equal(module[name].cpu(), tensor) for name, tensor in state.items())
+        assert torch.cuda.max_memory_allocated() == attached
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_syncs_on_the_second_gpu_open_no_context_on_the_first():
+    program = """
+import torch
+torch.cuda.set_device(1)
+from tests.support.device_checks import CHECKS
+CHECKS["without_waiting_the_weights_may_change_at_once"]("cuda:1")
+assert [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)] == [False, True]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

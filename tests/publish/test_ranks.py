@@ -147,6 +147,15 @@ def test_copies_that_differ_are_refused_and_not_mixed(job):
     assert_holds(module, B)  # a buffer comes from the first rank
 
 
+def test_copies_on_accelerators_differ_even_if_only_in_the_order_of_rows(job):
+    module = job.open().join()
+    job.ranks.run(sharded.publish_each_from_an_accelerator, [A] * 4)
+    other = B | {"down.weight": B["down.weight"][[1, 0, *range(2, 256)]]}
+    message = "down.weight differs between ranks 0 and 2"
+    job.refused(message, sharded.publish_each_from_an_accelerator, [B, B, other, B])
+    assert_holds(module, A)
+
+
 def test_tied_weights_on_different_ranks_must_agree(job):
     module = nn.ModuleDict({"embed": nn.Embedding(10, 4), "head": nn.Linear(4, 10, bias=False)})
     module.head.weight, table = module.embed.weight, torch.randn(10, 4)

@@ -16,10 +16,12 @@ from torch import nn
 import ckptsync
 from ckptsync.device import changes, checksums, host, scatter, sums
 from ckptsync.device.arena import Arena
+from ckptsync.device.patch import Edits, Patch
 from ckptsync.device.upload import Uploader
 from ckptsync.publish import resident
 from ckptsync.quant import gpu, quantize_named, reference
 from ckptsync.quant.scheme import FP8, Scheme
+from tests.support.allocations import receiver_allocations
 from tests.support.modules import Served, assert_holds, nudged, weights
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -281,6 +283,66 @@ def swapped_rows_count_as_drift(device):
         rows[[3, 200]] = rows[[200, 3]]
         publisher.publish(on(device, nudged(state)))
     assert_holds(module, nudged(state))
+
+
+@check()
+def a_receiver_allocates_nothing_on_the_device_once_attached(device):
+    plain = nn.ParameterDict({"table": torch.zeros(256, 256, device=device)})
+    plain["strided"] = torch.zeros(64, 96, device=device).T
+    state = {"table": randn(256, 256), "strided": randn(96, 64)}
+    with receiver_allocations(device) as allocations, synced(plain, "delta") as publisher:
+        for commit in ("reload", "patch", "patch"):
+            state["table"].view(-1).view(torch.uint8)[::200] ^= 1
+            state["strided"][0, 0] += 1
+            assert publisher.publish(on(device, state)).commit == commit
+    assert all(torch.equal(plain[name].cpu(), tensor) for name, tensor in state.items())
+    assert allocations == []
+
+
+@check(["nothing", "a sleep", "an upload"])
+def a_staged_patch_is_written_whatever_came_between(device, between):
+    target, strided = torch.zeros(5000, dtype=torch.uint8, device=device), torch.zeros(40, 30, device=device).T
+    values = np.random.default_rng(0).integers(1, 256, len(target), dtype=np.uint8)
+    with mock.patch.dict(os.environ, CKPTSYNC_DEVICE_BYTES="32768"):
+        arena = Arena(target.device, 1 << 30)
+    assert 1 < arena.slots < len(target) / arena.slot_changes
+    cuts = [0, 1024, 1030]  # an empty part, one that fills a piece, and one that spans several
+    parts = zip(np.split(target.data_ptr() + np.arange(len(target)), cuts), np.split(values, cuts), strict=True)
+    patch = Patch([Edits(*part) for part in parts], arena)
+    assert not target.any()
+    if between == "a sleep":
+        arena.release()
+        with pytest.raises(ckptsync.SyncError, match="released at a sleep"):
+            arena.slot(0)
+        arena.reserve()
+        arena.slot(0)[0].fill_(0xFF)
+    if between == "an upload":
+        Uploader([(strided, randn(30, 40))], None, [arena]).upload()
+    patch.write()
+    assert np.array_equal(target.cpu().numpy(), values)
+
+
+@check()
+def checksums_follow_a_patch_without_reading_and_miss_no_write_that_comes_after(device):
+    memory = torch.randint(256, (30_000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).to(device)
+    spans = [memory[20_001:], memory[:17_000], memory[17_000:20_001]]  # out of order, and mostly not aligned
+    arena = Arena(memory.device, 1 << 16)
+    noted = checksums.Checksums(spans, arena.stream)
+    noted.take()
+    assert noted.drifted().tolist() == [False] * 3
+    places = np.arange(0, len(memory), 7)
+    patch = Patch([Edits(memory.data_ptr() + places, places.astype(np.uint8))], arena)
+    patch.write()
+    with counting(sums, "sum_chunks") as launches:
+        noted.follow(patch)
+        assert launches.call_count == 0
+        assert noted.drifted().tolist() == [False] * 3
+        assert launches.call_count == 1
+
+    spans[2].fill_(3)
+    noted.follow(Patch([], arena), rewritten=[2])
+    spans[0][-1] ^= 1
+    assert noted.drifted().tolist() == [True, False, False]
 
 
 @check()

@@ -83,6 +83,18 @@ def publish_each(states, versions=None, **options):
     return here.publisher.publish(states[rank], versions and versions[rank], **{"timeout": 60} | options)
 
 
+class _Accelerated(torch.Tensor):
+    is_cpu = False
+
+
+def publish_each_from_an_accelerator(states):
+    """One without Triton, so that plain torch does the work."""
+    state = states[dist.get_rank()]
+    return here.publisher.publish(
+        {name: tensor.as_subclass(_Accelerated) for name, tensor in state.items()}, timeout=60
+    )
+
+
 def publish_without_waiting(states):
     source = held({name: tensor.clone() for name, tensor in states[0].items()}, "rows")
     futures = []

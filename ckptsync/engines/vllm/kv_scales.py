@@ -6,9 +6,12 @@ An attention layer has the loader's `k_scale` (-1 when unset), the live `_k_scal
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from ckptsync.device import SideStream, has_kernels
+from ckptsync.device.checksums import DeviceReader
 from ckptsync.engines.vllm import backports, internals
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
@@ -45,6 +48,10 @@ def _uses_scales(attention: Any) -> bool:
     return bool(attention.kv_cache_dtype.startswith(("fp8", "nvfp4")))
 
 
+def _fills(tensor: torch.Tensor, memory: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and (tensor.device, tensor.nbytes) == (memory.device, memory.nbytes)
+
+
 class KvScales:
     def __init__(self, model: nn.Module, config: Any) -> None:
         self._config = config
@@ -52,6 +59,9 @@ class KvScales:
         copies = {form.format(scale) for scale in SCALES for form in ("{}", "_{}", "_{}_cpu")} | set(ZERO_POINTS)
         found = (held for layer in self._layers.values() for held in pointers.survey(layer).values())
         self._held = [held for held in found if held.attribute in copies]
+        on_device = [held.memory for held in self._held if has_kernels(held.memory.device)]
+        sizes = np.array([tensor.nbytes for tensor in on_device], np.int64)
+        self._reader = DeviceReader(sizes, SideStream(on_device[0].device)) if on_device else None
 
     def bring_back_deleted(self) -> None:
         """At their old addresses. vLLM would skip, without a word, a layer that lacks its scales."""
@@ -60,12 +70,24 @@ class KvScales:
                 held.put_back()
 
     def state(self) -> list[Any]:
-        """To compare with an earlier one: which copies exist, and their values."""
-        tensors = [getattr(held.module, held.attribute, None) for held in self._held]
-        on_device = [tensor.data.reshape(-1) for tensor in tensors if tensor is not None and not tensor.is_cpu]
+        """To compare with an earlier one: which copies exist, and their values.
+
+        It runs beside forward passes, so a GPU's copies are summed in one launch, which allocates nothing there.
+        """
+        values: list[Any] = []
+        spans = []
+        for held in self._held:
+            tensor = getattr(held.module, held.attribute, None)
+            if tensor is None:
+                values.append(None)
+            elif has_kernels(held.memory.device) and _fills(tensor, held.memory):
+                values.append(tensor.dtype)
+                spans.append((tensor.data_ptr(), tensor.nbytes))
+            else:
+                values.append(tensor.tolist())
         return [
-            [tensor.tolist() if tensor is not None and tensor.is_cpu else type(tensor) for tensor in tensors],
-            torch.cat(on_device).tolist() if on_device else [],
+            values,
+            self._reader.read(*np.array(spans, np.int64).T)().tolist() if self._reader and spans else [],
             [getattr(layer, f"_{scale}_float", None) for layer in self._layers.values() for scale in SCALES],
         ]
 

@@ -41,6 +41,10 @@ class Backend(WeightTransferEngine):
         watch_sleep(vllm_config)
 
     def step(self, worker: Any, step: Step, *args: Any) -> Vote:
+        if self.device.type == "cuda":
+            # An engine without a process of its own runs on the agent's thread, which starts on GPU 0. The choice must
+            # outlast this call: vLLM's pause comes on the same thread, and waits for whichever device is current.
+            torch.cuda.set_device(self.device)
         self._worker = worker
         try:
             return self._receiver.step(step, *args)
