@@ -4,6 +4,7 @@ It is a memfd, which a worker opens through /proc. So only the same user can rea
 does not limit it, and no file outlives the processes.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -19,6 +20,9 @@ from ckptsync.wire.messages import Frames
 
 SLOTS = 8
 SLOT_BYTES = 8 << 20
+
+# Linux's own numbers. A Python built against old headers, as conda's is, has neither these nor `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 
 Spans = list[tuple[int, int]]  # where each frame starts and stops
 
@@ -38,13 +42,21 @@ class _Slot:
     readers: set[Hashable] = field(default_factory=set)
 
 
+def _create_memfd(name: str) -> int:
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot create shared memory: {os.strerror(code)}")
+    return descriptor
+
+
 class Ring:
     def __init__(self) -> None:
         name = f"ckptsync-{secrets.token_hex(16)}"
-        self.door = Door(os.getpid(), os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), name)
+        self.door = Door(os.getpid(), _create_memfd(name), name)
         os.fchmod(self.door.descriptor, 0o600)
         os.ftruncate(self.door.descriptor, SLOTS * SLOT_BYTES)
-        fcntl.fcntl(self.door.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(self.door.descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
         self._memory = np.frombuffer(mmap.mmap(self.door.descriptor, 0), np.uint8)
         self._slots = [_Slot() for _ in range(SLOTS)]
 
