@@ -12,6 +12,7 @@ import torch
 
 from ckptsync.errors import ReplicaError
 from ckptsync.quant import quantize_into
+from ckptsync.receive.backup import Backup, Run
 from ckptsync.receive.memory import allocate, in_ram
 from ckptsync.wire.delta import Changes
 from ckptsync.wire.digests import BLANK, combine, digest
@@ -26,11 +27,11 @@ class Mirror:
     """Every change is provisional until `accept`, and `roll_back` takes all such changes back."""
 
     def __init__(self, needs: Needs, sharers: int = 1) -> None:
-        self.needs, self._sharers = needs, sharers
+        self.needs = needs
         self.data = allocate(needs.offsets[-1], sharers)
         self._valid: dict[int, Digests] = {}  # the slices that hold real weights
         self._quantized: dict[tuple[int, bytes], bytes] = {}  # the digest of what each part quantized here became
-        self._backup: np.ndarray | None = None  # the old bytes of overwritten slices
+        self._backup = Backup(len(self.data), sharers)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -39,14 +40,12 @@ class Mirror:
         self._arriving: dict[tuple[int, Box], tuple[np.ndarray, int]] = {}  # parts on their way, and bytes missing
         self._undigested: dict[tuple[int, Slice], bool] = {}  # whether the chunk in hand has touched it
         self._undo_log: list[int | Changes] = []
-        self._saved: set[int] = set()
+        self._saved: dict[int, list[Run]] = {}  # the old bytes of overwritten slices
+        self._backup.rewind()
         self._patched: set[int] = set()
 
     def bytes_of(self, number: int) -> np.ndarray:
-        return self.data[self._span(number)]
-
-    def _span(self, number: int) -> slice:
-        return slice(*self.needs.offsets[number : number + 2])
+        return self.data[self.needs.offsets[number] : self.needs.offsets[number + 1]]
 
     def trust(self, number: int, known: bytes | None = None) -> None:
         """Declares valid a slice that the caller has filled. `known` is its digest."""
@@ -137,10 +136,7 @@ class Mirror:
     def _save(self, number: int) -> None:
         if number in self._saved or number not in self._valid:
             return
-        if self._backup is None:
-            self._backup = allocate(len(self.data), self._sharers)  # costs only the pages that get written
-        self._backup[self._span(number)] = self.bytes_of(number)
-        self._saved.add(number)
+        self._saved[number] = self._backup.save(self.bytes_of(number))
         self._undo_log.append(number)
 
     def patch(self, parts: Parts, changes: Changes) -> None:
@@ -188,7 +184,7 @@ class Mirror:
     def accept(self) -> None:
         # Fresh pages cost more than the rest of a dense update, and the next update is usually like this one.
         if sum(self.needs.slices[number].nbytes for number in self._saved) < len(self.data) / 4:
-            self._backup = None
+            self._backup.free()
         for number in self._incoming:
             self._valid[number] = self._verified[number]
         self._quantized = {
@@ -224,17 +220,16 @@ class Mirror:
     def _replay(self, steps: Iterable[int | Changes], apply: np.ufunc) -> None:
         for step in steps:
             if isinstance(step, int):
-                assert self._backup is not None
-                own, other = self.bytes_of(step), self._backup[self._span(step)]
-                own[:], other[:] = other, own.copy()
+                for own, other in self._saved[step]:
+                    own[:], other[:] = other, own.copy()
             else:
                 self.data[step[0]] = apply(self.data[step[0]], step[1])
 
     def roll_back(self) -> None:
         for step in reversed(self._undo_log):
             if isinstance(step, int):
-                assert self._backup is not None
-                self.bytes_of(step)[:] = self._backup[self._span(step)]
+                for own, old in self._saved[step]:
+                    own[:] = old
             else:
                 self.data[step[0]] -= step[1]
         self._start_afresh()
