@@ -21,6 +21,7 @@ class Endpoint:
     address: str
     # What another process needs to get in: the secret for ZMQ, and for Ray the address of this process's cluster.
     token: str | None = field(default=None, repr=False)
+    interface: str | None = None  # where to listen, if not on the address's own host
 
     @classmethod
     def parse(cls, address: str, token: str | None = None, *, listening: bool = False) -> "Endpoint":
@@ -53,7 +54,7 @@ class Endpoint:
         host, port = "127.0.0.1" if match[1] == "localhost" else match[1], int(match[2])
         if not listening and (host == "*" or port == 0):
             raise InputError(f"Cannot dial {address}. Give the publisher's host and port (Publisher.address).")
-        if not (token or _is_loopback(host) or os.environ.get("CKPTSYNC_INSECURE") == "1"):
+        if not (token or is_loopback(host) or os.environ.get("CKPTSYNC_INSECURE") == "1"):
             raise InputError(
                 f"{address} reaches beyond this machine, where anyone could read or replace the weights. Set the "
                 "same CKPTSYNC_TOKEN on both sides, or CKPTSYNC_INSECURE=1 on a network that you trust."
@@ -73,6 +74,15 @@ class Endpoint:
         return self.address.removeprefix("ipc://") if self.address.startswith("ipc://") else None
 
 
+def host_of(address: str) -> str | None:
+    return address.removeprefix("tcp://").rpartition(":")[0] if address.startswith("tcp://") else None
+
+
+def is_name(host: str | None) -> bool:
+    """As opposed to an IP number, or `*`."""
+    return host is not None and host != "*" and not host.startswith("[") and not host.replace(".", "").isdigit()
+
+
 def _check_token(token: str | None) -> str | None:
     """One that was read from a file has that file's line ending, and perhaps a byte-order mark."""
     if token is None and not (token := os.environ.get("CKPTSYNC_TOKEN")):
@@ -83,7 +93,7 @@ def _check_token(token: str | None) -> str | None:
     return token
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

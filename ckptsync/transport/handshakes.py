@@ -1,6 +1,7 @@
 """What became of a ZMQ socket's connections. Left to itself, ZMQ turns peers away in silence."""
 
 import contextlib
+import enum
 import logging
 import math
 import secrets
@@ -20,6 +21,11 @@ _PROGRESS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 log = logging.getLogger("ckptsync")
+
+
+class Trouble(enum.Enum):
+    UNANSWERED = enum.auto()  # every try since the last look has failed
+    GIVEN_UP = enum.auto()  # ZMQ never redials a peer that broke its protocol, as one without a token does
 
 
 class _Watch:
@@ -74,13 +80,12 @@ class ListenerWatch(_Watch):
 
 class DialerWatch(_Watch):
     def __init__(self, sock: zmq.Socket, has_token: bool) -> None:
-        super().__init__(sock, _REFUSALS | _PROGRESS | _ENDINGS, has_token)
+        super().__init__(sock, _REFUSALS | _PROGRESS | _ENDINGS | zmq.EVENT_CONNECTED, has_token)
         self._cuts, self._ended = 0, False
 
-    def look(self, address: str) -> bool:
-        """Whether ZMQ has given up. It never redials a peer that broke its protocol, as one without a token does."""
+    def look(self, address: str) -> Trouble | None:
         if (news := self._news()) is None:
-            return False
+            return None
         for event, value in news:
             if event & _ENDINGS:
                 self._ended = event == zmq.EVENT_DISCONNECTED
@@ -88,13 +93,15 @@ class DialerWatch(_Watch):
                 self._cuts, self._logged = 0, -math.inf
             elif event & _REFUSALS:
                 self._complain(f"The publisher at {address} {self._cause(event, value)}")
-            else:  # CURVE gives no reason to a peer that lacks the key
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # CURVE gives no reason to a peer that lacks the key
                 self._cuts += 1
                 if self._cuts >= CUTS:
                     self._complain(
                         f"{address} keeps breaking off the handshake, as a publisher with another token does. {CURE}"
                     )
+        if {event for event, _ in news} == {zmq.EVENT_CONNECT_RETRIED}:
+            return Trouble.UNANSWERED
         if not self._ended or news:
-            return False
+            return None
         self._ended = False
-        return True
+        return Trouble.GIVEN_UP

@@ -11,8 +11,8 @@ from zmq.utils import z85
 
 from ckptsync.errors import InputError
 from ckptsync.transport.base import Payload, Peer
-from ckptsync.transport.endpoint import Endpoint
-from ckptsync.transport.handshakes import DialerWatch, ListenerWatch
+from ckptsync.transport.endpoint import Endpoint, host_of, is_name
+from ckptsync.transport.handshakes import DialerWatch, ListenerWatch, Trouble
 from ckptsync.transport.socket_file import SocketFile
 from ckptsync.wire import limits
 from ckptsync.wire.messages import Frames
@@ -44,7 +44,10 @@ def _receive(sock: zmq.Socket) -> list[memoryview]:
 
 class ZmqListener:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._socket = _open(zmq.Context(), zmq.ROUTER, endpoint.address)
+        place = endpoint.address
+        if endpoint.interface:
+            place = f"tcp://{endpoint.interface}:{place.rpartition(':')[2]}"
+        self._socket = _open(zmq.Context(), zmq.ROUTER, place)
         self._socket.copy_threshold = 0  # or small frames would be copied for each peer
         self._socket.router_mandatory = True
         self._poller = zmq.Poller()
@@ -61,7 +64,7 @@ class ZmqListener:
             if endpoint.socket_file:
                 self._file = SocketFile(endpoint.socket_file)
                 self._socket.use_fd = self._file.descriptor
-            self._socket.bind(endpoint.address)
+            self._socket.bind(place)
         except (zmq.ZMQError, OSError) as error:
             self._release()
             code = error.errno or 0
@@ -74,6 +77,8 @@ class ZmqListener:
             self._release()
             raise
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        if endpoint.interface:
+            self.address = f"tcp://{host_of(endpoint.address)}:{self.address.rpartition(':')[2]}"
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._poller.register(self._socket, zmq.POLLIN)
@@ -129,6 +134,7 @@ class ZmqDialer:
         self._sockets: dict[str, zmq.Socket] = {}
         self._watches: dict[str, DialerWatch] = {}
         self._ready: deque[str] = deque()
+        self._over_ipv6: dict[str | None, bool] = {}  # by host name
         self._keys = (*_key_pair(token, "replica"), _key_pair(token, "publisher")[0]) if token else None
 
     def dial(self, address: str) -> None:
@@ -140,8 +146,13 @@ class ZmqDialer:
         sock.connect_timeout = CONNECT_MS
         if not self._watches:  # the lead's. Watching thousands of ranks would double the open files.
             self._watches[address] = DialerWatch(sock, bool(self._keys))
-        sock.connect(address)
+        self._connect(address)
         self._poller.register(sock, zmq.POLLIN)
+
+    def _connect(self, address: str) -> None:
+        sock = self._sockets[address]
+        sock.ipv6 = self._over_ipv6.get(host_of(address), sock.ipv6)
+        sock.connect(address)
 
     def hang_up(self, address: str) -> None:
         self._poller.unregister(sock := self._sockets.pop(address))
@@ -161,11 +172,16 @@ class ZmqDialer:
         return address, _receive(self._sockets[address])
 
     def _redial(self) -> None:
+        """ZMQ looks a name up as IPv4 or as IPv6, never as both. So they take turns until one is answered."""
         for address, watch in self._watches.items():
-            if watch.look(address):
-                with contextlib.suppress(zmq.ZMQError):
-                    self._sockets[address].disconnect(address)
-                self._sockets[address].connect(address)
+            trouble, host = watch.look(address), host_of(address)
+            if trouble is Trouble.UNANSWERED and is_name(host):
+                self._over_ipv6[host] = not self._over_ipv6.get(host)
+            elif trouble is not Trouble.GIVEN_UP:
+                continue
+            with contextlib.suppress(zmq.ZMQError):
+                self._sockets[address].disconnect(address)
+            self._connect(address)
 
     def send(self, address: str, head: bytes) -> None:
         with contextlib.suppress(zmq.Again):
