@@ -64,6 +64,10 @@ def errors_in(votes: list[Vote]) -> str | None:
     return " ".join(lines) or None
 
 
+def _held_s(votes: list[Vote]) -> float:
+    return max(vote["held_s"] for vote in votes)
+
+
 def verify(engine: Engine) -> Check:
     """Whether every worker's live bytes are those of the version that it last committed."""
     try:
@@ -138,7 +142,7 @@ class Agent:
         if refusal := errors_in(votes):
             return Failed(commit.attempt, refusal, stopped=not all(v["usable"] for v in engine.step("undo")))
 
-        paused_at = time.perf_counter()
+        prepare_s, paused_at = _held_s(votes), time.perf_counter()
         try:
             engine.pause(recompute=any(vote["recompute"] for vote in votes))
             failure = errors_in(votes := engine.step("write"))
@@ -147,19 +151,19 @@ class Agent:
         if failure:
             return self._undo(commit.attempt, failure)
         self._ending = partial(self._finish, commit.version)
-        pause_s = self._finish(commit.version) - paused_at
+        resumed_at, accept_s = self._finish(commit.version)
+        pause_s = prepare_s + (resumed_at - paused_at) + accept_s
 
         stale = tuple(sorted({part for vote in votes for part in vote["stale"]}))
         reloaded = next((vote["reloaded"] for vote in votes if vote["reloaded"]), None)
         return Serving(commit.attempt, pause_s, stale, max(vote["write_s"] for vote in votes), reloaded)
 
-    def _finish(self, version: Version) -> float:
-        """Returns when the engine went on."""
+    def _finish(self, version: Version) -> tuple[float, float]:
+        """Returns when the engine went on, and how long accepting then held it again."""
         self.version = version  # first, or a forward pass could see the new weights under the old label
         self.engine.resume(version)
         resumed_at = time.perf_counter()
-        self.engine.step("accept", version)
-        return resumed_at
+        return resumed_at, _held_s(self.engine.step("accept", version))
 
     def _undo(self, attempt: int, failure: str) -> Failed:
         votes = self.engine.step("undo")

@@ -60,6 +60,7 @@ class Vote(TypedDict):
     recompute: bool  # the update makes the cache of running requests unreadable
     stale: list[str]
     write_s: float
+    held_s: float  # set by an engine that cannot serve during a step: how long this one held it
     reloaded: str | None  # why the commit is not a patch
 
 
@@ -248,6 +249,7 @@ class Receiver:
             recompute=self._recompute,
             stale=list(self._live.stale),
             write_s=self._write_s,
+            held_s=0.0,
             reloaded=plan.reloaded if plan else None,
         )
 

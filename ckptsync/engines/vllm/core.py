@@ -1,4 +1,4 @@
-"""Calling vLLM 0.35's engine cores from the agent's thread, whichever front end owns them.
+"""Calling vLLM's engine cores from the agent's thread, whichever front end owns them.
 
 Data parallelism has several cores. `call` reaches them all at once, as those that step together need, and
 returns each one's result in rank order. A call that `drains` waits for running requests, which vLLM itself bounds.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckptsync.engines.vllm import internals
-from ckptsync.engines.vllm.pause import PAUSE_CALL
+from ckptsync.engines.vllm.pause import PAUSE_CALL, TIMED_RPC_CALL
 from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
 from ckptsync.errors import ReplicaError
 from ckptsync.receive.receiver import Step, Vote
@@ -18,7 +18,7 @@ class VllmEngine:
 
         self._core, self._in_flight = core_of(target), in_flight
         check_engine(self._core.config)
-        check_front_end(self._core.config, self._core.engines, self._core.in_process)
+        check_front_end(self._core.config, self._core.engines)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
 
     @property
@@ -26,13 +26,14 @@ class VllmEngine:
         return internals.is_serving(self._core.client, self._core.config)
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
-        # No timeout in the core: a call that it gave up on would leave its replies for the next one.
-        by_engine = self._core.call("collective_rpc", internals.STEP_RPC, None, (step, *args))
-        votes = [vote for engine in by_engine for vote in engine]
+        by_engine = self._core.call(TIMED_RPC_CALL, internals.STEP_RPC, (step, *args))
+        votes = [vote for replies, _ in by_engine for vote in replies]
         if len(votes) != (workers := self._core.engines * self._core.config.parallel_config.world_size):
             raise ReplicaError(f"{len(votes)} of the engine's {workers} workers answered. Restart the replica.")
         if not all(isinstance(vote, dict) and vote.get("step") == step for vote in votes):
             raise ReplicaError("vLLM gives stale replies, since an earlier call failed on a rank. Restart the replica.")
+        for vote in votes:
+            vote["held_s"] = max(seconds for _, seconds in by_engine)
         return votes
 
     def pause(self, recompute: bool) -> None:

@@ -18,7 +18,7 @@ class Metrics:
         self._commits = Counter("ckptsync_commits", "Commits, by their kind.", ["commit"])
         self._failures = Counter("ckptsync_commit_failures", "Commits that were refused or undone.")
         self._unverified = Counter("ckptsync_verify_failures", "Checks that did not confirm the live weights.")
-        self._pauses = Histogram("ckptsync_pause_seconds", "How long commits paused the engine.", buckets=PAUSES_S)
+        self._pauses = Histogram("ckptsync_pause_seconds", "How long commits held the engine.", buckets=PAUSES_S)
         self._version.set(number(None))
 
     def observe(self, outcome: Serving | Failed | Verified, version: Version | None) -> None:

@@ -1,16 +1,19 @@
-"""A commit's pause, inside vLLM 0.35's engine core.
+"""A commit's pause, inside vLLM's engine core. It is the same on 0.34 to 0.36.
 
 The user may pause, sleep or wake the engine at any moment, also between two steps of a commit. So a commit holds the
 scheduler: what others ask of it meanwhile is noted, and decides whether it runs afterwards.
 """
 
 import functools
+import time
+from collections import deque
 from typing import Any
 
 from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.prefix_cache import forget_cache
 
 PAUSE_CALL = "ckptsync_pause"
+TIMED_RPC_CALL = "ckptsync_timed_rpc"
 
 
 class _Hold:
@@ -31,12 +34,53 @@ class _Hold:
 def hold(core: Any, in_flight: str) -> Any:
     """Unlike pause_generation, it queues new requests in every mode, and does not sleep for 20 ms."""
     was_paused, pause = core.is_scheduler_paused(), (vars(core).get("ckptsync_hold") or _Hold(core)).pause
+    if core.batch_queue and _is_in_process(core):
+        pause("keep", clear_cache=False)
+        _collect_batches(core)
     if in_flight == "keep":
         paused = pause("keep", clear_cache=False)
         forget_cache(core.scheduler)
         return paused
     mode = {"halt": "abort", "recompute": "keep"}.get(in_flight, "keep" if was_paused else in_flight)
     return pause(mode, clear_cache=True, **keeping_input_cache())
+
+
+def _is_in_process(core: Any) -> bool:
+    from vllm.v1.engine.core import EngineCoreProc
+
+    return not isinstance(core, EngineCoreProc)
+
+
+def _collect_batches(core: Any) -> None:
+    """An in-process core pauses with batches in flight, and would label them with the version of its next step.
+
+    Their outputs, or their error, are kept for the caller's next steps.
+    """
+    collected = vars(core).setdefault("ckptsync_collected", deque())
+    try:
+        while core.batch_queue:
+            by_client, model_executed = core.step_fn()
+            core.post_step(model_executed)
+            collected.extend((by_client or {}).values())
+    except Exception as error:
+        collected.append(error)
+        raise
+
+
+def _hand_out_collected_batches() -> None:
+    from vllm.v1.engine.core_client import InprocClient
+
+    step = InprocClient.get_output
+
+    @functools.wraps(step)
+    def collected_or_step(client: Any) -> Any:
+        if not (collected := vars(client.engine_core).get("ckptsync_collected")):
+            return step(client)
+        if isinstance(outputs := collected.popleft(), Exception):
+            raise outputs
+        return outputs
+
+    InprocClient.get_output = collected_or_step
 
 
 def release(core: Any) -> None:
@@ -46,7 +90,39 @@ def release(core: Any) -> None:
             core.resume_scheduler()
 
 
+def _timed_rpc(core: Any, method: str, args: Any) -> tuple[list[Any], float]:
+    """The workers' replies, and how long the core scheduled nothing for them. A wait for its turn is not in that."""
+    started = time.perf_counter()
+    # No timeout: a call that the core gave up on would leave its replies for the next one.
+    replies = core.collective_rpc(method, None, tuple(args))
+    return replies, time.perf_counter() - started
+
+
+def _guard_checkpoints() -> None:
+    """0.36 can drop the weights as it pauses for a process checkpoint, and gets them back by `reload_weights`."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    from ckptsync.engines.vllm.internals import is_target  # which imports this module
+
+    prepare = EngineCoreProc.checkpoint_prepare
+
+    @functools.wraps(prepare)
+    def prepare_unless_releasing(core: Any, *args: Any, **kwargs: Any) -> Any:
+        release_weights = args[1] if len(args) > 1 else kwargs.get("release_weights")
+        if release_weights and is_target(core.vllm_config):
+            return (  # vLLM's own way to refuse
+                "This engine takes its weights from a ckptsync.Publisher, so vLLM could not reload them from disk "
+                "after release_weights=True. Nothing was released. Use release_weights=False, or sleep(level=2)."
+            )
+        return prepare(core, *args, **kwargs)
+
+    EngineCoreProc.checkpoint_prepare = prepare_unless_releasing
+
+
 def add_pause_call() -> None:
     from vllm.v1.engine.core import EngineCore
 
     setattr(EngineCore, PAUSE_CALL, hold)
+    setattr(EngineCore, TIMED_RPC_CALL, _timed_rpc)
+    _hand_out_collected_batches()
+    _guard_checkpoints()

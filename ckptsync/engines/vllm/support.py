@@ -71,7 +71,7 @@ def _check_quantization(config: Any) -> None:
         )
 
 
-def check_front_end(config: Any, engines: int, in_process: bool) -> None:
+def check_front_end(config: Any, engines: int) -> None:
     """`engines` is the number of engine cores that the attached object drives."""
     parallel = config.parallel_config
     if engines != parallel.data_parallel_size:
@@ -79,11 +79,6 @@ def check_front_end(config: Any, engines: int, in_process: bool) -> None:
             f"This process drives {engines} of {parallel.data_parallel_size} data-parallel engines (VLLM_DP_SIZE), "
             "which share their experts and must commit together. Use an AsyncLLM with data_parallel_size, or "
             "`ckptsync serve --data-parallel-size`."
-        )
-    if in_process and parallel.pipeline_parallel_size > 1:
-        raise UnsupportedError(
-            "Pipeline parallelism needs the engine in a process of its own, because an in-process one pauses with "
-            "batches still in its pipeline. Unset VLLM_ENABLE_V1_MULTIPROCESSING."
         )
 
 

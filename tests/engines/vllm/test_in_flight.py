@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import multiprocessing
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +16,10 @@ from vllm.distributed.kv_events import AllBlocksCleared
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import ckptsync
+from ckptsync.receive.receiver import Receiver
 from tests.support.engines import PROMPT, Setup, shut_down, use_fork_server
 from tests.support.models import save_model
+from tests.support.modules import Served, weights
 
 SETUP = Setup("dense")
 TOKENS = 300
@@ -193,11 +197,41 @@ def test_only_a_kept_request_uses_cache_from_before_the_commit(loop, caching_eng
     assert gap_to_a_fresh_request(loop, engine, loop.run(run())) > 0.05
 
 
-def keep_step_by_step(a, b):
-    """An in-process core leaves torch patched, so this runs in a child process."""
+CHUNK = 4 * BLOCK
+HELD_S = 0.3
+
+
+@functools.cache
+def llm_in_process(model, **settings):
+    """An in-process core leaves torch patched, so this and its callers run in a child process."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    chunk = 4 * BLOCK
-    llm = LLM(**ckptsync.vllm_args(a, **Setup("dense", fp8_kv=True).args, max_num_batched_tokens=chunk))
+    args = Setup("dense", fp8_kv=True).args | dict(max_num_batched_tokens=CHUNK) | settings
+    llm = LLM(**ckptsync.vllm_args(model, **args))
+    assert llm.llm_engine.engine_core.engine_core.batch_queue_size > 1
+    return llm
+
+
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    hybrid = dict(sliding_window=48, layer_types=["sliding_attention", "full_attention"])
+    return [save_model(tmp_path_factory.mktemp(name), "transformers", seed, **hybrid) for seed, name in enumerate("AB")]
+
+
+@contextlib.contextmanager
+def child_process():
+    use_fork_server()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        yield lambda *call, **options: pool.submit(*call, **options).result()
+
+
+@pytest.fixture(scope="module")
+def in_child():
+    with child_process() as call:
+        yield call
+
+
+def keep_step_by_step(a, b):
+    llm, chunk = llm_in_process(a), CHUNK
     engine, scheduler = llm.llm_engine, llm.llm_engine.engine_core.engine_core.scheduler
     assert scheduler.kv_cache_manager.num_kv_cache_groups == 2
     pool = scheduler.kv_cache_manager.block_pool
@@ -250,9 +284,96 @@ def keep_step_by_step(a, b):
         assert (request.num_preemptions, request.num_computed_tokens) == (1, 0)
 
 
-def test_keep_holds_through_chunked_prefill_sliding_windows_and_preemption(tmp_path):
-    hybrid = dict(sliding_window=48, layer_types=["sliding_attention", "full_attention"])
-    folders = [save_model(tmp_path / name, "transformers", seed, **hybrid) for seed, name in enumerate("AB")]
-    use_fork_server()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        pool.submit(keep_step_by_step, *folders).result()
+def test_keep_holds_through_chunked_prefill_sliding_windows_and_preemption(in_child, versions):
+    in_child(keep_step_by_step, *versions)
+
+
+def label_batches_in_flight(a, b, in_flight, **settings):
+    llm = llm_in_process(a, **settings)
+    engine, core = llm.llm_engine, llm.llm_engine.engine_core.engine_core
+
+    def complete(meanwhile):
+        engine.add_request("request", {"prompt_token_ids": PROMPT[: BLOCK - 1]}, greedy(12))
+        while not (core.batch_queue and any(r.num_output_tokens > 2 for r in core.scheduler.running)):
+            engine.step()
+        meanwhile()
+        outputs = []
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+        return outputs[-1]
+
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        ckptsync.attach(llm, publisher.address, in_flight=in_flight),
+    ):
+        publisher.publish(a, "A")
+        under_a = logprobs_of(complete(lambda: None))
+        output = complete(lambda: publisher.publish(b, "B"))
+    by_a = [ours == theirs for ours, theirs in zip(logprobs_of(output), under_a, strict=True)]
+    labels = [span.version for span in output.outputs[0].weight_versions for _ in range(span.start, span.end)]
+    assert labels == ["A" if same else "B" for same in by_a], (labels, by_a)
+    assert set(labels) == {"A", "B"}
+
+
+@pytest.mark.parametrize("in_flight", ["keep", "recompute"])
+def test_in_process_each_token_has_the_label_of_the_weights_that_made_it(in_child, versions, in_flight):
+    in_child(label_batches_in_flight, *versions, in_flight)
+
+
+def shut_down_in_process(model, **settings):
+    llm_in_process(model, **settings).llm_engine.engine_core.shutdown()
+
+
+@pytest.mark.long
+def test_an_in_process_pipeline_is_emptied_before_a_commit(zoo):
+    a, b = (zoo.bf16(SETUP, version) for version in "AB")
+    with child_process() as call:
+        try:
+            for in_flight in ("keep", "recompute"):
+                call(label_batches_in_flight, a, b, in_flight, pipeline_parallel_size=2)
+        finally:
+            call(shut_down_in_process, a, pipeline_parallel_size=2)
+
+
+def sync_slowly(a, b):
+    llm = llm_in_process(a)
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address):
+        publisher.publish(a)
+        step = Receiver.step
+
+        def slow(receiver, name, *args):
+            time.sleep(HELD_S if name in ("prepare", "accept") else 0)
+            return step(receiver, name, *args)
+
+        with mock.patch.object(Receiver, "step", slow):
+            report = publisher.publish(b)
+            with ckptsync.Publisher("tcp://127.0.0.1:0") as other, ckptsync.attach(Served(), other.address):
+                return report, other.publish(weights(1))
+
+
+def test_the_pause_counts_the_steps_that_hold_vllm_and_that_leave_a_module_running(in_child, versions):
+    vllm, module = in_child(sync_slowly, *versions)
+    assert vllm.write_s + 2 * HELD_S < vllm.pause_s < vllm.total_s
+    assert module.pause_s + 2 * HELD_S < module.total_s
+
+
+def fail_in_flight(a, b):
+    llm = llm_in_process(a)
+    engine, core = llm.llm_engine, llm.llm_engine.engine_core.engine_core
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address):
+        publisher.publish(a, "A")
+        engine.add_request("request", {"prompt_token_ids": PROMPT}, greedy(4))
+        while not core.batch_queue:
+            engine.step()
+        (failed := Future()).set_exception(MemoryError("planted fault"))
+        core.batch_queue[-1] = failed, *core.batch_queue[-1][1:]
+        with pytest.raises(ckptsync.SyncError, match="planted fault"):
+            publisher.publish(b, "B")
+        with pytest.raises(MemoryError, match="planted fault"):
+            engine.step()
+    shut_down_in_process(a)
+    llm_in_process.cache_clear()
+
+
+def test_the_error_of_a_batch_that_a_commit_collected_reaches_the_caller(in_child, versions):
+    in_child(fail_in_flight, *versions)

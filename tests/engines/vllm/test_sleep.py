@@ -7,6 +7,7 @@ import pytest
 
 import ckptsync
 from ckptsync.receive.agent import verify
+from ckptsync.vllm_release import installed_release
 from tests.support.engines import Setup, assert_same, observe, target_of
 
 SETUPS = [
@@ -62,6 +63,13 @@ def rig(engine, zoo):
 
         yield SimpleNamespace(llm=llm, publish=publish, assert_serves=assert_serves, before=before, problem=problem)
     llm.wake_up()
+
+
+@pytest.mark.skipif(installed_release() in ("0.34", "0.35"), reason="release_weights came with vLLM 0.36")
+def test_a_process_checkpoint_may_not_release_the_weights(rig):
+    refusal = rig.llm.llm_engine.engine_core.call_utility("checkpoint_prepare", "wait", True)
+    assert "Use release_weights=False" in str(refusal)
+    rig.assert_serves(1, "A")
 
 
 def test_after_level_2_the_next_commit_restores_everything(rig):

@@ -83,9 +83,7 @@ def test_a_setting_that_moves_experts_is_named(zoo, setting):
 
 def test_a_front_end_that_cannot_pause_the_whole_engine_is_refused(zoo):
     with pytest.raises(ckptsync.SyncError, match="drives 1 of 2 data-parallel engines"):
-        check_front_end(moe_config(zoo, data_parallel_size=2), engines=1, in_process=False)
-    with pytest.raises(ckptsync.SyncError, match="Pipeline parallelism needs the engine in a process of its own"):
-        check_front_end(moe_config(zoo, pipeline_parallel_size=2), engines=1, in_process=True)
+        check_front_end(moe_config(zoo, data_parallel_size=2), engines=1)
 
 
 def test_experts_whose_scales_vllm_cannot_refine_are_refused(tmp_path):
