@@ -282,6 +282,7 @@ def keep_step_by_step(a, b):
         request = begin("a kv scale changes")
         publisher.publish({f"model.layers.0.self_attn.{x}_scale": torch.tensor(0.5) for x in "kv"}, partial=True)
         assert (request.num_preemptions, request.num_computed_tokens) == (1, 0)
+        finish()
 
 
 def test_keep_holds_through_chunked_prefill_sliding_windows_and_preemption(in_child, versions):
