@@ -26,13 +26,18 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m long $(ARGS)
 
-# The tests that face vLLM, on the release before the pinned one. ARGS='-m long' runs the long ones among them.
-test-previous: PREVIOUS ?= .venv-previous
-test-previous: $(INSTALLED)
-	test -d $(PREVIOUS) || $(BIN)/uv venv --seed --python $(BIN)/python $(PREVIOUS)
-	awk -F == '!pinned[$$1]++' constraints-previous.txt constraints.txt > $(PREVIOUS)/constraints.txt
-	$(BIN)/uv pip install --python $(PREVIOUS)/bin/python -c $(PREVIOUS)/constraints.txt -e '.[dev]'
-	$(PREVIOUS)/bin/pytest tests/engines/vllm tests/cpu_platform tests/cli/test_serve.py tests/faults/test_vllm.py $(ARGS)
+# The tests that face vLLM, on the two releases before the pinned one. PREVIOUS=0.35 picks one, and ARGS='-m long' runs
+# the long ones among them.
+PREVIOUS ?= 0.35 0.34
+FACING_VLLM := tests/engines/vllm tests/cpu_platform tests/selftest tests/cli/test_serve.py tests/faults/test_vllm.py
+
+test-previous: $(PREVIOUS:%=test-vllm-%)
+
+test-vllm-%: constraints-%.txt $(INSTALLED)
+	test -d $(VENV)-$* || $(BIN)/uv venv --seed --python $(BIN)/python $(VENV)-$*
+	awk -F == '!pinned[$$1]++' $< constraints.txt > $(VENV)-$*/constraints.txt
+	$(BIN)/uv pip install --python $(VENV)-$*/bin/python -c $(VENV)-$*/constraints.txt -e '.[dev]'
+	$(VENV)-$*/bin/pytest $(FACING_VLLM) $(ARGS)
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs an NVIDIA GPU that torch can see.")'

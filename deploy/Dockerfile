@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t ckptsync:0.1.0 .
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 WORKDIR /opt/ckptsync
 COPY pyproject.toml README.md LICENSE ./
