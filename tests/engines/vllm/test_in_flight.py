@@ -254,7 +254,7 @@ def keep_step_by_step(a, b):
         ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
         ckptsync.attach(llm, publisher.address, in_flight="keep"),
     ):
-        publisher.publish(b)
+        publisher.publish(b, 0)
         cold = complete()
 
         publisher.publish(a)
@@ -339,7 +339,7 @@ def test_an_in_process_pipeline_is_emptied_before_a_commit(zoo):
 def sync_slowly(a, b):
     llm = llm_in_process(a)
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address):
-        publisher.publish(a)
+        publisher.publish(a, 0)
         step = Receiver.step
 
         def slow(receiver, name, *args):
