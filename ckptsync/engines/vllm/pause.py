@@ -11,6 +11,7 @@ from typing import Any
 
 from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.prefix_cache import forget_cache
+from ckptsync.engines.vllm.settings import NAME
 
 PAUSE_CALL = "ckptsync_pause"
 TIMED_RPC_CALL = "ckptsync_timed_rpc"
@@ -102,14 +103,12 @@ def _guard_checkpoints() -> None:
     """0.36 can drop the weights as it pauses for a process checkpoint, and gets them back by `reload_weights`."""
     from vllm.v1.engine.core import EngineCoreProc
 
-    from ckptsync.engines.vllm.internals import is_target  # which imports this module
-
     prepare = EngineCoreProc.checkpoint_prepare
 
     @functools.wraps(prepare)
     def prepare_unless_releasing(core: Any, *args: Any, **kwargs: Any) -> Any:
         release_weights = args[1] if len(args) > 1 else kwargs.get("release_weights")
-        if release_weights and is_target(core.vllm_config):
+        if release_weights and getattr(core.vllm_config.weight_transfer_config, "backend", None) == NAME:
             return (  # vLLM's own way to refuse
                 "This engine takes its weights from a ckptsync.Publisher, so vLLM could not reload them from disk "
                 "after release_weights=True. Nothing was released. Use release_weights=False, or sleep(level=2)."
