@@ -30,6 +30,7 @@ test-long: $(INSTALLED)
 # the long ones among them.
 PREVIOUS ?= 0.35 0.34
 FACING_VLLM := tests/engines/vllm tests/cpu_platform tests/selftest tests/cli/test_serve.py tests/faults/test_vllm.py
+FACING_VLLM += tests/test_patches.py
 
 test-previous: $(PREVIOUS:%=test-vllm-%)
 

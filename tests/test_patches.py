@@ -13,11 +13,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from ckptsync.vllm_release import installed_release
 from tests.support.engines import Setup
 from tests.support.models import tensors_of
 
 ROOT = Path(__file__).parent.parent
-PATCHES = sorted(patch.name for patch in (ROOT / "patches").glob("*.patch"))
+OBSOLETE = set() if installed_release() in ("0.34", "0.35") else {"stale-rpc-replies.patch"}
+PATCHES = sorted({patch.name for patch in (ROOT / "patches").glob("*.patch")} - OBSOLETE)
 SITE = Path(importlib.util.find_spec("vllm").origin).parent.parent
 
 
@@ -38,15 +40,18 @@ def patched_copy(name, folder):
     return changed
 
 
+def provoke(fault, model, site, folder):
+    path = [ROOT] if site == SITE else [site, ROOT]
+    command = [sys.executable, "-m", "tests.support.vllm_faults", fault, model, folder / "result.json"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}, check=True)
+    result = json.loads((folder / "result.json").read_text())
+    assert Path(result["vllm"]).is_relative_to(site)
+    return result["outcome"]
+
+
 def before_and_after(name, fault, model, folder):
     patched_copy(name, folder / "patched")
-    for site in (SITE, folder / "patched"):
-        path = [ROOT] if site == SITE else [site, ROOT]
-        command = [sys.executable, "-m", "tests.support.vllm_faults", fault, model, folder / "result.json"]
-        subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}, check=True)
-        result = json.loads((folder / "result.json").read_text())
-        assert Path(result["vllm"]).is_relative_to(site)
-        yield result["outcome"]
+    return [provoke(fault, model, site, folder) for site in (SITE, folder / "patched")]
 
 
 @pytest.mark.parametrize("name", PATCHES)
@@ -69,12 +74,16 @@ def test_a_zero_kv_scale_gets_an_error_that_names_its_layer(zoo, tmp_path):
 
 @pytest.mark.long
 def test_replies_stay_in_step_after_one_rank_fails_or_is_late(zoo, tmp_path):
-    before, after = before_and_after("stale-rpc-replies.patch", "rpc", zoo.fp8(Setup("dense"), "A"), tmp_path)
+    name, model = "stale-rpc-replies.patch", zoo.fp8(Setup("dense"), "A")
+    if name in OBSOLETE:  # this release must be right as it is
+        before = after = provoke("rpc", model, SITE, tmp_path)
+    else:
+        before, after = before_and_after(name, "rpc", model, tmp_path)
+        assert before["after failure"] == [["second", "failed"], ["third", "second"]]
+        assert before["after timeout"] == ["late", "third"]
     for outcome in (before, after):
         assert outcome["healthy"] == ["first", "first"]
         assert "planted fault" in outcome["failure"]
         assert "timed out" in outcome["timeout"]
-    assert before["after failure"] == [["second", "failed"], ["third", "second"]]
-    assert before["after timeout"] == ["late", "third"]
     assert after["after failure"] == [["second", "second"], ["third", "third"]]
     assert after["after timeout"] == ["fourth", "fourth"]
