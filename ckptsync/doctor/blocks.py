@@ -23,7 +23,7 @@ class _Edge(NamedTuple):
     unit: str
     split: str  # over what: "ranks", "kv heads", "experts", "shared experts", or "nothing"
     fused: bool  # another part follows it
-    refinable: bool  # vLLM 0.35 can repeat its scales over a finer grid
+    refinable: bool  # vLLM can repeat its scales over a finer grid
 
     def piece(self, sharding: Sharding) -> int:
         tp = sharding.tensor_parallel
@@ -73,7 +73,7 @@ def check_blocks(checkpoint: Checkpoint, sharding: Sharding) -> Iterator[Finding
         finer = math.gcd(piece, edge.side)
         refined = edge.refinable and finer >= FINEST_EXPERT_GRID
         effect = (
-            f"vLLM 0.35 copes by repeating the scales over {finer}x{finer} blocks, which only its Triton kernels take"
+            f"vLLM copes by repeating the scales over {finer}x{finer} blocks, which only its Triton kernels take"
             if refined
             else "vLLM refuses that, or applies the wrong scales in silence"
         )

@@ -12,7 +12,7 @@ from ckptsync.selftest.models import POSITIONS, Model, quantized, save_versions
 from ckptsync.selftest.trial import Trial, require, require_same
 from ckptsync.selftest.witness import FAULT
 
-ARGS = dict(
+ARGS: dict[str, Any] = dict(
     skip_tokenizer_init=True,
     max_model_len=POSITIONS,
     max_num_seqs=4,
@@ -23,7 +23,7 @@ ARGS = dict(
     use_tqdm_on_load=False,
     disable_log_stats=True,
 )
-GPU_ARGS = dict(
+GPU_ARGS: dict[str, Any] = dict(
     # Without torch.compile and autotuning, which may choose other kernels from one start to the next.
     compilation_config=dict(mode=0, cudagraph_mode="FULL_DECODE_ONLY"),
     enable_flashinfer_autotune=False,

@@ -58,16 +58,19 @@ def _first_failure(host: Child, log: Path, request: tuple[Any, ...], say: Callab
         started, logged = time.monotonic(), log.stat().st_size
         error, following = host.ask(request, CHECK_S)
         if error:
-            return f"The check that failed is {check}. {error}{_root_cause(log, logged, error)}\nThe log is {log}."
+            lines = [f"The check that failed is {check}. {error}", *_root_cause(log, logged, error)]
+            if check.startswith("cold start"):
+                lines.append("This is vLLM alone. If it needs settings here, use `ckptsync selftest --engine-args`.")
+            return "\n".join([*lines, f"The log is {log}."])
         say(f"passed: {check}, in {time.monotonic() - started:.0f} s")
         check = following
     return None
 
 
-def _root_cause(log: Path, start: int, error: str) -> str:
-    """vLLM's front end says only that an engine died. The reason is in what that engine logged."""
+def _root_cause(log: Path, start: int, error: str) -> list[str]:
+    """vLLM's front end says only that an engine died. The reason is in the first traceback that was logged."""
     if not re.match(r"\w+(Error|Exception): |Its process", error):  # ckptsync's own errors say it all
-        return ""
-    text = log.read_bytes()[start:].decode(errors="replace")
-    first = re.search(r"\b\w+(Error|Exception)(: .*)?$", text, re.MULTILINE)
-    return f"\nThe first error in the log: {first[0][:500]}" if first and first[0] not in error else ""
+        return []
+    _, _, traceback = log.read_bytes()[start:].decode(errors="replace").partition("Traceback (most recent call last)")
+    first = re.search(r"\b\w+(Error|Exception)(: .*)?$", traceback, re.MULTILINE)
+    return [f"The first error in the log: {first[0][:500]}"] if first and first[0] not in error else []

@@ -89,7 +89,7 @@ class Trial:
         require_same(self.observe(), self.cold, when)
 
     def require_label(self, label: str, when: str) -> None:
-        found = {
+        found: dict[str, list[Any]] = {
             "the replica": [self._replica.version],
             "vLLM": [self.engine.get_weight_version()],
             "a new request": [span.version for span in self.complete().outputs[0].weight_versions],
