@@ -86,8 +86,8 @@ class Witness(witness.Witness):
             storage[at] ^= 1
 
     def disguise(self, what):
-        """Makes one layer something that ckptsync has never seen. None takes that back."""
-        layer = self.get_model().model.layers[1].mlp.down_proj
+        """Makes the layer that `plant` spoils something that ckptsync has never seen. None takes that back."""
+        layer = self.get_model().model.layers[0].self_attn.o_proj
         kernel = layer.quant_method.fp8_linear
         known = vars(self).setdefault("known_kernel", type(kernel))
         vars(layer).pop("process_weights_after_loading", None)
@@ -96,11 +96,8 @@ class Witness(witness.Witness):
         def halve_scales(_, layer):
             layer.weight_scale_inv.data /= 2
 
-        if what == "kernel":
-            kernel.__class__ = type("Novel", (known,), {})
-        elif what == "liar":
-            claims = {"ckptsync_layout": "kept", "process_weights_after_loading": halve_scales}
-            kernel.__class__ = type("Liar", (known,), claims)
+        if what == "liar":
+            kernel.__class__ = type("Liar", (known,), {"process_weights_after_loading": halve_scales})
         elif what == "hook":
             layer.process_weights_after_loading = lambda: None
 

@@ -144,32 +144,50 @@ def test_weights_that_drifted_on_one_rank_are_healed_by_a_reload(rig, llm, zoo):
     rig.assert_serves(3, "A")
 
 
-@pytest.mark.parametrize(
-    ("what", "commit", "reason"),
-    [
-        ("kernel", "auto", "model.layers.1.mlp.down_proj uses Novel, whose layout is unknown"),
-        ("hook", "auto", "model.layers.1.mlp.down_proj (RowParallelLinear) has an unknown post-load hook"),
-        (None, "reload", "the commit setting is 'reload'"),
-    ],
-)
-def test_a_small_step_that_is_reloaded_says_why(llm, zoo, what, commit, reason):
-    llm.collective_rpc("disguise", args=(what,))
-    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address, commit=commit):
+def test_a_small_step_that_is_reloaded_says_why(llm, zoo):
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address, commit="reload"):
         publisher.publish(zoo.tensors(SETUP, "A"))
         report = publisher.publish(zoo.tensors(SETUP, "A+"))
-    llm.collective_rpc("disguise", args=(None,))
-    assert (report.commit, report.commit_reason) == ("reload", reason)
+    assert (report.commit, report.commit_reason) == ("reload", "the commit setting is 'reload'")
     assert_same(observe(llm), zoo.cold(SETUP, "A+"))
 
 
-def test_a_kernel_is_not_taken_at_its_word(rig, llm, zoo):
-    llm.collective_rpc("disguise", args=("liar",))
-    assert "arrived whole" in rig.publish(rig.b).commit_reason
-    report = rig.publish(rig.b)
-    llm.collective_rpc("disguise", args=(None,))
-    assert "the live bytes of model.layers.1.mlp.down_proj are not what" in report.commit_reason
-    rig.publish(rig.a)
-    rig.assert_serves(4, "A")
+@contextlib.contextmanager
+def disguised(rig, llm, what):
+    """The engine serves version 3, which is A as that layer makes it."""
+    llm.collective_rpc("disguise", args=(what,))
+    try:
+        rig.publish(rig.b, version=2)
+        rig.publish(rig.a, version=3)
+        yield
+    finally:
+        llm.collective_rpc("disguise", args=(None,))
+        rig.publish(rig.b, version="restored")
+
+
+def test_a_layer_with_an_unknown_hook_does_not_make_the_commit_a_reload(rig, llm, zoo):
+    with disguised(rig, llm, "hook"):
+        assert rig.publish(zoo.tensors(SETUP, "A+"), version=4).commit_reason is None
+        rig.assert_serves(4, "A+")
+
+
+def test_a_layer_that_differs_from_the_one_that_was_probed_is_reloaded_alone(rig, llm, zoo):
+    with disguised(rig, llm, "liar"):
+        assert rig.publish(zoo.tensors(SETUP, "A+"), version=4).commit == "patch"
+        patched = observe(llm)
+        rig.publish(rig.b, version=5)
+        assert rig.publish(zoo.tensors(SETUP, "A+"), version=6).commit == "reload"
+        assert_same(patched, observe(llm))
+        assert patched.contents != zoo.cold(SETUP, "A+").contents
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raise", "planted fault"), ("parameter data", "pointer check")])
+def test_a_failure_in_reloading_one_layer_is_undone(rig, llm, zoo, fault, message):
+    with disguised(rig, llm, "hook"):
+        llm.collective_rpc("plant", args=(fault, 1))
+        with pytest.raises(ckptsync.SyncError, match=message):
+            rig.publish(zoo.tensors(SETUP, "A+"), version=4)
+        rig.assert_serves(3, "A")
 
 
 @pytest.mark.parametrize("times", [1, 2], ids=["once", "in the undo too"])

@@ -192,6 +192,12 @@ def test_tensors_that_a_loader_computes_with_go_through_that_loader(zoo):
             publisher.publish(zoo.bf16(DENSE, version))
         assert_same(observe(llm), cold)
 
+        weights, norm = zoo.tensors(DENSE, "B"), "model.norm.weight"
+        assert publisher.publish(weights | {norm: 2 * weights[norm]}).commit == "patch"
+        assert observe(llm).logprobs != cold.logprobs
+        assert publisher.publish(weights).commit == "patch"
+        assert_same(observe(llm), cold)
+
 
 def test_on_a_gpu_small_blocks_get_the_one_kernel_that_takes_them(zoo, monkeypatch):
     monkeypatch.setenv("CKPTSYNC_CPU", "0")
