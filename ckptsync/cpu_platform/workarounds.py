@@ -1,4 +1,4 @@
-"""Every place where this platform reaches into vLLM's internals. For vLLM 0.34 and 0.35, unless it says which."""
+"""Every place where this platform reaches into vLLM's internals. For vLLM 0.34 to 0.36, unless it says which."""
 
 import logging
 import os

@@ -21,7 +21,7 @@ def _is_0_34() -> bool:
 
 
 def choose_direct_reload(has_receiver: Callable[[Any], bool]) -> None:
-    """0.34 reloads in place only under VLLM_RELOAD_MODE=direct. 0.35 does wherever there is a receiver."""
+    """0.34 reloads in place only under VLLM_RELOAD_MODE=direct. Later releases do wherever there is a receiver."""
     if not _is_0_34():
         return
     from vllm import envs
@@ -58,7 +58,7 @@ def check_needs_no_later_release(config: Any) -> None:
     if _is_0_34() and config.model_config.is_multimodal_model:
         raise UnsupportedError(
             f"{config.model_config.model} is multimodal, and on vLLM 0.34 a commit would empty the engine's cache of "
-            "inputs while its front end still counts on it. Install vLLM 0.35."
+            "inputs while its front end still counts on it. Install vLLM 0.35 or later."
         )
 
 
