@@ -35,19 +35,6 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def edits_between(live: torch.Tensor, new: torch.Tensor, limit: int) -> Edits | None:
-    """What turns the flat bytes `live` into `new`. None if that is more than `limit` changes."""
-    width, word = (8, torch.int64) if len(live) % 8 == 0 else (1, torch.uint8)
-    differs = live.view(word) != new.view(word)
-    if differs.count_nonzero() > limit:
-        return None
-    words = differs.nonzero()[:, 0]
-    before, after = (data.view(word)[words].view(torch.uint8).cpu().numpy() for data in (live, new))
-    if len(at := np.flatnonzero(before != after)) > limit:
-        return None
-    return Edits(live.data_ptr() + words.cpu().numpy()[at // width] * width + at % width, after[at])
-
-
 class Piece(NamedTuple):
     addresses: np.ndarray
     values: np.ndarray
