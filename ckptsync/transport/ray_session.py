@@ -1,6 +1,6 @@
 """This process's connection to Ray. Importing this module does not import Ray.
 
-The uses of Ray's internals, all for Ray 2.61, are here.
+The uses of Ray's internals, all for Ray 2.55 to 2.61, are here.
 """
 
 import contextlib
