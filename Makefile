@@ -43,7 +43,9 @@ test-vllm-%: constraints-%.txt $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs an NVIDIA GPU that torch can see.")'
 	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/ckptsync selftest
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu_engine.py
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -101,12 +101,14 @@ def install(sm):
 
     from vllm.model_executor.layers.quantization import fp8
     from vllm.model_executor.layers.quantization.utils import fp8_utils
+    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
     assert current_platform.is_cuda()
     type(current_platform).device_count = lambda *_: 8
     fp8_utils.transform_sf_into_required_layout = _packed_scales if sm == 100 else lambda sf, **_: sf
     fp8.Fp8LinearMethod.apply = _multiply
+    registry._run_in_subprocess = lambda inspect: inspect()  # another process would take long, and see no GPU
 
 
 def join_ranks(size, rank):

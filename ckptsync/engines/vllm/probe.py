@@ -67,7 +67,7 @@ class Run(NamedTuple):
 
 
 def _stack(form: torch.Tensor, cell_bytes: int = 1) -> Shape:
-    *outer, rows, columns = 1, 1, *form.shape
+    *outer, rows, columns = [1, 1, *form.shape]
     return math.prod(outer), rows, columns * form.itemsize // cell_bytes
 
 
