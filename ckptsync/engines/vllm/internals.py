@@ -104,6 +104,26 @@ def guard_reloading() -> None:
         return call(core, method, *args, **kwargs)
 
     EngineCore.collective_rpc = call_unless_reload
+    _guard_checkpoints()
+
+
+def _guard_checkpoints() -> None:
+    """0.36 can drop the weights as it pauses for a process checkpoint, and gets them back by `reload_weights`."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    prepare = EngineCoreProc.checkpoint_prepare
+
+    @functools.wraps(prepare)
+    def prepare_unless_releasing(core: Any, *args: Any, **kwargs: Any) -> Any:
+        release_weights = args[1] if len(args) > 1 else kwargs.get("release_weights")
+        if release_weights and is_target(core.vllm_config):
+            return (  # vLLM's own way to refuse
+                "This engine takes its weights from a ckptsync.Publisher, so vLLM could not reload them from disk "
+                "after release_weights=True. Nothing was released. Use release_weights=False, or sleep(level=2)."
+            )
+        return prepare(core, *args, **kwargs)
+
+    EngineCoreProc.checkpoint_prepare = prepare_unless_releasing
 
 
 def replica_rank(config: Any) -> int:

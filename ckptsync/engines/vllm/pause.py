@@ -11,7 +11,6 @@ from typing import Any
 
 from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.prefix_cache import forget_cache
-from ckptsync.engines.vllm.settings import NAME
 
 PAUSE_CALL = "ckptsync_pause"
 TIMED_RPC_CALL = "ckptsync_timed_rpc"
@@ -99,29 +98,9 @@ def _timed_rpc(core: Any, method: str, args: Any) -> tuple[list[Any], float]:
     return replies, time.perf_counter() - started
 
 
-def _guard_checkpoints() -> None:
-    """0.36 can drop the weights as it pauses for a process checkpoint, and gets them back by `reload_weights`."""
-    from vllm.v1.engine.core import EngineCoreProc
-
-    prepare = EngineCoreProc.checkpoint_prepare
-
-    @functools.wraps(prepare)
-    def prepare_unless_releasing(core: Any, *args: Any, **kwargs: Any) -> Any:
-        release_weights = args[1] if len(args) > 1 else kwargs.get("release_weights")
-        if release_weights and getattr(core.vllm_config.weight_transfer_config, "backend", None) == NAME:
-            return (  # vLLM's own way to refuse
-                "This engine takes its weights from a ckptsync.Publisher, so vLLM could not reload them from disk "
-                "after release_weights=True. Nothing was released. Use release_weights=False, or sleep(level=2)."
-            )
-        return prepare(core, *args, **kwargs)
-
-    EngineCoreProc.checkpoint_prepare = prepare_unless_releasing
-
-
 def add_pause_call() -> None:
     from vllm.v1.engine.core import EngineCore
 
     setattr(EngineCore, PAUSE_CALL, hold)
     setattr(EngineCore, TIMED_RPC_CALL, _timed_rpc)
     _hand_out_collected_batches()
-    _guard_checkpoints()
