@@ -136,7 +136,7 @@ def on_earlier_vllm(pytestconfig, tmp_path_factory):
     """Runs Python with that real release in front of this environment's, whose dependencies it borrows."""
     site = pytestconfig.cache.mkdir(f"vllm-{EARLIER}")
     install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", site, f"vllm=={EARLIER}"]
-    subprocess.run([sys.executable, "-m", "uv", *install], check=True)
+    subprocess.run([sys.executable, "-m", "uv", *install, "orjson"], check=True)  # which later releases do without
     # vLLM's own CPU platform cannot run a model from this wheel, but gets as far as an engine's config.
     base = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}", "CKPTSYNC_CPU": "0", "VLLM_TARGET_DEVICE": "cpu"}
 

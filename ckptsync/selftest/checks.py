@@ -36,7 +36,9 @@ LAG = 16  # tokens that may be on their way from the engine
 
 def check_model(model: Model, folder: Path, on_cpu: bool, engine_args: dict[str, Any]) -> Iterator[str]:
     """Yields each check's name before it runs. Only one engine is up at a time."""
-    args = ARGS | ({} if on_cpu else GPU_ARGS) | {"kv_cache_dtype": "fp8" if model.fp8_kv else "auto"} | engine_args
+    args = ARGS | ({} if on_cpu else GPU_ARGS)
+    args["kv_cache_dtype"] = "fp8" if model.fp8_kv else "auto"
+    args |= engine_args
 
     yield "cold start"
     versions = save_versions(model, folder)
