@@ -32,6 +32,7 @@ from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ckptsync
+from ckptsync.platforms import uses_cpu_platform
 
 PROMPTS, GROUP, MAX_TOKENS = 4, 8, 6  # Questions a step, answers a question, tokens an answer.
 LEARNING_RATE = 1e-5
@@ -140,7 +141,7 @@ def fp8_server(model, publisher, log_path, bf16=False, flags=()):
     if bf16:  # Plain `vllm serve` quantizes nothing.
         command[2:] = ["vllm.entrypoints.cli.main", "serve", model, "--weight-transfer-config.backend", "ckptsync"]
         env |= {"VLLM_PLUGINS": "ckptsync", "CKPTSYNC_FROM": publisher.address}
-        env.setdefault("CKPTSYNC_CPU", "0" if torch.cuda.is_available() else "1")
+        env.setdefault("CKPTSYNC_CPU", "1" if uses_cpu_platform() else "0")
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256", *flags]
     command += ["--generation-config", "vllm"]  # Sample from the plain softmax, which the loss assumes.
     command += ["--gpu-memory-utilization", "0.3"]  # The trainer needs the rest.
@@ -295,8 +296,8 @@ def main():
     parser.add_argument("--bf16", action="store_true", help="roll out in BF16, for comparison")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    if not torch.cuda.is_available():
-        print("There is no GPU, so vLLM runs on ckptsync's CPU platform (CKPTSYNC_CPU=1).")
+    if uses_cpu_platform():
+        print("vLLM runs on ckptsync's CPU platform (CKPTSYNC_CPU=1), which needs no GPU.")
     print(f"Starting the server, which takes about a minute. Its log is {args.out / 'server.log'}.", flush=True)
 
     with (

@@ -237,6 +237,13 @@ def post_process(layer: Any) -> None:
         layer.update_param_tp_status()
 
 
+def deleted_zero_points(model: nn.Module, names: Iterable[str]) -> list[str]:
+    """0.36 deletes the unused zero points of symmetric GPTQ, except the experts', and then refuses to load them."""
+    if not any(hasattr(layer, "qweight") and not hasattr(layer, "qzeros") for layer in model.modules()):
+        return []
+    return [name for name in names if name.endswith(".qzeros") and ".experts." not in name]
+
+
 def is_from_checkpoint(tensor: torch.Tensor) -> bool:
     """As opposed to derived by post-processing."""
     return hasattr(tensor, "_ckpt")

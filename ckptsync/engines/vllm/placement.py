@@ -52,6 +52,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
     dummy, in_blocks = internals.is_dummy(config), is_block_fp8(config)
     tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
     ignored = [name for name in checkpoint if name.rpartition(".")[2] in ZERO_POINTS]
+    ignored += internals.deleted_zero_points(model, checkpoint)
     derived = {name for name in checkpoint if in_blocks and name.endswith(SCALE_SUFFIX)}.union(ignored)
     # The first trace shows what the live model makes of each tensor; the second places the tensors in that form.
     headers = {name: header for name, header in checkpoint.items() if name not in derived}
