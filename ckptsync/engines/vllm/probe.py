@@ -81,7 +81,8 @@ def _members(unit: Unit) -> list[Member]:
         if form.dtype != FP8:
             continue
         layer = unit.model.get_submodule(module)
-        declared = tuple(getattr(layer, "weight_block_size", None) or (1, form.shape[-1]))
+        height, width = getattr(layer, "weight_block_size", None) or (1, form.shape[-1])
+        declared = height, width
         block = internals.live_block(layer, declared)
         scales = numbers.get((module, name + SCALE_SUFFIX), numbers.get((module, f"{name}_scale")))
         grid = Scheme(block).grid(tuple(form.shape))
