@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 
 # What importing verl's checkpoint engines needs, beyond the packages of this environment.
 PACKAGES = ["verl==0.9.1", "tensordict==0.10.0", "pyvers==0.1.0", "omegaconf==2.4.0", "codetiming==1.4.0"]
-PACKAGES += ["importlib-metadata", "zipp"]
+PACKAGES += ["importlib-metadata", "orjson", "zipp"]
 
 
 @pytest.mark.long
