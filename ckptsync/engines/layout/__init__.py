@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptsync.quant.scheme import FP8_MAX
+from ckptsync.quant.scheme import AMAX_FLOOR, FP8_MAX
 
-AMAX_FLOOR = 1e-4  # in the kernels' requantization, the least that a block's maximum counts as
 NEAR = 2.0**-17  # of a power of two, where the last bits of a device's log2 decide the scale
 SCALE_RANGE = 2.0**-100, 2.0**100  # outside it, devices differ on what they flush to zero
 

@@ -15,7 +15,7 @@ from ckptsync.checkpoint.layers import input_scales, is_input_scale
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
-from ckptsync.engines.vllm.units import Forms, Place
+from ckptsync.engines.vllm.units import Forms, Place, storage_of
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.names import canonical
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, Scheme
@@ -196,7 +196,7 @@ def _check_covered(
     """A reload post-processes every parameter anew, so one that it does not write would be spoiled."""
     written: Counter[int] = Counter()
     for live in destinations:
-        written[live.untyped_storage().data_ptr()] += live.nbytes
+        written[storage_of(live)] += live.nbytes
     passes_fp8 = any(piece.format and piece.torch_dtype == FP8 for piece in untraced)
 
     for name, tensor in loadable_tensors(model):
@@ -212,7 +212,7 @@ def _check_covered(
                     "Add its layer to modules_to_not_convert."
                 )
             continue
-        got = written[tensor.untyped_storage().data_ptr()]
+        got = written[storage_of(tensor)]
         padded = isinstance(module, VocabParallelEmbedding) or internals.is_zeroed_by_reload(tensor)
         constant = not isinstance(tensor, nn.Parameter) and not (dummy and tensor.is_floating_point())
         if got < tensor.nbytes and not (padded and got) and not constant and not internals.holds_only_padding(module):

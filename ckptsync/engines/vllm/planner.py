@@ -24,7 +24,6 @@ from ckptsync.errors import UnsupportedError, describe
 from ckptsync.receive.mirror import Mirror
 
 RELOAD_OVERHEAD_BYTES = 2 << 20  # even an empty reload takes longer than copying these
-TOO_DENSE = "too many bytes changed for a patch"
 
 log = logging.getLogger("ckptsync")
 
@@ -230,5 +229,5 @@ class Planner:
         if whole > DENSE * offsets[-1]:
             raise NoPatchError(f"{whole / offsets[-1]:.0%} of the bytes arrived whole, not as a delta")
         if whole + sum(map(len, positions)) > self._capacity:
-            raise NoPatchError(TOO_DENSE)
+            raise NoPatchError("too many bytes changed for a patch")
         return [*positions, *(np.arange(offsets[number], offsets[number + 1]) for number in rewritten)]

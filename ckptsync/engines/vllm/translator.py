@@ -132,15 +132,15 @@ class Translator:
             redone += len(found[0].values) - len(changes.values)
         return Translation(edits, new, redone)
 
-    def _sample(self, copies: Iterable[int]) -> np.ndarray:
+    def _sample(self, copies: np.ndarray) -> np.ndarray:
         """Positions at the start of the last copy."""
-        return self._routes.table[list(copies)[-1], 0] + np.arange(SAMPLE_BYTES)
+        return self._routes.table[copies[-1], 0] + np.arange(SAMPLE_BYTES)
 
     def passes_sample(self, unit: Unit, state: list[Blocks]) -> bool:
         """Whether a few of the bytes that `follow` would write, and all scales that it computes, are live already."""
         for place in self._kept[unit]:
-            form, copies = unit.forms[place], self._copies[place][-1:]
-            addresses, values = self._routes.follow(self._sample(copies), np.array(copies))
+            form, copies = unit.forms[place], self._copies_of([place])[-1:]
+            addresses, values = self._routes.follow(self._sample(copies), copies)
             if not _holds(form, addresses - storage_of(form), values):
                 return False
         for laid, blocks in zip(self._laid[unit], state, strict=True):
