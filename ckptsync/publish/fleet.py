@@ -316,6 +316,8 @@ def _check_kept(offer: Offer, needs: Needs, kept: dict[int, bytes]) -> str | Non
         if number >= len(needs.slices):
             return "It names a slice that it does not have."
         piece = needs.slices[number]
+        if piece.optional:
+            continue
         if offer.assumed is None:
             return f"No rank of the trainer sent it {piece.name}."
         if offer.assumed.setdefault(piece, held) != held:

@@ -5,7 +5,7 @@ import contextlib
 import numbers
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
@@ -86,13 +86,13 @@ class Publisher:
     @overload
     def publish(
         self, source: Source, version: Version | None = ..., *, partial: bool = ..., wait: Literal[True] = ...,
-        timeout: float = ..., min_replicas: int | None = ...,
+        timeout: float = ..., min_replicas: int | None = ..., ignore: Iterable[str] = ...,
     ) -> Report: ...  # fmt: skip
 
     @overload
     def publish(
         self, source: Source, version: Version | None = ..., *, partial: bool = ..., wait: Literal[False],
-        timeout: float = ..., min_replicas: int | None = ...,
+        timeout: float = ..., min_replicas: int | None = ..., ignore: Iterable[str] = ...,
     ) -> Future[Report]: ...  # fmt: skip
 
     def publish(
@@ -104,6 +104,7 @@ class Publisher:
         wait: bool = True,
         timeout: float = 600,
         min_replicas: int | None = None,
+        ignore: Iterable[str] = (),
     ) -> Report | Future[Report]:
         """Returns once the replicas serve `source`: all that are connected, or else `min_replicas` of them.
 
@@ -122,7 +123,7 @@ class Publisher:
                 encoding=self._encoding,
                 started=started,
             )
-            tensors = stream(source)
+            tensors = stream(source, ignore)
             if wait:
                 refuse_deadlock(self.address)
             way = self._alone_or_together(tensors.sharded)

@@ -23,6 +23,8 @@ class Snapshot:
         self.division: Division = {}  # fixed before any worker can fetch it
         self.entries: Entries = {}
         self.made: list[Slice] = []  # the keys of `entries`, for another thread to follow
+        self.given: Collection[str] = ()  # the names in the source, on all ranks
+        self.unfit: dict[bytes, str] = {}  # by `Needs.key`: why workers of that layout cannot take this version
         self.done: Future[None] = Future()
         self.done.add_done_callback(lambda _: wake())
         self._parts: dict[bytes, Parts] = {}
@@ -73,6 +75,7 @@ class Snapshot:
 
     def build_on(self, previous: "Snapshot | None", given: Collection[str], partial: bool) -> Division:
         """Takes over what no rank was `given` this time: the kv scales, and in a partial update all the rest."""
+        self.given = given
         wanted, division = self.catalog.wanted, Division()
         if previous is None:
             return division

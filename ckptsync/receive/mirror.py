@@ -51,6 +51,10 @@ class Mirror:
         """Declares valid a slice that the caller has filled. `known` is its digest."""
         self._valid[number] = {self.needs.slices[number].box: known or digest(self.bytes_of(number))}
 
+    def scales(self) -> dict[int, bytes]:
+        """The valid slices that a source may leave out."""
+        return {number: self.bytes_of(number).tobytes() for number in self._valid if self.needs.slices[number].optional}
+
     def distrust(self) -> None:
         self._valid.clear()
 

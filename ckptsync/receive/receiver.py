@@ -29,6 +29,7 @@ from ckptsync.wire.messages import (
     Message,
     Patch,
     Pieces,
+    Ping,
     Refused,
     Share,
     Staged,
@@ -156,6 +157,8 @@ class Receiver:
                 return []
             if isinstance(message, Welcome) and sender in staging.pending:  # a rank is connected, or connected anew
                 return self._start_over() if staging.pending[sender].chunks else staging.fetch(sender)
+            if isinstance(message, Ping):
+                staging.hear(sender)
             if getattr(message, "attempt", None) != staging.attempt:
                 return []
             match message:
@@ -217,7 +220,8 @@ class Receiver:
 
     def _start_over(self) -> Replies:
         """A hello makes the lead begin a new attempt."""
-        return [*self._reset(), (LEAD, WorkerHello(self._replica, self._rank, self._mirror.needs))]
+        replies = self._reset()
+        return [*replies, (LEAD, WorkerHello(self._replica, self._rank, self._mirror.needs, self._mirror.scales()))]
 
     def _reset(self) -> Replies:
         """Returns what to tell the ranks that are still sending."""

@@ -73,6 +73,11 @@ class Staging:
         key, shared = parts.key if parts else b"", sender in self._views
         return [(sender, Fetch(self.attempt, self._serial, mirror.needs.key, key, held, shared))]
 
+    def hear(self, sender: str) -> None:
+        """A sign that the rank lives, though it has nothing to send yet."""
+        if intake := self.pending.get(sender):
+            intake.quiet_since = None
+
     def handle(self, sender: str, message: Share | Pieces | Patch | End, payload: Frames) -> Replies:
         intake = self.pending[sender]
         intake.answered, intake.quiet_since = True, None
@@ -109,12 +114,12 @@ class Staging:
     def _kept(self) -> dict[int, bytes]:
         mirror, kept = self._mirror, {}
         for number in left_out(mirror.needs, self._shares.values()):
-            if not (piece := mirror.needs.slices[number]).optional:
-                kept[number] = mirror.held(number, piece)
-                if kept[number] == BLANK:
-                    raise ReplicaError(
-                        f"It holds no real {piece.name}, and this partial update has none. Publish the whole model."
-                    )
+            piece = mirror.needs.slices[number]
+            kept[number] = mirror.held(number, piece)
+            if kept[number] == BLANK and not piece.optional:
+                raise ReplicaError(
+                    f"It holds no real {piece.name}, and this partial update has none. Publish the whole model."
+                )
         return kept
 
     def check_progress(self, now: float) -> None:

@@ -15,13 +15,14 @@ from ckptsync.wire.parts import Listing
 from ckptsync.wire.slices import Needs
 
 MAGIC = b"CKS"
-PROTOCOL = 2
+PROTOCOL = 3
 _PREFIX = MAGIC + bytes([PROTOCOL])
 
 Version = int | Annotated[str, limits.LABEL.length]
 Frames = Sequence[Any]  # buffers, which the sender must leave unchanged
 Count = Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_COUNT)]
 Name = Annotated[str, limits.NAME.length]
+Number = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
@@ -46,12 +47,30 @@ class AgentHello(_Message, frozen=True):
     replica: Name
     workers: Annotated[int, msgspec.Meta(ge=0, le=limits.WORKERS.most)]
     version: Annotated[int, msgspec.Meta(le=(1 << 63) - 1)] | Annotated[str, limits.LABEL.length] | None
+    stamp: Number = 0  # of the commit that it serves
+    chosen: Number = 0  # the highest label that it has heard of in a `Chosen`
+    place: Name = ""  # a server's host and HTTP port, which no other can have while it lives
+    process: Name = ""  # see `ckptsync.processes`
 
 
 class WorkerHello(_Message, frozen=True):
     replica: Name
     rank: Count
     needs: Needs
+    # the bytes of the slices that a source may leave out, by number
+    scales: Annotated[dict[Count, bytes], limits.TENSORS.length] = {}
+
+
+class Current(_Message, frozen=True):
+    """Tells an agent the newest published version. None means that there is none, so start-up weights may serve."""
+
+    version: Version | None
+
+
+class Chosen(_Message, frozen=True):
+    """Tells an agent of a numbered label before any replica can serve it, so that no later publisher picks it."""
+
+    label: Number
 
 
 class Refused(_Message, frozen=True):
@@ -148,12 +167,15 @@ class Staged(_Message, frozen=True):
 
 
 class Abort(_Message, frozen=True):
+    """To an agent, it means that the publisher has given up on a commit, which should wait for nothing more."""
+
     attempt: int
 
 
 class Commit(_Message, frozen=True):
     attempt: int
     version: Version
+    stamp: Number = 0  # orders the versions of all publishers, as labels do not
 
 
 class Serving(_Message, frozen=True):
@@ -221,6 +243,7 @@ class Status(_Message, frozen=True):
 
 Message = (
     Welcome | Refused | Ping | Begin | Share | Pieces | Patch | End | Commit | Verify | Status  # from the publisher
+    | Current | Chosen  # from the publisher too
     | AgentHello | WorkerHello | Bye | Fetch | Ack | Staged | Serving | Verified  # from a replica
     | Ask  # from `ckptsync status`
     | Abort | Gone | Failed  # from either

@@ -10,7 +10,7 @@ import torch
 import zstandard
 from torch import nn
 
-from ckptsync.engines.module import LiveModule
+from ckptsync.engines.live_module import LiveModule
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.sources import shards, stream
 from ckptsync.wire import delta, limits

@@ -4,7 +4,7 @@ import functools
 
 import msgspec
 
-from ckptsync.engines.module import LiveModule
+from ckptsync.engines.live_module import LiveModule
 from ckptsync.errors import DeadlineError, ReplicaError
 from ckptsync.receive.agent import Agent
 from ckptsync.receive.receiver import Receiver

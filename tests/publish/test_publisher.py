@@ -14,7 +14,7 @@ import ckptsync
 from benchmarks.wire import measure
 from benchmarks.workload import Trainer
 from ckptsync.bench.workload import STEP
-from ckptsync.engines.module import LiveModule
+from ckptsync.engines.live_module import LiveModule
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.quant.scheme import Scheme
 from tests.support.modules import Served, Stuck, assert_holds, nudged, wait_until, weights

@@ -57,15 +57,15 @@ def test_a_hello_survives_the_wire():
     assert needs.slices[0].scale_box == ((1, 3), (0, 2))
 
 
-def test_protocol_2_keeps_its_bytes():
-    assert pack(Begin(7, 3, ("ab",))) == b"CKS\x02\x94\xa5Begin\x07\x03\x91\xa2ab"
+def test_protocol_3_keeps_its_bytes():
+    assert pack(Begin(7, 3, ("ab",))) == b"CKS\x03\x94\xa5Begin\x07\x03\x91\xa2ab"
 
 
 @pytest.mark.parametrize(
     ("head", "message"),
     [
         (b"GET /", "does not speak"),
-        (MAGIC + b"\x63", "protocol 99 and this side 2"),
+        (MAGIC + b"\x63", "protocol 99 and this side 3"),
         (MAGIC + b"\x02\xc1", "malformed"),
     ],
 )

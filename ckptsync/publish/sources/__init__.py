@@ -35,7 +35,7 @@ class Stream(NamedTuple):
     kv_scales: Iterable[Named] = ()  # calibrated on that module
 
 
-def stream(source: Source) -> Stream:
+def stream(source: Source, ignore: Iterable[str] = ()) -> Stream:
     if isinstance(source, nn.Module):
         state = source.state_dict(keep_vars=True)  # includes trained buffers, such as a router's bias
         state = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
