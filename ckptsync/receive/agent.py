@@ -2,21 +2,21 @@
 
 import contextlib
 import logging
-import os
-import secrets
-import socket
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
 from ckptsync.errors import DeadlineError, describe, printable
+from ckptsync.processes import this_process
 from ckptsync.receive.connection import LEAD, RETRY_S, Replies
+from ckptsync.receive.identity import Identity
 from ckptsync.receive.receiver import Step, Vote
 from ckptsync.wire import limits
 from ckptsync.wire.messages import (
     AgentHello,
     Check,
+    Chosen,
     Commit,
     Failed,
     Frames,
@@ -83,21 +83,25 @@ class Agent:
 
     senders: frozenset[str] = frozenset()  # it talks to the lead alone
 
-    def __init__(self, engine: Engine, observe: Observer | None = None) -> None:
+    def __init__(self, engine: Engine, observe: Observer | None = None, identity: Identity | None = None) -> None:
         self.engine, self._observe = engine, observe or (lambda outcome, version: None)
-        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self.name, self._place = identity or Identity.new()
         self.version: Version | None = None
-        self.workers = 0
+        self.workers = self.stamp = self._chosen = 0
         self._answered: Serving | Failed | None = None
         self._ending: Callable[[], object] | None = None  # of a commit that is under way, or that was broken off
         self._retry_at = 0.0
+
+    def _hello(self) -> AgentHello:
+        stamp = 0 if self.version is None else self.stamp
+        return AgentHello(self.name, self.workers, self.version, stamp, self._chosen, self._place, this_process())
 
     def idle(self, now: float) -> Replies:
         if self._ending and now >= self._retry_at:
             self._retry_at = now + RETRY_S
             with contextlib.suppress(Exception):  # reported when the commit broke off
                 self.end_commit()
-                return [(LEAD, AgentHello(self.name, self.workers, self.version))]  # so the lead brings it up to date
+                return [(LEAD, self._hello())]  # so the lead brings it up to date
         return []
 
     def end_commit(self) -> None:
@@ -109,7 +113,9 @@ class Agent:
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
         if isinstance(message, Welcome):
-            return [(LEAD, AgentHello(self.name, self.workers, self.version))]
+            return [(LEAD, self._hello())]
+        if isinstance(message, Chosen):
+            self._chosen = max(self._chosen, message.label)
         if isinstance(message, Verify):
             self._observe(verified := Verified(message.ticket, verify(self.engine)), self.version)
             return [(LEAD, verified)]
@@ -150,25 +156,29 @@ class Agent:
             failure = describe(error)
         if failure:
             return self._undo(commit.attempt, failure)
-        self._ending = partial(self._finish, commit.version)
-        resumed_at, accept_s = self._finish(commit.version)
+        self._ending = partial(self._finish, commit)
+        resumed_at, accept_s = self._finish(commit)
         pause_s = prepare_s + (resumed_at - paused_at) + accept_s
 
         stale = tuple(sorted({part for vote in votes for part in vote["stale"]}))
         reloaded = next((vote["reloaded"] for vote in votes if vote["reloaded"]), None)
         return Serving(commit.attempt, pause_s, stale, max(vote["write_s"] for vote in votes), reloaded)
 
-    def _finish(self, version: Version) -> tuple[float, float]:
+    def _finish(self, commit: Commit) -> tuple[float, float]:
         """Returns when the engine went on, and how long accepting then held it again."""
-        self.version = version  # first, or a forward pass could see the new weights under the old label
-        self.engine.resume(version)
+        # First, or a forward pass could see the new weights under the old label.
+        self.version, self.stamp = commit.version, commit.stamp
+        self.engine.resume(commit.version)
         resumed_at = time.perf_counter()
-        return resumed_at, _held_s(self.engine.step("accept", version))
+        return resumed_at, _held_s(self.engine.step("accept", commit.version, commit.stamp))
 
     def _undo(self, attempt: int, failure: str) -> Failed:
         votes = self.engine.step("undo")
         if all(vote["usable"] for vote in votes):
-            self.version = votes[0]["version"]  # this undo may have repaired an earlier one
+            self.version, self.stamp = (
+                votes[0]["version"],
+                votes[0]["stamp"],
+            )  # this undo may have repaired an earlier one
             self.engine.resume(None)
             return Failed(attempt, failure, version=self.version)
         self.version = None

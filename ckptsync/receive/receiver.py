@@ -58,6 +58,7 @@ class Vote(TypedDict):
     error: str | None
     usable: bool  # the live model holds one whole, real version
     version: Version | None
+    stamp: int
     recompute: bool  # the update makes the cache of running requests unreadable
     stale: list[str]
     write_s: float
@@ -119,6 +120,7 @@ class Receiver:
         self._replica = ""
         self._usable = live.mirror.complete
         self._version: Version | None = None
+        self._stamp = 0
         self._baseline: pointers.Survey | None = None
         self._watch: pointers.Watch | None = None
         self._may_patch = True
@@ -250,6 +252,7 @@ class Receiver:
             error=failure,
             usable=self._usable,
             version=self._version,
+            stamp=self._stamp,
             recompute=self._recompute,
             stale=list(self._live.stale),
             write_s=self._write_s,
@@ -355,14 +358,14 @@ class Receiver:
         self._owed, self._damage = False, None
         self._settle(self._settle_reload)
 
-    def _accept(self, version: Version) -> None:
+    def _accept(self, version: Version, stamp: int) -> None:
         with self._turn:
             if not self._committing:  # the agent asks again if it heard no answer
                 return
             assert self._plan
             plan = self._plan
             self._mirror.accept()
-            self._version = version
+            self._version, self._stamp = version, stamp
             self._reset()
             self._settle(plan.settle)
 

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from ckptsync.errors import DeadlineError, ReplicaError
 from ckptsync.receive.agent import Agent, Engine, Observer, errors_in
 from ckptsync.receive.connection import RETRY_S, converse
+from ckptsync.receive.identity import Identity
 from ckptsync.receive.receiver import CommitSetting
 from ckptsync.transport import Endpoint
 from ckptsync.transport.siblings import leads_to
@@ -28,9 +29,14 @@ class Replica:
     """A target that follows a publisher in the background. `ckptsync.attach` makes one."""
 
     def __init__(
-        self, engine: Engine, endpoint: Endpoint, commit: CommitSetting = "auto", observe: Observer | None = None
+        self,
+        engine: Engine,
+        endpoint: Endpoint,
+        commit: CommitSetting = "auto",
+        observe: Observer | None = None,
+        identity: Identity | None = None,
     ) -> None:
-        self._agent, self._stop, self._commit = Agent(engine, observe), threading.Event(), commit
+        self._agent, self._stop, self._commit = Agent(engine, observe, identity), threading.Event(), commit
         self._thread = threading.Thread(target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True)
         _attached[self] = endpoint
         self._thread.start()
@@ -47,7 +53,7 @@ class Replica:
             if failure := errors_in(votes):
                 raise ReplicaError(failure)
             limits.WORKERS.check(len(votes), "The engine")
-            agent.workers = len(votes)
+            agent.workers, agent.stamp = len(votes), votes[0]["stamp"]
             agent.version = votes[0]["version"] if all(vote["usable"] for vote in votes) else None
             converse(endpoint, agent, self._stop)
         except Exception:

@@ -20,6 +20,7 @@ from ckptsync.engines.vllm.readiness import Readiness
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
 from ckptsync.receive.agent import verify
+from ckptsync.receive.identity import Identity
 from ckptsync.receive.replica import Replica
 from ckptsync.transport import Endpoint
 
@@ -59,7 +60,8 @@ class ServerPlugin:
         self._engine = engine = VllmEngine(engine_client, in_flight)
         if is_first_api_server(config):
             endpoint, commit = Endpoint.parse(address), commit_setting()
-            self._attach = lambda: Replica(engine, endpoint, commit, Metrics().observe)
+            identity = Identity.of_server(args.host, args.port, args.uds)
+            self._attach = lambda: Replica(engine, endpoint, commit, Metrics().observe, identity)
         else:
             self._readiness = Readiness(engine_client.engine_core)
 
