@@ -49,6 +49,9 @@ class Dialer(Protocol):
 
     def hang_up(self, address: str) -> None: ...
 
+    def connected(self, address: str) -> bool:
+        """As far as the last `receive` has shown."""
+
     def receive(self, timeout: float) -> tuple[str, Frames] | None:
         """The next message from any listener, with the address that it was dialled by."""
 

@@ -262,6 +262,10 @@ class RayDialer:
                 self._end(connection)
             connection.arrivals.clear()
 
+    def connected(self, address: str) -> bool:
+        connection = self._connections[address]
+        return connection is not None and connection.is_open
+
     def receive(self, timeout: float) -> tuple[str, Frames] | None:
         deadline, wait = time.monotonic() + timeout, 0.0
         while True:

@@ -161,6 +161,10 @@ class ZmqDialer:
             watch.close()
         sock.close()
 
+    def connected(self, address: str) -> bool:
+        """An `immediate` socket with no queue limit can be written to exactly while it has a connection."""
+        return bool(self._sockets[address].poll(0, zmq.POLLOUT))
+
     def receive(self, timeout: float) -> tuple[str, Frames] | None:
         if not self._ready:  # each listener gets its turn before any gets a second
             self._redial()
