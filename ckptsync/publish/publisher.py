@@ -17,7 +17,7 @@ from ckptsync.publish.alone import Alone
 from ckptsync.publish.call import Call, Request, check_waiting, refuse_deadlock
 from ckptsync.publish.hub import Hub
 from ckptsync.publish.lead import Lead
-from ckptsync.publish.ranks.collective import Collective
+from ckptsync.publish.ranks.choice import Choice, Way
 from ckptsync.publish.ranks.follower import Follower
 from ckptsync.publish.ranks.team import Team, has_ranks
 from ckptsync.publish.snapshot import Snapshot
@@ -69,7 +69,7 @@ class Publisher:
             self._hub = Hub(listener, encoding, team.tell_replicas if team else lambda count: None)
             self._role = Lead(self._hub, self._address)
         self._tools = Tools()
-        self._collective = Collective(team, self._role, self._hub, self._tools) if team else None
+        self._choice = Choice(team, self._role, self._hub, self._tools) if team else None
         self._one_at_a_time = threading.Lock()
         atexit.register(self._stop)
 
@@ -126,7 +126,7 @@ class Publisher:
             tensors = stream(source, ignore)
             if wait:
                 refuse_deadlock(self.address)
-            way = self._alone_or_together(tensors.sharded)
+            way, tensors = self._alone_or_together(request, tensors)
             self._tools.next_round()
             calibration = Calibration(tensors.module)
             call = way.open_call(request, calibration.readings)  # waits for the replicas, which decide the format
@@ -153,15 +153,13 @@ class Publisher:
                 team.fail(error)
             raise
 
-    def _alone_or_together(self, sharded: bool) -> Alone | Collective:
-        if self._collective and self._team and self._team.is_collective(sharded):
-            return self._collective
+    def _alone_or_together(self, request: Request, tensors: Stream) -> tuple[Way, Stream]:
+        if self._choice and self._team:
+            return self._choice.choose(request, tensors)
         self._hub.check_running()
-        return Alone(cast(Lead, self._role), self._tools)
+        return Alone(cast(Lead, self._role), self._tools), tensors
 
-    def _encode_and_submit(
-        self, way: Alone | Collective, tensors: Stream, call: Call, request: Request
-    ) -> Future[Report]:
+    def _encode_and_submit(self, way: Way, tensors: Stream, call: Call, request: Request) -> Future[Report]:
         snapshot, offered = Snapshot(call.catalog, way.history, self._hub.wake), list[Future[Report]]()
 
         def offer() -> None:

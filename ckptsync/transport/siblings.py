@@ -90,6 +90,24 @@ def sibling(lead: Endpoint, lead_machine: str, rank: int) -> Endpoint:
     return resolved(lead.beside(f"tcp://{host}:0", listening=True))
 
 
+def meeting_place(lead: Endpoint) -> str:
+    """An IP number on which the lead can listen for the other ranks, no more widely than it does for replicas."""
+    if lead.is_ray:
+        return _route_to(os.environ.get("MASTER_ADDR", "127.0.0.1")).strip("[]")
+    host = lead.interface or host_of(lead.address) or "127.0.0.1"
+    return "0.0.0.0" if host == "*" else host.strip("[]")
+
+
+def way_to(place: str, lead: Endpoint, lead_machine: str) -> str:
+    """For another rank: the host by which it reaches the lead's `meeting_place`."""
+    if place not in ("0.0.0.0", "::"):
+        return place
+    if lead_machine == socket.gethostname():
+        return "127.0.0.1"
+    host = host_of(lead.address)
+    return host if host and is_name(host) else os.environ.get("MASTER_ADDR", lead_machine)
+
+
 def reachable(lead: Endpoint, addresses: Iterable[str]) -> tuple[str, ...]:
     """For a replica. A rank that listens on every interface is on the machine that `lead` reaches."""
     result = []

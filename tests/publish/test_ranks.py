@@ -227,15 +227,6 @@ def test_an_address_in_use_is_refused_on_every_rank(job):
         job.refused("already in use", sharded.open_publisher, other.address)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_one_rank_may_publish_alone_and_a_rank_that_comes_after_is_told_so(job, rank):
-    job.ranks.run(sharded.set_limits, join_s=0.1)
-    module = job.open(address := f"tcp://127.0.0.1:{free_port()}", on=[rank]).join()
-    job.publish(A, "copies")
-    assert_holds(module, A)
-    job.refused("already published .* alone.* Pass group=", sharded.open_publisher, address, on=[1])
-
-
 def test_a_group_publishes_without_the_other_ranks(job):
     module = job.open(ranks=[1, 3]).join()
     job.ranks.run(sharded.publish_each, [None, A, None, {}], on=[1, 3])

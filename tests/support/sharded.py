@@ -29,8 +29,8 @@ def close_publisher():
     here.publisher = None
 
 
-def set_limits(join_s=10.0, grace_s=30.0, part_bytes=8 << 20, round_bytes=16 << 20):
-    team.JOIN_S, team.GRACE_S, plan.PART_BYTES, plan.ROUND_BYTES = join_s, grace_s, part_bytes, round_bytes
+def set_limits(grace_s=30.0, part_bytes=8 << 20, round_bytes=16 << 20):
+    team.GRACE_S, plan.PART_BYTES, plan.ROUND_BYTES = grace_s, part_bytes, round_bytes
 
 
 def wait_for(replicas, timeout=60):

@@ -20,6 +20,8 @@ from ckptsync.errors import ReplicaError
 MAX_NAP_S = 0.05
 PAGE_BYTES = 4 << 20  # a TCPStore takes values of up to 8 MiB
 ANSWER_S = 60.0
+LOOKS = 30  # within that time. They are counted, since this process may itself stand still for longer.
+LOST = "Contact with the trainer's other ranks was lost"
 
 T = TypeVar("T")
 
@@ -50,7 +52,9 @@ def wait_until(condition: Callable[[], object], deadline: float) -> bool:
 
 
 class Board:
-    def __init__(self, store: dist.Store, prefix: str) -> None:
+    def __init__(self, store: dist.Store, prefix: str, loss: Callable[[], object] = lambda: None) -> None:
+        """Once `loss` gives a reason why the store may be gone, it is not waited for."""
+        self._loss = loss
         self._owner = store  # on one rank, the server lives as long as this object
         self._overdue: Future[Any] | None = None
         # A connection that the trainer's own waits cannot block.
@@ -58,15 +62,20 @@ class Board:
 
     def _ask(self, question: Callable[..., T], *args: Any) -> T:
         """A TCPStore's timeout does not cover a server that is frozen or cut off."""
-        lost, cure = "Contact with the trainer's other ranks was lost", "Check rank 0 and its machine."
+        cure = "Check rank 0 and its machine."
         if self._overdue is None or self._overdue.done():
             answer = in_background(partial(question, *args), "ckptsync-store")
-            if futures.wait([answer], ANSWER_S).done:
-                if isinstance(error := answer.exception(), dist.DistError):
-                    raise ReplicaError(f"{lost}: {str(error).splitlines()[0].rstrip('.')}. {cure}") from error
-                return answer.result()
+            for _ in range(LOOKS):
+                if futures.wait([answer], ANSWER_S / LOOKS).done:
+                    if isinstance(error := answer.exception(), dist.DistError):
+                        reason = self._loss() or f"{str(error).splitlines()[0].rstrip('.')}. {cure}"
+                        raise ReplicaError(f"{LOST}: {reason}") from error
+                    return answer.result()
+                if self._loss():
+                    break
             self._overdue = answer
-        raise ReplicaError(f"{lost}: torch.distributed's store gave no answer in {ANSWER_S:g} s. {cure}")
+        reason = self._loss() or f"torch.distributed's store gave no answer in {ANSWER_S:g} s. {cure}"
+        raise ReplicaError(f"{LOST}: {reason}")
 
     def post(self, key: str, value: bytes) -> None:
         self._ask(self._store.set, key, value)

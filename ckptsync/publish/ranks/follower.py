@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckptsync.publish.call import Call, Request, Terms, refuse_deadlock, too_few
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.hub import Hub
-from ckptsync.publish.ranks.board import in_background, wait_until
+from ckptsync.publish.ranks.board import in_background
 from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.update import Report
@@ -23,7 +23,7 @@ class Follower:
         self._hub.check_running()
         if self._team.count_replicas() < replicas:
             refuse_deadlock(self._team.address)
-        if not wait_until(lambda: self._team.count_replicas() >= replicas, time.monotonic() + timeout):
+        if not self._team.wait_on_lead(lambda: self._team.count_replicas() >= replicas, time.monotonic() + timeout):
             raise too_few(self._team.count_replicas(), replicas, self._team.address, timeout)
 
     def join_call(self, request: Request, terms: Terms, catalog: Catalog) -> Call:
@@ -45,7 +45,8 @@ class Follower:
             future.add_done_callback(self._open.discard)
             return future
 
-        return Call(terms, catalog, None if terms.previous is None else sender.snapshots[terms.previous], submit)
+        # It has no share of a version that the lead published alone.
+        return Call(terms, catalog, None if terms.previous is None else sender.snapshots.get(terms.previous), submit)
 
     def wait(self, future: Future[Report]) -> None:
         futures.wait([future])  # whose thread has the deadline

@@ -1,30 +1,39 @@
 """The ranks that opened a Publisher on one address. One of them, the lead, listens there."""
 
 import contextlib
+import logging
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 import torch.distributed as dist
 
-from ckptsync.errors import DeadlineError, InputError, SyncError, describe
-from ckptsync.publish.ranks.board import Board, wait_until
+from ckptsync.errors import DeadlineError, InputError, ReplicaError, SyncError, describe
+from ckptsync.publish.ranks.board import LOST, Board, wait_until
+from ckptsync.publish.ranks.lifelines import Berth, LeadsEnd, Lifelines, Loss, RanksEnd
 from ckptsync.publish.update import Report
 from ckptsync.transport import Endpoint, Listener, listen
-from ckptsync.transport.siblings import is_here, resolved, sibling
+from ckptsync.transport.siblings import is_here, meeting_place, resolved, sibling, way_to
 from ckptsync.wire import limits
 from ckptsync.wire.digests import digest
 
 OPEN_S = 600.0  # for the lead to open its Publisher
-JOIN_S = 10.0  # after it has, for a second rank to show that the lead is not alone
 GRACE_S = 30.0  # beyond `timeout`, so that the lead's own reason arrives first
 CLOSE_S = 5.0
 LONGEST_S = 1e7  # that a collective is given: torch has no wait without end
+KEPT_CALLS = 256  # of those that the lead made alone, for a rank that is yet to open its Publisher
+
+WHO = (
+    "Open a Publisher with the same address on every rank and call publish on each, or pass the ranks that do as "
+    "group=. For one alone, that is torch.distributed.new_group([rank], use_local_synchronization=True)."
+)
 
 T = TypeVar("T")
+
+log = logging.getLogger("ckptsync")
 
 _opened: dict[tuple[str, str], int] = {}  # how often this process has opened each address, in each group
 
@@ -46,13 +55,15 @@ class _Lead(NamedTuple):
     machine: str
     fault: Fault | None
     has_token: bool = False  # nothing of the token itself goes to the store, which anyone may read
+    berth: Berth | None = None
 
 
 class Team:
     """Every rank makes the same calls in the same order, apart from those that say otherwise."""
 
     def __init__(self, endpoint: Endpoint, group: Any) -> None:
-        self._is_certain = group is not None
+        self.is_together = group is not None  # in this call, and in all later ones
+        self._process, self._lifelines = os.getpid(), Lifelines()
         self.group = group = group or cast(Any, dist.group.WORLD)
         self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
         limits.SENDERS.check(self.size, "The process group")
@@ -61,9 +72,8 @@ class Team:
         # A rank that sat out earlier publishers learns their number from the store.
         opened = self.group.group_name, self._name
         self._number = _opened[opened] = max(self._registry.count(self._name), _opened.get(opened, -1) + 1)
-        self._board = Board(store, f"{prefix}/{self._name}/{self._number}")
-        self._since, self.call, self._deadline = time.monotonic(), 0, 0.0
-        self._is_team: bool | None = None
+        self._board = Board(store, f"{prefix}/{self._name}/{self._number}", self._dead_lead)
+        self.call, self._deadline = 0, 0.0
         self._litter: list[str] = []  # this rank's notes, which last until every rank has made the next call
         self._old_litter: list[str] = []
         self._posted: dict[str, tuple[bytes, list[str]]] = {}
@@ -75,21 +85,20 @@ class Team:
 
     def _lead(self, endpoint: Endpoint) -> tuple[Listener, str]:
         try:
-            listener = listen(resolved(endpoint))
+            listener = listen(endpoint := resolved(endpoint))
         except SyncError as error:
             self._board.post("lead", msgspec.msgpack.encode(_Lead("", "", Fault.of(error))))
             raise
-        lead = _Lead(listener.address, socket.gethostname(), None, bool(endpoint.token))
+        berth = None
+        with self._unwatched_on_failure():
+            self._lifelines = end = LeadsEnd(meeting_place(endpoint), self.rank)
+            berth = end.berth
+        lead = _Lead(listener.address, socket.gethostname(), None, bool(endpoint.token), berth)
         self._board.post("lead", msgspec.msgpack.encode(lead))
         return listener, listener.address
 
     def _follow(self, endpoint: Endpoint) -> tuple[Listener, str]:
-        if self._board.claim("mode", b"team") != b"team":
-            raise InputError(
-                f"Another rank has already published to {endpoint.address} alone, since rank {self.rank} opened its "
-                f"Publisher over {JOIN_S:g} s later. Pass group=torch.distributed.group.WORLD on every rank."
-            )
-        self._is_team = True
+        self._board.post("company", b"1")
         if not wait_until(lambda: self._board.has("lead"), time.monotonic() + OPEN_S):
             raise DeadlineError(
                 f"No rank began to listen on {endpoint.address} within {OPEN_S:g} s, and it does not name the host "
@@ -104,19 +113,73 @@ class Team:
                     f"Of rank {self.rank} and the rank that listens on {lead.address}, only one has a token. Give "
                     "every rank the same token= or CKPTSYNC_TOKEN."
                 )
-            return listen(sibling(Endpoint(lead.address, endpoint.token), lead.machine, self.rank)), lead.address
+            listener = listen(sibling(Endpoint(lead.address, endpoint.token), lead.machine, self.rank))
         except SyncError as error:
             self.call += 1  # the others' first publish, which would wait for this rank
             self.fail(error)
             raise
+        if berth := lead.berth:
+            with self._unwatched_on_failure():
+                berth = berth._replace(host=way_to(berth.host, endpoint, lead.machine))
+                self._lifelines = RanksEnd(berth, self.rank, int(self._board.read(["leader"])[0]))
+        return listener, lead.address
 
-    def is_collective(self, sharded: bool) -> bool:
-        """Settled at the first publish: a lead that nobody has joined by then publishes alone."""
-        if self._is_team is None:
-            certain = self._is_certain or sharded
-            wait_until(lambda: certain or self._board.has("mode"), self._since + JOIN_S)
-            self._is_team = self._board.claim("mode", b"team" if certain else b"alone") == b"team"
-        return self._is_team
+    @contextlib.contextmanager
+    def _unwatched_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SyncError) as error:
+            log.warning("Rank %d will notice the death of another only at its timeout: %s", self.rank, error)
+
+    def _dead_lead(self) -> Loss | None:
+        loss = self._lifelines.lead
+        return loss if loss and not loss.closed else None
+
+    def on_loss(self, callback: Callable[[str], object]) -> None:
+        """Calls it once with the reason, from another thread, when a rank has died or closed its Publisher."""
+        self._lifelines.first.add_done_callback(lambda lost: callback(f"{LOST}: {lost.result()}"))
+
+    def wait_on_lead(self, condition: Callable[[], object], deadline: float) -> bool:
+        """For the other ranks. Raises if the lead has gone without bringing it about."""
+        wait_until(lambda: self._lifelines.lead or condition(), deadline)
+        loss = self._lifelines.lead
+        if condition():
+            return True
+        if loss:
+            raise ReplicaError(f"{LOST}: {loss}")
+        return False
+
+    def has_company(self) -> bool:
+        """Only the lead: whether another rank has opened its Publisher. Without a store, none can take part."""
+        with contextlib.suppress(SyncError):
+            return self._board.has("company")
+        return False
+
+    def call_together(self) -> None:
+        """Only the lead."""
+        self._board.post("together", b"%d" % self.call)
+        self.is_together = True
+
+    def go_ahead(self, note: object) -> None:
+        """Only the lead, which makes this call alone."""
+        with contextlib.suppress(SyncError):
+            self._board.post(f"{self.call}/alone", msgspec.msgpack.encode(note))
+            if (old := self.call - KEPT_CALLS) > 0:
+                self._board.remove([f"{old}/alone", f"{old}/verdict"])
+
+    def await_lead(self, kind: type[T]) -> T | None:
+        """For the other ranks: the lead's note if it makes this call alone, and None if all make it together."""
+        board, alone, verdict = self._board, f"{self.call}/alone", f"{self.call}/verdict"
+        if not self.wait_on_lead(lambda: any(map(board.has, ("together", alone, verdict))), self._deadline):
+            raise DeadlineError(f"The rank that listens on {self.address} did not take part in time. {WHO}")
+        if (since := board.peek("together")) and int(since) <= self.call:
+            self.is_together = True
+            return None
+        if note := board.peek(alone):
+            return msgspec.msgpack.decode(note, type=kind)
+        if fault := board.peek(verdict):  # before there were terms
+            raise msgspec.msgpack.decode(fault, type=Fault).error()
+        raise InputError(f"Rank {self.rank} is over {KEPT_CALLS} calls of publish behind the lead. {WHO}")
 
     def tell_replicas(self, count: int) -> None:
         """Only the lead, from any thread."""
@@ -144,15 +207,15 @@ class Team:
         keys = [f"{self.call}/{step}/{rank}" for rank in range(self.size)]
         board.post(keys[self.rank], msgspec.msgpack.encode(value))
         self._litter.append(keys[self.rank])
-        wait_until(lambda: board.has(*keys) or board.has(failed), self._deadline)
+        lost = self._lifelines.first
+        wait_until(lambda: board.has(*keys) or board.has(failed) or lost.done(), self._deadline)
         if not board.has(*keys):
             if fault := board.peek(failed):
                 raise msgspec.msgpack.decode(fault, type=Fault).error()
+            if lost.done():
+                raise ReplicaError(f"{LOST}: {lost.result()}")
             late = ", ".join(str(rank) for rank, key in enumerate(keys) if not board.has(key))
-            raise DeadlineError(
-                f"Rank {late} of the trainer did not take part in time. Open a Publisher with the same address on "
-                "every rank and call publish on each, or pass the ranks that do as group=."
-            )
+            raise DeadlineError(f"Rank {late} of the trainer did not take part in time. {WHO}")
         board.remove(self._old_litter)
         self._old_litter = []
         return [msgspec.msgpack.decode(note, type=kind) for note in board.read(keys)]
@@ -172,11 +235,11 @@ class Team:
 
     def fail(self, error: BaseException) -> None:
         """Only the ranks that have failed. The others then raise at their next `gather`."""
-        if self._is_team is False:
-            return
         with contextlib.suppress(SyncError):
             note = msgspec.msgpack.encode(Fault.of(error, f"On rank {self.rank} of the trainer: "))
-            if self._board.claim(key := f"{self.call}/failed", note) == note:
+            if self.leads and not self.is_together:
+                self._board.post(f"{self.call}/verdict", note)
+            elif self._board.claim(key := f"{self.call}/failed", note) == note:
                 self._litter.append(key)
 
     def tell_verdict(self, call: int, verdict: Report | BaseException) -> None:
@@ -188,10 +251,11 @@ class Team:
     def verdict_reader(self, stopped: Callable[[], bool]) -> Callable[[], Report]:
         """For the other ranks. What it returns may be called from any thread, and waits."""
         board, key, failed, deadline = self._board, f"{self.call}/verdict", f"{self.call}/failed", self._deadline
+        together = self.is_together  # or else no other rank's failure bears on the call
 
         def read() -> Report:
-            wait_until(lambda: stopped() or board.has(key) or board.has(failed), deadline)
-            if fault := board.peek(failed):
+            self.wait_on_lead(lambda: stopped() or board.has(key) or (together and board.has(failed)), deadline)
+            if together and (fault := board.peek(failed)):
                 raise msgspec.msgpack.decode(fault, type=Fault).error()
             if (note := board.peek(key)) is None:
                 raise DeadlineError(
@@ -208,10 +272,13 @@ class Team:
 
     def close(self) -> None:
         """Waits a moment for the others, who may still need the store that this process hosts."""
+        if os.getpid() != self._process:  # a forked child, whose connection to the store is its parent's
+            return
+        self._lifelines.close()
         with contextlib.suppress(SyncError):
             if self.leads:
                 self._registry.post(self._name, b"%d" % (self._number + 1))
-            if self._board.count("closed", 1) < self.size and self._is_team:
+            if self._board.count("closed", 1) < self.size and (self.is_together or self._board.has("company")):
                 wait_until(lambda: self._board.count("closed") >= self.size, time.monotonic() + CLOSE_S)
 
 

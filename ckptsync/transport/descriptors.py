@@ -1,0 +1,36 @@
+"""Staying clear of the limit on open files, at which libzmq aborts the process in several places."""
+
+import errno
+import fcntl
+import os
+import resource
+
+from ckptsync.errors import ReplicaError
+
+SPARE = 16  # that are left to the rest of the process
+TO_OPEN = 16  # that a listener or a dialer takes, with its context
+
+
+def has_room(wanted: int) -> bool:
+    """Whether that many more files can be opened. It holds two at most, so as not to fill the table itself."""
+    try:
+        first = number = os.open(os.devnull, os.O_RDONLY)
+        try:
+            for _ in range(wanted - 1):
+                number = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, number + 1)
+                os.close(number)
+        finally:
+            os.close(first)
+    except OSError as error:
+        return error.errno not in (errno.EMFILE, errno.ENFILE, errno.EINVAL)  # the last for a number past the limit
+    return True
+
+
+def shortage(consequence: str) -> str:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return f"This process is at its limit of {limit} open files, so {consequence}. Raise it with `ulimit -n`."
+
+
+def require(wanted: int, consequence: str) -> None:
+    if not has_room(wanted):
+        raise ReplicaError(shortage(consequence))
