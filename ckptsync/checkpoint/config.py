@@ -4,7 +4,9 @@ from typing import Any
 
 from ckptsync.quant.scheme import Rounding
 
+CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # it stands beside config.json
+MAX_LAYERS = 1000
 
 
 def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
@@ -26,7 +28,17 @@ def language_part(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def stated_count(config: dict[str, Any], key: str) -> int:
+    """A size of the language model. One that is absent, null or no single count reads as 0."""
+    value = language_part(config).get(key)
+    return value if type(value) is int and value > 0 else 0
+
+
+def stated_depth(config: dict[str, Any]) -> int:
+    return min(stated_count(config, "num_hidden_layers"), MAX_LAYERS)
+
+
 def stated_rounding(config: dict[str, Any]) -> Rounding:
     """The dtype that the model is served in, unless the engine is told otherwise."""
     stated = (part.get(key) for part in (config, language_part(config)) for key in ("dtype", "torch_dtype"))
-    return "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"
+    return "float16" if next(filter(None, stated), None) in ("float16", "half") else "bfloat16"

@@ -8,9 +8,13 @@ import torch
 from safetensors.torch import save_file
 
 from ckptsync.checkpoint.config import stated_rounding
+from ckptsync.checkpoint.contents import read_contents
+from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
-from ckptsync.checkpoint.files import INDEX, Shapes, read_headers, read_json, read_tensors, shapes_of, weight_files
+from ckptsync.checkpoint.files import Shapes, read_tensors, refuse, usable_files
 from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.shards import INDEX, missing
+from ckptsync.checkpoint.stores import Folder
 from ckptsync.checkpoint.syncable import stated_quantization
 from ckptsync.errors import InputError
 from ckptsync.quant import quantize_named
@@ -35,24 +39,33 @@ def quantize_checkpoint(
     if not src.is_dir():
         raise InputError(f"{src} is not a folder. Give the folder that holds config.json and the weights.")
     check_vacant(dst)
-    config = read_json(src / "config.json")
+    store = Folder(src)
+    config, _ = read_config(store, {})
     if stated_quantization(config):
         raise InputError(f"{src} is already quantized. Start from the BF16 checkpoint.")
-    files = weight_files(src)
-    shapes = shapes_of(read_headers(files))
+    contents = read_contents(store, config)
+    files = usable_files(src, contents, tolerated={ENCODING})  # the config and the index are written anew
+    companions = [name for name in store.names() if _is_companion(name)]  # the tokenizer, the chat template and so on
+    refuse(src, (missing(store, name) for name in companions if store.link(name) and store.size(name) is None))
+    shapes = {name: tensor.shape for name, tensor in contents.tensors.items()}
     weights = linear_weights(shapes, keep)
     scheme = Scheme(choose_block(weights, block), scale, stated_rounding(config))
     config["quantization_config"] = quantization_config(shapes, weights, scheme)
+    config.pop("transformers_weights", None)  # it names a file of the source
 
     with draft_of(dst := dst.resolve()) as draft:
-        for file in src.iterdir():  # the tokenizer, the chat template and the like
-            if file.is_file() and file.suffix not in _WEIGHT_SUFFIXES and not file.name.endswith(".index.json"):
-                shutil.copyfile(file, draft / file.name)
+        for name in companions:
+            if store.size(name) is not None:
+                shutil.copyfile(src / name, draft / name)
         write_json(draft / "config.json", config)
         tensors = _converted(files, weights, scheme, lambda done: progress(done, len(shapes)))
         _save_shards(tensors, draft, shard_bytes)
         draft.replace(dst)
     return scheme
+
+
+def _is_companion(name: str) -> bool:
+    return Path(name).suffix not in _WEIGHT_SUFFIXES and not name.endswith(".index.json")
 
 
 def _converted(

@@ -1,7 +1,8 @@
-"""Reading a safetensors file, or a folder of them."""
+"""A local checkpoint's files and tensors, for commands that use them. Whatever is wrong is raised."""
 
-import json
-from collections.abc import Iterable, Iterator
+import logging
+import os
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,49 +10,51 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ckptsync.errors import InputError
-
-INDEX = "model.safetensors.index.json"
-MAX_JSON_BYTES = 256 << 20  # the index of a 1T model takes about 20 MB
+from ckptsync.checkpoint.choice import UNMERGED
+from ckptsync.checkpoint.config import CONFIG
+from ckptsync.checkpoint.contents import Contents, read_contents
+from ckptsync.checkpoint.documents import ENCODING, read_object
+from ckptsync.checkpoint.findings import Finding, merged
+from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE, read_shards
+from ckptsync.checkpoint.stores import Folder
+from ckptsync.checkpoint.zeros import STRIDE, WIDE_STRIDE, Read, check_tensor
+from ckptsync.errors import InputError, UnsupportedError, printable
 
 Shapes = dict[str, tuple[int, ...]]
 
+log = logging.getLogger("ckptsync")
+
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
-        text = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} as JSON: {error}.") from error
-    return parse_json(text, str(path))
-
-
-def parse_json(text: bytes, path: str) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path} as JSON: {error if text else 'it is empty'}.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
-    return content
+    return read_object(Folder(path.parent), path.name)
 
 
 def weight_files(path: Path) -> list[Path]:
-    """The files that vLLM would load: those that the index names, or else every one."""
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
+    """The files of a source: a safetensors file, or a folder of them. It may hold only a part of a model."""
+    if path.is_dir():
+        config = read_json(path / CONFIG) if os.path.lexists(path / CONFIG) else {}
+        return usable_files(path, read_contents(Folder(path), config), tolerated={ENCODING, INCOMPLETE})
+    if not path.is_file() and not path.is_symlink():
         raise InputError(f"{path} does not exist. Give a safetensors file, or a folder that holds some.")
-    if (path / INDEX).exists():
-        weight_map = read_json(path / INDEX).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise InputError(f"{path / INDEX} has no weight_map. Save the checkpoint again.")
-        return [path / name for name in sorted(set(map(str, weight_map.values())))]
-    # Hidden files are the resource forks that macOS leaves beside copies.
-    if files := sorted(file for file in path.glob("*.safetensors") if not file.name.startswith(".")):
-        return files
-    raise InputError(f"{path} holds no .safetensors file. Save the model with save_pretrained().")
+    return usable_files(path.parent, read_contents(Folder(path.parent), {}, path.name))
+
+
+def usable_files(folder: Path, contents: Contents, tolerated: Collection[str] = ()) -> list[Path]:
+    """Raises unless every error has one of the `tolerated` codes."""
+    refuse(folder, (fault for fault in contents.faults if fault.code not in tolerated))
+    if not contents.files:
+        raise InputError(f"{folder} holds no .safetensors file. Save the model with save_pretrained().")
+    return [folder / file for file in contents.files]
+
+
+def refuse(folder: Path, faults: Iterable[Finding]) -> None:
+    """Raises the first error. If there is none, it logs the warnings."""
+    for fault in merged(faults):
+        if fault.code == UNMERGED:
+            raise UnsupportedError(f"{fault.message} {fault.cure}")
+        if fault.severity == "error":
+            raise InputError(f"Cannot use {folder}: {fault.message} {fault.cure}")
+        log.warning("%s", printable(f"In {folder}, {fault.message} {fault.cure}"))
 
 
 @contextmanager
@@ -60,10 +63,15 @@ def _open(file: Path, backend: str = "mmap") -> Iterator[Any]:
         with safe_open(file, "pt", backend=backend) as handle:
             yield handle
     except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot read {file}: {error}. It may be missing, cut short, or a Git LFS pointer; "
-            "download or save it again."
-        ) from error
+        raise InputError(f"Cannot read {file}: {error}. {FETCH_AGAIN}") from error
+
+
+@contextmanager
+def _probing(file: Path) -> Iterator[Read]:
+    with open(file, "rb", buffering=0) as opened:
+        if hasattr(os, "posix_fadvise"):  # so that a probe reads one page, and nothing ahead
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        yield lambda start, stop: os.pread(opened.fileno(), stop - start, start)
 
 
 def read_headers(files: Iterable[Path]) -> dict[str, torch.Tensor]:
@@ -71,10 +79,7 @@ def read_headers(files: Iterable[Path]) -> dict[str, torch.Tensor]:
     headers = {}
     for file in files:
         with _open(file) as handle:
-            for name in handle.offset_keys():
-                if name in headers:
-                    raise InputError(f"{name} is in {file} and in another file. Remove the stale one.")
-                headers[name] = handle.get_tensor(name).to("meta")
+            headers.update({name: handle.get_tensor(name).to("meta") for name in handle.offset_keys()})
     return headers
 
 
@@ -83,8 +88,16 @@ def shapes_of(tensors: dict[str, torch.Tensor]) -> Shapes:
 
 
 def read_tensors(files: Iterable[Path], mapped: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
-    """Reads one tensor at a time. With `mapped`, only the parts that the caller touches are read."""
+    """Reads one tensor at a time. With `mapped`, only the parts that the caller touches are read.
+
+    A tensor is searched for unwritten stretches once the caller has had it, when its bytes are in the page cache. So
+    nothing may be committed before the end.
+    """
     for file in files:
-        with _open(file, "mmap" if mapped else "pread") as handle:
-            for name in handle.offset_keys():
+        tensors, faults = read_shards(Folder(file.parent), [file.name], {})
+        refuse(file.parent, faults)
+        with _open(file, "mmap" if mapped else "pread") as handle, _probing(file) as read:
+            size = file.stat().st_size
+            for name, tensor in tensors.items():
                 yield name, handle.get_tensor(name)
+                refuse(file.parent, check_tensor(read, tensor, size, WIDE_STRIDE if mapped else STRIDE))

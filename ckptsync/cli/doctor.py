@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
+from ckptsync.checkpoint.findings import Finding, has_errors
 from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.cli.terminal import cleaning_up_on_sigterm, progress_bar, say
 from ckptsync.doctor.checkpoint import Source, find
 from ckptsync.doctor.examination import Diagnosis, Options, examine
-from ckptsync.doctor.findings import Finding, has_errors
 from ckptsync.doctor.fix import NoCure, check_destination, fix
 from ckptsync.errors import InputError, printable
 
@@ -104,5 +104,5 @@ def check_first(path: Path, options: Options, tolerated: Collection[str]) -> Non
     if has_errors(findings):
         raise InputError(
             f"{path} has the errors above. `ckptsync doctor --fix DST` repairs some, and --skip-checks goes on "
-            "regardless."
+            "if the files can be read."
         )

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ckptsync.checkpoint.findings import Finding, error, finding
+from ckptsync.checkpoint.names import experts_of
 from ckptsync.checkpoint.projections import SHARDED_BY_COLUMNS, SHARDED_BY_ROWS
 from ckptsync.checkpoint.recipe import BLOCK_SIDES, FINEST_EXPERT_GRID, Sharding
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.findings import Finding, error, finding
 from ckptsync.doctor.fused import stacks
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import experts_of
 
 MAX_TP = 128
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptsync.checkpoint.config import MODELOPT_CONFIG, locate_settings
-from ckptsync.checkpoint.files import INDEX, MAX_JSON_BYTES, parse_json
-from ckptsync.doctor.findings import Finding, error, warning
+from ckptsync.checkpoint.choice import ADAPTER
+from ckptsync.checkpoint.config import CONFIG, MODELOPT_CONFIG
+from ckptsync.checkpoint.contents import read_contents
+from ckptsync.checkpoint.documents import check_encoding, read_config, read_object
+from ckptsync.checkpoint.findings import Finding, error, warning
+from ckptsync.checkpoint.shards import INDEX, Tensor, siblings
+from ckptsync.checkpoint.stores import Folder, Hub, Store
 from ckptsync.doctor.layers import Dimensions, Layer, gather, implied
 from ckptsync.doctor.scheme import BadSetting, Scheme, read_scheme
-from ckptsync.doctor.shards import Tensor, read_shards, siblings, unindexed_shards
-from ckptsync.doctor.stores import Folder, Hub, Store
 from ckptsync.errors import InputError
-
-CONFIG = "config.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?(/[^/]+)*")
 _MODEL_KEYS = {"model_type", "architectures", "hidden_size", "text_config", "quantization_config", "compression_config"}
@@ -27,8 +27,6 @@ class Source:
 
     store: Store
     config: str | None = None
-    shards: list[str] = field(default_factory=list)
-    indexed: bool = False
     gguf: list[str] = field(default_factory=list)
     file: str | None = None  # if one file was given and not a folder
 
@@ -56,6 +54,8 @@ def find(path: str) -> Source:
         store, file = Folder(Path(path)), None
     elif os.path.isfile(path):
         store, file = Folder(Path(path).parent), Path(path).name
+    elif os.path.islink(path) and not os.path.exists(path):
+        raise InputError(f"{path} is a link to {os.readlink(path)}, which is not there. Download it again.")
     elif os.path.exists(path):
         raise InputError(f"{path} is neither a regular file nor a folder. Save it as a file first.")
     elif _HUB_ID.fullmatch(path) and not (path.count("/") == 1 and path.endswith((".json", ".gguf", ".safetensors"))):
@@ -73,15 +73,16 @@ def _in_file(store: Store, file: str) -> Source:
     if file.lower().endswith(".gguf") or head.startswith(b"GGUF"):
         return Source(store, gguf=siblings(file), file=file)
     if file.endswith(".safetensors") or head[4:] == b"\0\0\0\0{":
-        return Source(store, shards=[file], file=file)
+        return Source(store, file=file)
     return Source(store, config=file, file=file)
 
 
 def _in_folder(store: Store) -> Source:
     names = store.names()
-    shards, config = unindexed_shards(names), CONFIG if CONFIG in names else None
+    shards = any(name.endswith(".safetensors") or name in (INDEX, ADAPTER) for name in names)
+    config = CONFIG if CONFIG in names else None
     ggufs = sorted({siblings(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name})
-    if ggufs and not shards and INDEX not in names:
+    if ggufs and not shards:
         if len(ggufs) > 1:
             raise InputError(f"{store.locate('')} holds {len(ggufs)} GGUF models. Name one: {store.locate(ggufs[0])}")
         return Source(store, gguf=siblings(ggufs[0]))
@@ -89,19 +90,15 @@ def _in_folder(store: Store) -> Source:
         raise InputError(
             f"{store.locate('')} holds no {CONFIG}, safetensors file or GGUF file. Give the model's own folder."
         )
-    return Source(store, config, shards, indexed=INDEX in names)
-
-
-def read_object(store: Store, name: str) -> dict[str, Any]:
-    size = store.size(name) or 0
-    if size > MAX_JSON_BYTES:
-        raise InputError(f"Cannot read {store.locate(name)} as JSON: it is larger than {MAX_JSON_BYTES >> 20} MiB.")
-    return parse_json(store.read(name, 0, size), store.locate(name))
+    return Source(store, config)
 
 
 def read_checkpoint(source: Source, overrides: dict[str, Any], weights: bool = True) -> Checkpoint:
-    config, from_side_file = _read_config(source, overrides)
-    tensors, faults = _read_weights(source) if weights else ({}, [])
+    config, side = _read_config(source, overrides)
+    from_side_file = side is not None
+    tensors, faults = _read_weights(source, config) if weights else ({}, [])
+    for name in {source.config, side}:
+        faults += check_encoding(source.store, name) if name else ()
     try:
         scheme = (
             read_scheme(config, MODELOPT_CONFIG if from_side_file else None) if source.config else Scheme("unknown")
@@ -115,34 +112,26 @@ def read_checkpoint(source: Source, overrides: dict[str, Any], weights: bool = T
     return Checkpoint(source, config, from_side_file, scheme, dimensions, tensors, layers, faults)
 
 
-def _read_config(source: Source, overrides: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def _read_config(source: Source, overrides: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     if not source.config:
-        return {}, False
-    store, config = source.store, read_object(source.store, source.config)
-    if source.file and "quantization" in config and not config.keys() & _MODEL_KEYS:  # the side file itself
-        return {"quantization_config": config}, True
-    if source.file and not config.keys() & _MODEL_KEYS:
-        raise InputError(f"{store.locate(source.config)} is not a model's config: it has no model_type.")
-    config |= overrides
-    side = MODELOPT_CONFIG if source.config == CONFIG else f"{Path(source.config).stem}.{MODELOPT_CONFIG}"
-    if locate_settings(config)[1] is None and store.size(side) is not None:
-        return config | {"quantization_config": read_object(store, side)}, True
-    return config, False
+        return {}, None
+    if source.file and not (content := read_object(source.store, source.file)).keys() & _MODEL_KEYS:
+        if "quantization" in content:  # the side file itself
+            return {"quantization_config": content}, source.file
+        raise InputError(f"{source.store.locate(source.file)} is not a model's config: it has no model_type.")
+    return read_config(source.store, overrides, source.config)
 
 
-def _read_weights(source: Source) -> tuple[dict[str, Tensor], list[Finding]]:
-    store, files, index = source.store, source.shards, {}
-    if source.indexed:
-        index = read_object(store, INDEX).get("weight_map", {})
-        if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-            raise InputError(f"{store.locate(INDEX)} has no weight_map from tensors to files. Save the model again.")
-        files = sorted(set(index.values()))
-    if not files and not source.file:
+def _read_weights(source: Source, config: dict[str, Any]) -> tuple[dict[str, Tensor], list[Finding]]:
+    if source.file and source.config:
+        return {}, []
+    store = source.store
+    files, tensors, faults = read_contents(store, config, source.file)
+    if not files and not faults:
         message = f"{store.locate('')} holds no safetensors file, so only its config was checked."
         return {}, [
             warning("no-weights", store.locate(""), message, "Download the weights, or save them as safetensors.")
         ]
-    tensors, faults = read_shards(store, files, index)
     if source.file and faults and faults[0].code == "shard-unreadable":
         raise InputError(f"{faults[0].message.replace(source.file, store.locate(source.file), 1)} {faults[0].cure}")
     if not source.config and not source.file:

@@ -1,20 +1,21 @@
 """Running every check."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
+from ckptsync.checkpoint.findings import Finding, merged
 from ckptsync.checkpoint.recipe import UNSHARDED, Sharding
 from ckptsync.checkpoint.syncable import why_not_syncable
 from ckptsync.doctor.blocks import check_blocks
 from ckptsync.doctor.checkpoint import Checkpoint, Source, read_checkpoint
-from ckptsync.doctor.findings import Finding, merged
 from ckptsync.doctor.fused import check_fused, mixed_layers
 from ckptsync.doctor.scales import Ranges, check_input_scales, check_kv_scales, check_weight_scales, read_scales
 from ckptsync.doctor.scheme import Scheme
 from ckptsync.doctor.settings import check_settings
 from ckptsync.doctor.tensors import check_tensors
-from ckptsync.doctor.values import Progress, check_values
+from ckptsync.doctor.values import Progress, check_stretches, check_values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Options:
     deep: bool = False
     weights: bool = True  # or else only the config is read
     overrides: dict[str, Any] = field(default_factory=dict)  # of the config's keys
+    ignore: Sequence[str] = ()  # patterns of tensors, and of keys as config.KEY, whose faults do not count
     progress: Progress = lambda done, total: None
 
 
@@ -50,7 +52,8 @@ def examine(source: Source, options: Options) -> Diagnosis:
 
     checkpoint = read_checkpoint(source, options.overrides, options.weights)
     scales = read_scales(checkpoint, options.deep, options.progress)
-    findings = merged(_findings(checkpoint, scales.ranges, options))
+    found = _findings(checkpoint, scales.ranges, options)
+    findings = merged(each for each in found if not all(_is_ignored(name, options.ignore) for name in each.names))
     count, sampled = len(checkpoint.tensors), len(scales.ranges) < scales.total
     if not count:
         read = "the config only"
@@ -62,6 +65,12 @@ def examine(source: Source, options: Options) -> Diagnosis:
     unknown = checkpoint.scheme.method == "unknown"
     reason = "That takes a valid config.json to tell." if unknown else why_not_syncable(checkpoint.config)
     return Diagnosis(checkpoint.scheme, findings, read, reason)
+
+
+def _is_ignored(name: str, patterns: Sequence[str]) -> bool:
+    """`name` is that of a tensor, a module or a key."""
+    spellings = (name, f"{name}.weight", f"config.{name}")
+    return any(fnmatchcase(spelling, pattern) for pattern in patterns for spelling in spellings)
 
 
 def _findings(checkpoint: Checkpoint, scales: Ranges, options: Options) -> Iterator[Finding]:
@@ -76,3 +85,4 @@ def _findings(checkpoint: Checkpoint, scales: Ranges, options: Options) -> Itera
     yield from check_kv_scales(checkpoint, scales, options.kv_cache_dtype)
     if options.deep:
         yield from check_values(checkpoint, set(scales), options.progress)
+        yield from check_stretches(checkpoint)

@@ -12,16 +12,16 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from ckptsync.checkpoint.config import MODELOPT_CONFIG, stated_rounding
+from ckptsync.checkpoint.documents import read_object
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
-from ckptsync.checkpoint.files import INDEX
+from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding
+from ckptsync.checkpoint.shards import INDEX, read_shards
+from ckptsync.checkpoint.stores import Folder
 from ckptsync.doctor import fused
-from ckptsync.doctor.checkpoint import Checkpoint, Source, find, read_checkpoint, read_object
+from ckptsync.doctor.checkpoint import Checkpoint, Source, find, read_checkpoint
 from ckptsync.doctor.examination import Diagnosis, Options, examine
-from ckptsync.doctor.findings import EXPORT_AGAIN, Finding
 from ckptsync.doctor.layers import Layer
 from ckptsync.doctor.repairs import Plan, plan_repairs, scale_grid
-from ckptsync.doctor.shards import read_shards
-from ckptsync.doctor.stores import Folder
 from ckptsync.errors import InputError, SyncError, describe
 
 _OTHER_WEIGHTS = re.compile(
@@ -133,7 +133,7 @@ def _write_checkpoint(checkpoint: Checkpoint, plan: Plan, draft: Path, options: 
             _rewrite_shard(checkpoint, plan, file, draft)
         else:
             shutil.copyfile(source.store.path / file, draft / file)
-    if source.indexed:
+    if not source.file and INDEX in source.store.names():
         index, written = read_object(source.store, INDEX), read_shards(Folder(draft), files, {})[0]
         index["weight_map"] = {name: written[name].file for name in sorted(written)}
         metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}

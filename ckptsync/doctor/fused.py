@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from ckptsync.checkpoint.findings import Finding, error
+from ckptsync.checkpoint.names import PROJECTIONS, experts_of
 from ckptsync.checkpoint.projections import FUSED, FUSED_INTO
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.findings import Finding, error
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import PROJECTIONS, experts_of
 from ckptsync.errors import listed
 
 CODE = "fused-partly-quantized"

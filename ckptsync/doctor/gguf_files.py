@@ -12,13 +12,13 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as GgmlType
 
+from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding, error
+from ckptsync.checkpoint.names import Patterns
+from ckptsync.checkpoint.shards import Tensor, missing, truncated, unreadable
+from ckptsync.checkpoint.stores import Folder, Store
 from ckptsync.doctor import fused
 from ckptsync.doctor.checkpoint import Source
-from ckptsync.doctor.findings import EXPORT_AGAIN, Finding, error
-from ckptsync.doctor.names import Patterns
 from ckptsync.doctor.scheme import Format, Rule, Scheme
-from ckptsync.doctor.shards import Tensor, missing, truncated, unreadable
-from ckptsync.doctor.stores import Folder, Store
 from ckptsync.doctor.values import RUN_BYTES, Progress
 from ckptsync.errors import InputError, describe
 
@@ -69,7 +69,7 @@ def read_model(source: Source) -> Model:
     model, store = Model(source, {}, []), source.store
     for file in source.gguf:
         if (size := store.size(file)) is None:
-            model.faults.append(missing(file))
+            model.faults.append(missing(source.store, file))
             continue
         try:
             model.tensors |= _read_header(store, file, size)

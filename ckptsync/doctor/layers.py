@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ckptsync.checkpoint.config import language_part
-from ckptsync.doctor.names import decoder_layer
+from ckptsync.checkpoint.config import MAX_LAYERS, language_part, stated_count, stated_depth
+from ckptsync.checkpoint.names import decoder_layer
+from ckptsync.checkpoint.shards import Tensor
 from ckptsync.doctor.scheme import Format, Scheme
-from ckptsync.doctor.shards import Tensor
 
 FLOATS = {"BF16", "F16", "F32", "F64"}
-MAX_LAYERS = 1000
 
 _ROLES = {
     **dict.fromkeys(["weight", "weight_packed", "qweight", "blocks"], "weight"),
@@ -67,19 +66,15 @@ class Dimensions:
     """The language model's part of a config. A key that is absent or not a count reads as 0."""
 
     def __init__(self, config: dict[str, Any]):
-        self.config = language_part(config)
+        self.config, self.depth = language_part(config), stated_depth(config)
 
     def __call__(self, *keys: str) -> int:
-        return next((value for key in keys if type(value := self.config.get(key)) is int and value > 0), 0)
+        return next(filter(None, (stated_count(self.config, key) for key in keys)), 0)
 
     def kind(self, key: str, layer: int) -> Any:
         """The entry for `layer` in a list that has one for each."""
         kinds = self.config.get(key)
         return kinds[layer] if isinstance(kinds, list) and layer < len(kinds) else None
-
-    @property
-    def depth(self) -> int:
-        return min(self("num_hidden_layers"), MAX_LAYERS)
 
     def serves(self, name: str) -> bool:
         number = decoder_layer(name)

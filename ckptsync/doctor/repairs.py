@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptsync.checkpoint.config import MODELOPT_CONFIG, locate_settings
+from ckptsync.checkpoint.documents import read_object
+from ckptsync.checkpoint.findings import Finding
+from ckptsync.checkpoint.names import experts_of
 from ckptsync.doctor import fused
-from ckptsync.doctor.checkpoint import Checkpoint, read_object
-from ckptsync.doctor.findings import Finding
+from ckptsync.doctor.checkpoint import Checkpoint
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import experts_of
 from ckptsync.doctor.scales import kv_scales
 from ckptsync.doctor.scheme import Scheme, read_scheme
 from ckptsync.doctor.settings import orphan_groups

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding, Severity, error, finding, warning
+from ckptsync.checkpoint.names import PROJECTIONS, decoder_layer, experts_of
 from ckptsync.checkpoint.projections import SHARDED_BY_COLUMNS
+from ckptsync.checkpoint.shards import Tensor
+from ckptsync.checkpoint.stores import Hub
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.findings import EXPORT_AGAIN, Finding, Severity, error, finding, warning
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import PROJECTIONS, decoder_layer, experts_of
 from ckptsync.doctor.scheme import KNOWN_METHODS
-from ckptsync.doctor.shards import Tensor
-from ckptsync.doctor.stores import Hub
 from ckptsync.doctor.values import Progress, decode, ranges
 
 # A 4-bit model's scales take up to a tenth of its size, so past these amounts only a sample is read.

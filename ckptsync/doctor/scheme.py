@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from ckptsync.checkpoint.config import locate_settings
-from ckptsync.doctor.names import Patterns, experts_of
+from ckptsync.checkpoint.names import Patterns, experts_of
 
 _Side = Annotated[int, msgspec.Meta(gt=0)]
 _Block = tuple[_Side, _Side]

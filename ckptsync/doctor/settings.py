@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ckptsync.doctor.findings import Finding, error, warning
+from ckptsync.checkpoint.findings import Finding, error, warning
 from ckptsync.doctor.scheme import Scheme
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding, error
+from ckptsync.checkpoint.names import PROJECTIONS
+from ckptsync.checkpoint.shards import FETCH_AGAIN
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.findings import EXPORT_AGAIN, Finding, error
 from ckptsync.doctor.layers import Layer
-from ckptsync.doctor.names import PROJECTIONS, decoder_layer
 from ckptsync.doctor.scheme import KNOWN_METHODS, Format, Scheme
-from ckptsync.doctor.shards import FETCH_AGAIN
 
 _FP8 = ("F8_E4M3", "F8_E4M3FNUZ")
 _DTYPES = {
@@ -25,21 +25,9 @@ _MATCH = "Use the config that was exported with these tensors, or quantize the o
 
 def check_tensors(checkpoint: Checkpoint, reported: set[str]) -> Iterator[Finding]:
     """`reported` has the layers that another check has explained."""
-    if checkpoint.whole:
-        yield from _absent_layers(checkpoint)
     for layer in checkpoint.layers.values() if checkpoint.tensors else ():
         if layer.name not in reported and (fault := _contradiction(checkpoint, layer) or _absence(checkpoint, layer)):
             yield fault
-
-
-def _absent_layers(checkpoint: Checkpoint) -> Iterator[Finding]:
-    depth = checkpoint.dimensions.depth
-    absent = set(range(depth)) - {decoder_layer(name) for name in checkpoint.tensors}
-    if len(absent) < depth:  # or else the model names its layers in another way
-        for name in (f"layers.{number}" for number in absent):
-            yield error(
-                "tensor-missing", name, f"num_hidden_layers is {depth}, but {name} has no tensors.", FETCH_AGAIN
-            )
 
 
 def _absence(checkpoint: Checkpoint, layer: Layer) -> Finding | None:

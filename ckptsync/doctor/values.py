@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
+from ckptsync.checkpoint.findings import Finding, error, warning
+from ckptsync.checkpoint.names import PROJECTIONS
+from ckptsync.checkpoint.shards import FETCH_AGAIN, Tensor, by_file
+from ckptsync.checkpoint.stores import Folder, Store
+from ckptsync.checkpoint.zeros import STRIDE, WIDE_STRIDE, check_tensor
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.findings import Finding, error, warning
-from ckptsync.doctor.names import PROJECTIONS
-from ckptsync.doctor.shards import FETCH_AGAIN, Tensor
-from ckptsync.doctor.stores import Store
 
 RUN_BYTES = 8 << 20  # the most that one read takes
 GAP_BYTES = 4 << 10  # tensors this close are read together
@@ -86,6 +87,20 @@ def ranges(store: Store, tensors: Iterable[Tensor], progress: Progress) -> dict[
                 low, high = min(before[0], low), max(before[1], high)  # these keep a NaN that comes first
             found[tensor.name] = low, high
     return found
+
+
+def check_stretches(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """The first unwritten stretch of each file, as a sync would find it."""
+    store = checkpoint.source.store
+    stride = STRIDE if isinstance(store, Folder) else WIDE_STRIDE
+    known = {fault.names[0] for fault in checkpoint.faults}
+
+    def search(tensors: list[Tensor]) -> Finding | None:
+        read, size = functools.partial(store.read, tensors[0].file), tensors[-1].stop
+        return next((found for tensor in tensors for found in check_tensor(read, tensor, size, stride)), None)
+
+    files = (tensors for tensors in by_file(checkpoint.tensors) if tensors[0].file not in known)
+    return filter(None, store.map(search, files))
 
 
 def check_values(checkpoint: Checkpoint, skip: set[str], progress: Progress) -> Iterator[Finding]:

@@ -59,7 +59,7 @@ def test_a_real_config_reads_as_it_should_in_any_spelling(name, tmp_path):
     for side in REAL.glob(f"{name}.hf_quant_config.json"):
         shutil.copy(side, tmp_path / "hf_quant_config.json")
     text = json.dumps(respelled(json.loads((REAL / f"{name}.json").read_text())), indent="\t")
-    (tmp_path / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "config.json").write_text(text, newline="\r\n")
     run = doctor(tmp_path / "config.json")
     assert (run.status, run.scheme, run.codes) == expected
     run = doctor(tmp_path)

@@ -59,7 +59,8 @@ def save_stand_in(folder, zero=None):
                 if entry["dtype"] == "F32":
                     size = 4 * math.prod(entry["shape"])
                     output.write(bytes(size) if name == zero else scales[:size])
-            output.truncate(8 + len(text) + end)
+            output.seek(8 + len(text) + end - 1)
+            output.write(b"\1")  # a file that ends in zeros is taken for an unfinished download
         places, total = places | dict.fromkeys(header, file), total + end
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     (folder / "config.json").write_text(json.dumps(CONFIG))

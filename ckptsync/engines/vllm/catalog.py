@@ -1,14 +1,22 @@
 """The names and shapes of the served model's checkpoint, which are the language of every sync."""
 
 import copy
+import glob
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ckptsync.checkpoint.config import MODELOPT_CONFIG
-from ckptsync.checkpoint.files import INDEX, weight_files
+from ckptsync.checkpoint.choice import ADAPTER, SINGLE, read_index
+from ckptsync.checkpoint.config import CONFIG, MODELOPT_CONFIG
+from ckptsync.checkpoint.contents import read_contents
+from ckptsync.checkpoint.files import read_json, usable_files
+from ckptsync.checkpoint.shards import ABSENT, INCOMPLETE, INDEX, LFS_PULL
+from ckptsync.checkpoint.stores import Folder
 from ckptsync.errors import InputError, describe
+
+MISTRAL_CONFIG = "params.json"
 
 
 def model_folder(model: str, revision: str | None, download_dir: str | None, weights: bool) -> Path:
@@ -17,30 +25,38 @@ def model_folder(model: str, revision: str | None, download_dir: str | None, wei
         return Path(model)
     from huggingface_hub import snapshot_download
 
-    patterns = ["config.json", MODELOPT_CONFIG, *([INDEX, "model*.safetensors"] if weights else [])]
-    try:
-        return Path(snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns))
-    except Exception as error:
-        raise InputError(f"{model} is not a folder, and the Hub does not give it: {describe(error)}") from error
+    def download(patterns: list[str], but: list[str] | None = None) -> Path:
+        try:
+            where: dict[str, Any] = {"revision": revision, "cache_dir": download_dir}
+            return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=but, **where))
+        except Exception as error:
+            raise InputError(f"{model} is not a folder, and the Hub does not give it: {describe(error)}") from error
+
+    folder = download([CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, *([INDEX, ADAPTER] if weights else [])])
+    if not weights:
+        return folder
+    if (folder / INDEX).exists():
+        return download([SINGLE, *map(glob.escape, set(read_index(Folder(folder)).values()))])
+    return download(["*.safetensors"], but=["*/*", "consolidated*"])
 
 
 def engine_files(model_config: Any, load_config: Any, dummy: bool) -> list[Path]:
+    """The engine itself knows which tensors it needs, and refuses to start without one."""
     folder = model_folder(model_config.model, model_config.revision, load_config.download_dir, weights=not dummy)
-    return checkpoint_files(folder, dummy)
+    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    return checkpoint_files(folder, config, dummy, tolerated={INCOMPLETE})
 
 
-def checkpoint_files(folder: Path, dummy: bool) -> list[Path]:
-    """A dummy start can do without them."""
-    if not dummy:
-        return weight_files(folder)
-    try:
-        files = weight_files(folder)
-    except InputError:
+def checkpoint_files(folder: Path, config: dict[str, Any], dummy: bool, tolerated: Collection[str] = ()) -> list[Path]:
+    """A dummy start can do without them. It takes names and scales from any that have been fetched."""
+    contents = read_contents(Folder(folder), config)
+    unfetched = any(fault.code == ABSENT or fault.cure == LFS_PULL for fault in contents.faults)
+    if dummy and (unfetched or not (contents.files or contents.faults)):
         return []
-    return files if all(file.exists() for file in files) else []
+    return usable_files(folder, contents, tolerated)
 
 
-def read_config(model: str, revision: str | None, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:
+def transformers_config(model: str, revision: str | None, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     try:

@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 
-from ckptsync.checkpoint.config import MODELOPT_CONFIG
-from ckptsync.checkpoint.files import read_headers, read_json, shapes_of
+from ckptsync.checkpoint.config import CONFIG, stated_count
+from ckptsync.checkpoint.documents import check_encoding, read_config
+from ckptsync.checkpoint.files import read_headers, refuse, shapes_of
 from ckptsync.checkpoint.recipe import Sharding, choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.stores import Folder
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
-from ckptsync.engines.vllm.catalog import checkpoint_files, headers_from_config, model_folder, read_config
+from ckptsync.engines.vllm.catalog import (
+    MISTRAL_CONFIG,
+    checkpoint_files,
+    headers_from_config,
+    model_folder,
+    transformers_config,
+)
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX, Scheme, as_block
 from ckptsync.vllm_release import check_release
@@ -37,30 +45,36 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
 
     dummy = args["load_format"] == "dummy"
     folder = model_folder(model, args.get("revision"), args.get("download_dir"), weights=not dummy)
-    config = read_json(folder / "config.json") | overrides
-    if not stated_quantization(config) and (folder / MODELOPT_CONFIG).exists():
-        config["quantization_config"] = read_json(folder / MODELOPT_CONFIG)
+    store = Folder(folder)
+    config, side = read_config(store, overrides)
+    refuse(folder, (fault for name in (CONFIG, side) if name for fault in check_encoding(store, name)))
     if reason := why_not_syncable(config):
         raise UnsupportedError(f"Cannot sync {model}. {reason}")
-    if not (stated := stated_quantization(config)) and args.get("quantization"):
+    stated, online = stated_quantization(config), None
+    if not stated and args.get("quantization"):
         online = _online_config(args.pop("quantization"), block)
+    files = checkpoint_files(folder, config, dummy)
+    if (folder / MISTRAL_CONFIG).exists() and not any(file.name.startswith("consolidated") for file in files):
+        args.setdefault("config_format", "hf")  # or vLLM would build the model for Mistral's copy of the weights
+    if online:
         return args | {"hf_overrides": overrides | {"quantization_config": online}}
     if stated and not (stated.get("quant_method") == "fp8" and stated.get("weight_block_size")):
         if block is not None:
             raise InputError(f"{model} is already quantized. Leave the block size out.")
         return args
 
-    if files := checkpoint_files(folder, dummy):
+    if files:
         shapes = shapes_of(read_headers(files))
     else:
         trust = bool(args.get("trust_remote_code"))
-        shapes = shapes_of(headers_from_config(read_config(model, args.get("revision"), trust, overrides), trust))
+        built_from = transformers_config(model, args.get("revision"), trust, overrides)
+        shapes = shapes_of(headers_from_config(built_from, trust))
 
     sharding = Sharding(
         args.get("tensor_parallel_size", 1),
         args.get("data_parallel_size", 1),
         bool(args.get("enable_expert_parallel")),
-        config.get("text_config", config).get("num_key_value_heads"),
+        stated_count(config, "num_key_value_heads"),
     )
     if not stated:
         weights = linear_weights(shapes)

@@ -3,6 +3,7 @@
 The safetensors library opens only whole, local files and gives no offsets, so headers are decoded here.
 """
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -11,14 +12,17 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from ckptsync.checkpoint.files import INDEX
-from ckptsync.doctor.findings import Finding, Severity, error, finding
-from ckptsync.doctor.stores import Store
+from ckptsync.checkpoint.findings import Finding, error
+from ckptsync.checkpoint.stores import Store
 
+INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 FETCH_AGAIN = "Download or save the checkpoint again."
+LFS_PULL = "Run `git lfs pull`."
+ABSENT, INCOMPLETE = "shard-missing", "tensor-missing"
 
-_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
+NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -41,35 +45,34 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
+@functools.lru_cache(64)
 def bits(dtype: str) -> int:
     return int(match[1]) if (match := re.match(r"[A-Z]+(\d\d?)", dtype)) else 8
 
 
-def siblings(name: str) -> list[str]:
-    """All the files of the numbered set that `name` belongs to."""
-    if not (match := _NUMBERED.fullmatch(name)):
+def siblings(name: str, first: int = 1) -> list[str]:
+    """All the files of the numbered set that `name` belongs to. Some exporters count from zero."""
+    if not (match := NUMBERED.fullmatch(name)):
         return [name]
-    return [f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(1, int(match[4]) + 1)]
+    return [f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(first, first + int(match[4]))]
 
 
-def unindexed_shards(names: list[str]) -> list[str]:
-    """The files of a folder that has no index, with any that their numbers imply."""
-    found = [name for name in names if name.endswith(".safetensors")]
-    found = [name for name in found if not name.startswith("consolidated")] or found  # Mistral ships a second copy
-    sets: dict[str, list[str]] = {}
-    for name in found:
-        sets.setdefault(_NUMBERED.sub(r"\1\3", name), []).append(name)
-    # Some exporters count from zero, so a set that is large enough is whole.
-    implied = [siblings(files[0]) for files in sets.values() if len(files) < len(siblings(files[0]))]
-    return sorted({*found, *(name for files in implied for name in files)})
+def by_file(tensors: dict[str, Tensor]) -> list[list[Tensor]]:
+    files: dict[str, list[Tensor]] = {}
+    for tensor in tensors.values():
+        files.setdefault(tensor.file, []).append(tensor)
+    return list(files.values())
 
 
-def missing(name: str) -> Finding:
-    return error("shard-missing", name, f"{name} is part of the checkpoint, but is not there.", FETCH_AGAIN)
+def missing(store: Store, name: str) -> Finding:
+    if target := store.link(name):
+        cure = "Download it again. A snapshot of the Hub's cache must be copied with `cp -L`, which follows links."
+        return error(ABSENT, name, f"{name} is a link to {target}, which is not there.", cure)
+    return error(ABSENT, name, f"{name} is part of the checkpoint, but is not there.", FETCH_AGAIN)
 
 
 def truncated(name: str, size: int, needed: int) -> Finding:
-    message = f"{name} is truncated: it has {size:,} bytes, and needs at least {needed:,}."
+    message = f"{name} is cut short: it has {size:,} bytes, and needs at least {needed:,}."
     return error("shard-truncated", name, message, FETCH_AGAIN)
 
 
@@ -89,15 +92,12 @@ def read_shards(store: Store, files: list[str], index: dict[str, Any]) -> tuple[
         for tensor in content:
             if other := tensors.get(tensor.name):
                 message = f"{tensor.name} is in both {other.file} and {file}, and vLLM takes whichever it reads last."
-                severity: Severity = "warning" if index else "error"
-                findings.append(finding(severity, "tensor-duplicate", tensor.name, message, "Remove the stale copy."))
+                findings.append(error("tensor-duplicate", tensor.name, message, "Remove the stale one."))
             tensors[tensor.name] = tensor
     for name, file in index.items():
         # Old indexes list rotary buffers and tied heads that were never saved.
         if file in whole and name not in tensors and not name.endswith(("inv_freq", "lm_head.weight")):
-            findings.append(
-                error("tensor-missing", name, f"{INDEX} puts {name} in {file}, which lacks it.", FETCH_AGAIN)
-            )
+            findings.append(error(INCOMPLETE, name, f"{INDEX} puts {name} in {file}, which lacks it.", FETCH_AGAIN))
     return tensors, findings
 
 
@@ -105,12 +105,14 @@ def _read_shard(store: Store, file: str) -> list[Tensor] | Finding:
     if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
         return unreadable(file, "it lies outside the checkpoint's folder", f"Correct {INDEX}.")
     if (size := store.size(file)) is None:
-        return missing(file)
+        return missing(store, file)
     if size < 9:
         return truncated(file, size, 10)
     head = store.read(file, 0, min(size, 32))
-    if head.startswith(b"version https://git-lfs"):
-        return unreadable(file, "it is a Git LFS pointer", "Run `git lfs pull`.")
+    if head.startswith(LFS_POINTER):
+        return unreadable(file, "it is a Git LFS pointer", LFS_PULL)
+    if not any(head):
+        return unreadable(file, "it starts with zeros, as an unfinished download or copy leaves a file")
     base = 8 + int.from_bytes(head[:8], "little")
     if base > MAX_HEADER_BYTES or head[8:9] != b"{":
         return unreadable(file, "it does not start with a safetensors header")

@@ -17,10 +17,13 @@ R = TypeVar("R")
 
 class Store(Protocol):
     def names(self) -> list[str]:
-        """The files at the top."""
+        """The files at the top, with links that lead nowhere and without hidden files."""
 
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
+
+    def link(self, name: str) -> str | None:
+        """Where it leads, if it is a symbolic link."""
 
     def read(self, name: str, start: int, stop: int) -> bytes: ...
 
@@ -38,13 +41,16 @@ class Folder:
     def names(self) -> list[str]:
         try:
             # Hidden files are the resource forks that macOS leaves beside copies.
-            return sorted(name for name in os.listdir(self.path) if name[0] != "." and self.size(name) is not None)
+            return sorted(name for name in os.listdir(self.path) if name[0] != "." and not (self.path / name).is_dir())
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
 
     def size(self, name: str) -> int | None:
         file = self.path / name
         return os.path.getsize(file) if os.path.isfile(file) else None
+
+    def link(self, name: str) -> str | None:
+        return os.readlink(self.path / name) if os.path.islink(self.path / name) else None
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         try:
@@ -88,11 +94,14 @@ class Hub:
         return {entry["name"].rsplit("/", 1)[1]: entry["size"] for entry in entries if entry["type"] == "file"}
 
     def names(self) -> list[str]:
-        return sorted(self._sizes)
+        return sorted(name for name in self._sizes if name[0] != ".")
 
     def size(self, name: str) -> int | None:
         folder, _, file = name.rpartition("/")
         return (self._list(folder) if folder else self._sizes).get(file)
+
+    def link(self, name: str) -> str | None:
+        return None
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         try:
@@ -109,7 +118,7 @@ class Hub:
         return content
 
     def locate(self, name: str) -> str:
-        return f"{self.path}/{name}"
+        return f"{self.path}/{name}".rstrip("/")
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         rest = iter(items)

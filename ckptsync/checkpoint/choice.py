@@ -1,0 +1,158 @@
+"""Which files of a folder are the checkpoint.
+
+transformers takes the file that the config names, else model.safetensors, else the index's files, else
+pytorch_model.bin, and puts an adapter on top. vLLM takes Mistral's consolidated files, else the index's, else every
+safetensors file. A folder from which the two would take different weights is refused.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ckptsync.checkpoint.documents import read_object
+from ckptsync.checkpoint.findings import Finding, error, warning
+from ckptsync.checkpoint.names import decoder_layer
+from ckptsync.checkpoint.shards import INDEX, NUMBERED, Tensor, read_shards, siblings
+from ckptsync.checkpoint.stores import Folder, Store
+from ckptsync.errors import InputError, listed
+
+SINGLE = "model.safetensors"
+ADAPTER = "adapter_config.json"
+UNMERGED = "adapter-unmerged"
+NEWER_COPY = "copy-newer"
+NEWER_S = 600  # files that were copied or downloaded together are seldom further apart
+COMPARED_TENSORS, COMPARED_BYTES = 64, 1024
+
+_TRAINER_STATE = re.compile(r"(optim|scheduler|rng_state|random_states|training_(args|state)|trainer_state)")
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_COPY = re.compile(r"(pytorch_)?model\b.*\.(safetensors|bin)")
+# Mistral's names for the tensors whose bytes are the same in both formats. Its wq and wk are permuted.
+_MISTRAL = {
+    "attention.wv.weight": "self_attn.v_proj.weight",
+    "attention.wo.weight": "self_attn.o_proj.weight",
+    "feed_forward.w2.weight": "mlp.down_proj.weight",
+}
+
+
+class Choice(NamedTuple):
+    files: list[str]  # with any that should be there and are not
+    index: dict[str, str]  # the weight map, or empty
+    refusal: Finding | None = None  # why there are no files
+
+
+def choose(store: Store, config: dict[str, Any]) -> Choice:
+    names = store.names()
+    if ADAPTER in names:
+        message = f"{store.locate('')} holds a peft adapter ({ADAPTER}), which transformers applies and vLLM does not."
+        cure = (
+            "Publish the peft model itself, or use the folder that merge_and_unload().save_pretrained() writes. "
+            "If you mean the weights without it, move the adapter's files out."
+        )
+        return Choice([], {}, error(UNMERGED, ADAPTER, message, cure))
+    index = read_index(store) if INDEX in names else {}
+    files = sorted(set(index.values())) if index else _unindexed(names)
+    refusal = next(_disagreements(store, names, files, config.get("transformers_weights")), None)
+    return Choice([], {}, refusal) if refusal else Choice(files, index)
+
+
+def read_index(store: Store) -> dict[str, str]:
+    index = read_object(store, INDEX).get("weight_map")
+    if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise InputError(f"{store.locate(INDEX)} has no weight_map from tensors to files. Save the model again.")
+    return {name: file.removeprefix("./") for name, file in index.items()}
+
+
+def _unindexed(names: list[str]) -> list[str]:
+    found = [name for name in names if name.endswith(".safetensors") and not _TRAINER_STATE.match(name)]
+    found = sorted(set(found) - set(_consolidated(names))) or found
+    implied = set(found)
+    for files in _numbered_sets(found):
+        from_zero = any(int(match[2]) == 0 for match in map(NUMBERED.fullmatch, files) if match)
+        implied.update(siblings(files[0], first=0 if from_zero else 1))
+    return sorted(implied)
+
+
+def _numbered_sets(names: list[str]) -> list[list[str]]:
+    sets: dict[str, list[str]] = {}
+    for name in filter(NUMBERED.fullmatch, names):
+        sets.setdefault(NUMBERED.sub(r"\1\3", name), []).append(name)
+    return list(sets.values())
+
+
+def _consolidated(names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith("consolidated") and name.endswith(".safetensors")]
+
+
+def _ambiguous(names: list[str], message: str, cure: str) -> Finding:
+    return error("files-ambiguous", names, message, cure)
+
+
+def _disagreements(store: Store, names: list[str], files: list[str], named: Any) -> Iterator[Finding]:
+    indexed = INDEX in names
+    if not files:
+        return
+    if named:
+        if [named] != files and not (indexed and named == INDEX):
+            message = f"transformers would load {named}, as the config says, and vLLM would load {listed(files, 2)}."
+            yield _ambiguous(files, message, "Remove the stale files, or the config's transformers_weights.")
+    elif indexed and SINGLE in names and SINGLE not in files:
+        message = f"transformers would load {SINGLE}, and vLLM would load the shards that {INDEX} lists."
+        if any(store.size(file) is not None for file in files):
+            yield _ambiguous([SINGLE, INDEX], message, f"Remove the stale one: {SINGLE}, or the index and its shards.")
+        else:
+            cure = "None of those is there. Remove the index if an earlier save left it, or else fetch its shards."
+            yield _ambiguous([SINGLE, INDEX], message, cure)
+    elif not indexed and SINGLE not in names and (pickled := [name for name in _PICKLED if name in names]):
+        message = f"transformers would load {pickled[0]}, and vLLM would load {listed(files, 2)}."
+        yield _ambiguous([pickled[0], *files], message, "Remove the stale one.")
+    stems: dict[str, str] = {}
+    for first, *_ in () if indexed else _numbered_sets([file for file in files if file in names]):
+        other = stems.setdefault(NUMBERED.sub(r"\1", first), first)
+        if other != first:
+            message = f"{other} and {first} are shards of two different saves, and no index says which counts."
+            yield _ambiguous([other, first], message, "Remove the stale set.")
+
+
+def check_strays(choice: Choice) -> Iterator[Finding]:
+    """Files that only vLLM would add to model.safetensors."""
+    if not choice.index and SINGLE in choice.files and (others := [file for file in choice.files if file != SINGLE]):
+        message = f"transformers would load {SINGLE} alone, and vLLM would load {listed(others, 2)} too."
+        yield _ambiguous(others, message, f"Move out what is no part of the model, or list every part in {INDEX}.")
+
+
+def check_consolidated(store: Store, choice: Choice, tensors: dict[str, Tensor]) -> Iterator[Finding]:
+    """Mistral ships a second copy under other names, which vLLM prefers. A sample shows whether it is the same."""
+    if not (copies := [name for name in _consolidated(store.names()) if name not in choice.files]):
+        return
+    ours = {_place(name): tensor for name, tensor in tensors.items()}
+    pairs = [(each, ours.get(_place(name))) for name, each in read_shards(store, copies, {})[0].items()]
+    alike = [(a, b) for a, b in pairs if b and (a.dtype, a.shape) == (b.dtype, b.shape)]
+
+    def head(tensor: Tensor) -> bytes:
+        return store.read(tensor.file, tensor.start, min(tensor.stop, tensor.start + COMPARED_BYTES))
+
+    for theirs, own in alike[:: len(alike) // COMPARED_TENSORS + 1]:
+        if head(theirs) != head(own):
+            message = f"transformers would load {own.file}, and vLLM would load {theirs.file}: {own.name} differs."
+            yield _ambiguous([own.file, theirs.file], message, "Remove the stale one.")
+            return
+
+
+def _place(name: str) -> tuple[int | None, str]:
+    if (layer := decoder_layer(name)) is None:
+        return None, name
+    rest = name.partition("layers.")[2].partition(".")[2]
+    return layer, _MISTRAL.get(rest, rest)
+
+
+def check_newer_copies(store: Store, choice: Choice) -> Iterator[Finding]:
+    """Weights that both loaders pass over, though they look like a later save."""
+    copies = [name for name in store.names() if _COPY.fullmatch(name) and name not in choice.files]
+    if not copies or not isinstance(store, Folder):
+        return
+    written = max(os.path.getmtime(store.path / file) for file in choice.files)
+    for name in copies:
+        if store.size(name) and os.path.getmtime(store.path / name) > written + NEWER_S:
+            message = f"{name} is newer than {choice.files[0]}, but transformers, vLLM and ckptsync pass it over."
+            yield warning(NEWER_COPY, name, message, "If it has the weights that you mean, save them to a new folder.")

@@ -1,0 +1,48 @@
+"""The one reading of a checkpoint that every command starts from: its files, their tensors, and what is wrong."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from ckptsync.checkpoint.choice import Choice, check_consolidated, check_newer_copies, check_strays, choose
+from ckptsync.checkpoint.config import language_part, stated_depth
+from ckptsync.checkpoint.documents import check_encoding
+from ckptsync.checkpoint.findings import Finding, error
+from ckptsync.checkpoint.names import decoder_layer
+from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE, INDEX, Tensor, by_file, read_shards
+from ckptsync.checkpoint.stores import Store
+from ckptsync.checkpoint.zeros import check_end
+
+
+class Contents(NamedTuple):
+    files: list[str]
+    tensors: dict[str, Tensor]  # of the files that are whole
+    faults: list[Finding]
+
+
+def read_contents(store: Store, config: dict[str, Any], file: str | None = None) -> Contents:
+    """Of the whole folder, or of one `file` in it. It reads headers and a few probes."""
+    choice = Choice([file], {}) if file else choose(store, config)
+    if choice.refusal:
+        return Contents([], {}, [choice.refusal])
+    tensors, faults = read_shards(store, choice.files, choice.index)
+    for found in store.map(lambda own: list(check_end(partial(store.read, own[0].file), own)), by_file(tensors)):
+        faults += found
+    if tensors and not file and all(fault.code == INCOMPLETE for fault in faults):
+        faults += check_strays(choice)
+        faults += check_consolidated(store, choice, tensors)
+        faults += check_newer_copies(store, choice)
+        faults += _absent_layers(config, tensors)
+    if choice.index:
+        faults += check_encoding(store, INDEX)
+    return Contents(choice.files, tensors, faults)
+
+
+def _absent_layers(config: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[Finding]:
+    if language_part(config).get("block_configs"):  # Nemotron's, in which a layer may be empty
+        return
+    depth = stated_depth(config)
+    absent = set(range(depth)) - {decoder_layer(name) for name in tensors}
+    if len(absent) < depth:  # or else the model names its layers in another way
+        for name in (f"layers.{number}" for number in absent):
+            yield error(INCOMPLETE, name, f"num_hidden_layers is {depth}, but {name} has no tensors.", FETCH_AGAIN)
