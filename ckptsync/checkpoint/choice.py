@@ -37,7 +37,7 @@ _MISTRAL = {
 
 class Choice(NamedTuple):
     files: list[str]  # with any that should be there and are not
-    index: dict[str, str]  # the weight map, or empty
+    weight_map: dict[str, str]  # the index's, or empty
     refusal: Finding | None = None  # why there are no files
 
 
@@ -116,7 +116,11 @@ def _disagreements(store: Store, names: list[str], files: list[str], named: Any)
 
 def check_strays(choice: Choice) -> Iterator[Finding]:
     """Files that only vLLM would add to model.safetensors."""
-    if not choice.index and SINGLE in choice.files and (others := [file for file in choice.files if file != SINGLE]):
+    if (
+        not choice.weight_map
+        and SINGLE in choice.files
+        and (others := [file for file in choice.files if file != SINGLE])
+    ):
         message = f"transformers would load {SINGLE} alone, and vLLM would load {listed(others, 2)} too."
         yield _ambiguous(others, message, f"Move out what is no part of the model, or list every part in {INDEX}.")
 

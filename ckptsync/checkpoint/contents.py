@@ -25,7 +25,7 @@ def read_contents(store: Store, config: dict[str, Any], file: str | None = None)
     choice = Choice([file], {}) if file else choose(store, config)
     if choice.refusal:
         return Contents([], {}, [choice.refusal])
-    tensors, faults = read_shards(store, choice.files, choice.index)
+    tensors, faults = read_shards(store, choice.files, choice.weight_map)
     for found in store.map(lambda own: list(check_end(partial(store.read, own[0].file), own)), by_file(tensors)):
         faults += found
     if tensors and not file and all(fault.code == INCOMPLETE for fault in faults):
@@ -33,7 +33,7 @@ def read_contents(store: Store, config: dict[str, Any], file: str | None = None)
         faults += check_consolidated(store, choice, tensors)
         faults += check_newer_copies(store, choice)
         faults += _absent_layers(config, tensors)
-    if choice.index:
+    if choice.weight_map:
         faults += check_encoding(store, INDEX)
     return Contents(choice.files, tensors, faults)
 

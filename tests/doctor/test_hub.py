@@ -1,5 +1,6 @@
 """Hub ids, through huggingface_hub and a loopback server that counts what it sends."""
 
+import hashlib
 import json
 import re
 import threading
@@ -8,8 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
+import ckptsync
 from ckptsync.doctor import gguf_files
 from tests.support.exports import ATTENTION, Export, doctor, save_gguf
+
+COMMIT = "a" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -17,6 +21,9 @@ class Handler(BaseHTTPRequestHandler):
         path, folder = self.path.partition("?")[0], self.server.folder
         if "/acme/tiny" not in path:
             self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path and not self.headers["Range"]:
+            content = (folder / path.rpartition("/")[2]).read_bytes()
+            self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
         elif "/resolve/" in path:
             start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             content = (folder / path.rpartition("/")[2]).read_bytes()[start : last + 1]
@@ -26,14 +33,17 @@ class Handler(BaseHTTPRequestHandler):
             files = [dict(type="file", path=file.name, size=file.stat().st_size, oid="0") for file in folder.iterdir()]
             self.answer(200, json.dumps(files).encode())
         else:
-            self.answer(200, b'{"id": "acme/tiny"}')
+            self.answer(200, json.dumps({"id": "acme/tiny", "sha": COMMIT}).encode())
+
+    do_HEAD = do_GET
 
     def answer(self, status, body, headers=None):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -72,6 +82,20 @@ def test_of_a_gguf_file_on_the_hub_only_the_start_is_read(sent, tmp_path, monkey
     save_gguf(tmp_path / "m.gguf", dict(attn_q="Q8_0", attn_k="F32"))
     assert doctor("acme/tiny/m.gguf").codes == {"fused-partly-quantized"}
     assert sum(sent) < 1100
+
+
+def test_serving_fetches_the_files_that_the_index_lists_and_sees_an_adapter(sent, tmp_path, tmp_path_factory):
+    index = Export("bf16").save(tmp_path, shards=2) / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-00002-of-00002", "outside"))
+    (tmp_path / "model-00002-of-00002.safetensors").rename(tmp_path / "outside.safetensors")
+    (tmp_path / "model-unlisted.safetensors").write_text("never fetched")
+    cache = tmp_path_factory.mktemp("cache")
+    ckptsync.vllm_args("acme/tiny", download_dir=str(cache))
+    fetched = {file.name for file in cache.rglob("*.safetensors")}
+    assert fetched == {"model-00001-of-00002.safetensors", "outside.safetensors"}
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ckptsync.SyncError, match="holds a peft adapter"):
+        ckptsync.vllm_args("acme/tiny", download_dir=str(tmp_path_factory.mktemp("cache")))
 
 
 def test_a_model_that_the_hub_lacks_is_unreadable(sent):
