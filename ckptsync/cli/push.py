@@ -1,7 +1,7 @@
 """`ckptsync push`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -25,20 +25,22 @@ TOLERATED |= {ENCODING, NEWER_COPY}  # a sync reads any encoding, and gives the 
 IGNORE_HELP = "Pattern of tensors to leave out, or config.KEY for a key that may differ. Repeatable."
 
 
-class _Sending(Progress):
-    """A bar that follows the publisher whenever it is drawn, so the caller is free to block."""
+class _Bar(Progress):
+    """It asks for (done, total) whenever it is drawn, so the caller is free to block."""
 
-    def __init__(self, publisher: Publisher) -> None:
-        self._publisher = publisher
-        columns = ("Sending", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-        super().__init__(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self.add_task("", total=None)
+    def __init__(self, title: str, state: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
+        self._state = state
+        super().__init__(title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), console=console)
+        self.add_task(title, total=None)
 
     def get_renderables(self) -> Iterable[RenderableType]:
-        sent, total = self._publisher._hub.progress
+        done, total = self._state()
         for task in self.task_ids if total else ():
-            self.update(task, completed=sent, total=total)
+            self.update(task, completed=done, total=total)
         return super().get_renderables()
+
+    def finish(self) -> None:
+        self._state = lambda: (1, 1)
 
 
 def push(
@@ -54,16 +56,19 @@ def push(
 ) -> None:
     """Send a checkpoint on disk to running replicas."""
     patterns = ignore or []
-    weight_files(path)  # a damaged checkpoint is refused before anyone waits
-    if not skip_checks:
-        check_first(path, Options(ignore=patterns), TOLERATED | ({INCOMPLETE} if partial else set()))
+    with _Bar("Checking") as bar:
+        weight_files(path)  # a damaged checkpoint is refused before anyone waits
+        if not skip_checks:
+            check_first(path, Options(ignore=patterns), TOLERATED | ({INCOMPLETE} if partial else set()))
+        bar.finish()
     label = int(version) if version and re.fullmatch(r"0|[1-9][0-9]{0,17}", version) else version
 
     with Publisher(bind, encoding=encoding) as publisher:
         say(f"waiting for {replicas} replica(s) on {publisher.address}")
         publisher.wait_for(replicas, timeout)
-        with _Sending(publisher):
+        with _Bar("Sending", lambda: publisher._hub.progress) as bar:
             report = publisher.publish(path, label, partial=partial, timeout=timeout, ignore=patterns)
+            bar.finish()
     say(
         f"{report.replicas} replica(s) serve version {report.version}: {report.wire_bytes:,} bytes as "
         f"{report.encoding}, {report.pause_s * 1000:.0f} ms of pause, {report.total_s:.1f} s in all"
