@@ -1,5 +1,6 @@
 """Every error that ckptsync raises. Each also inherits the built-in that fits it."""
 
+import reprlib
 from collections.abc import Sequence
 
 
@@ -36,3 +37,11 @@ def listed(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
 def printable(text: str) -> str:
     """Text from a peer or a file, with control characters spelled out so that no terminal obeys them."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def shown(value: object) -> str:
+    """A bad argument for a message: short, and whatever its own repr does."""
+    try:
+        return printable(reprlib.repr(value))
+    except Exception:
+        return f"a {type(value).__name__}"

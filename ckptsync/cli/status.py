@@ -45,7 +45,8 @@ def status(
                 show(_view(latest, verify))
             if not watch:
                 break
-    if verify and not (latest.replicas and all(_is_verified(replica) for replica in latest.replicas)):
+    expected = [replica for replica in latest.replicas if replica.state != "replaced"]
+    if verify and not (expected and all(map(_is_verified, expected))):
         raise typer.Exit(1)
 
 
@@ -106,5 +107,5 @@ def _view(latest: Status, verify: bool) -> Group:
         notes += [_plain(f"{replica.name}, not verified: {check.problem}")] if check and check.problem else []
         notes += [_plain(f"{replica.name}, last error: {replica.error}")] if replica.error else []
     newest = "Nothing is published yet" if latest.version is None else f"Newest version: {latest.version}"
-    heading = _plain(f"{newest}. {len(latest.replicas)} replica(s) connected.")
+    heading = _plain(f"{newest}. {sum(replica.is_connected for replica in latest.replicas)} replica(s) connected.")
     return Group(heading, *[table] * bool(latest.replicas), *notes)

@@ -6,30 +6,36 @@ numba's own pools will not do: one aborts when two threads enter it, and another
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
+
+from ckptsync.handoff import Lanes, Promise
 
 MIN_ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it saves
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ckptsync-kernel")
+def _pool(job: str) -> Lanes:
+    return Lanes(f"ckptsync-{job}")
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_later(work: Callable[[], None]) -> Future[None]:
-    return _pool().submit(work)
+def run_later(work: Callable[[], None]) -> Promise[None]:
+    return _pool("later").submit(work)  # in a pool of its own, since the work may split itself
 
 
 def run_split(work: Callable[[int, int], object], units: int, elements: int) -> None:
     """Calls `work(start, stop)` over `range(units)`, on as many threads as torch may use."""
     threads = max(1, min(torch.get_num_threads(), units, elements // MIN_ELEMENTS_PER_THREAD))
     edges = [units * i // threads for i in range(threads + 1)]
-    others = [_pool().submit(work, edges[i], edges[i + 1]) for i in range(1, threads)]
-    work(0, edges[1])
+    pool = _pool("kernel")
+    others = [pool.submit(functools.partial(work, edges[i], edges[i + 1]), threads - 1) for i in range(1, threads)]
+    try:
+        work(0, edges[1])
+    finally:
+        for other in others:  # even after an interrupt, since the caller may free the memory next
+            other.wait()
     for other in others:
         other.result()

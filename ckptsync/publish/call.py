@@ -4,9 +4,11 @@ import numbers
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ckptsync.errors import DeadlineError, InputError
+import numpy as np
+
+from ckptsync.errors import DeadlineError, InputError, shown
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources.calibration import Readings
@@ -15,6 +17,8 @@ from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
 from ckptsync.wire import limits
 from ckptsync.wire.messages import Version
+
+FOREVER_S = 1e9  # locks refuse a wait that is much longer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +34,12 @@ class Request:
     started: float
 
     def __post_init__(self) -> None:
-        check_waiting(1 if self.min_replicas is None else self.min_replicas, self.timeout)
+        """Leaves plain values, whatever subclasses were given."""
         object.__setattr__(self, "version", _check_label(self.version))
+        object.__setattr__(self, "partial", _check_switch("partial", self.partial))
+        object.__setattr__(self, "wait", _check_switch("wait", self.wait))
+        object.__setattr__(self, "timeout", check_timeout(self.timeout))
+        object.__setattr__(self, "min_replicas", None if self.min_replicas is None else check_count(self.min_replicas))
 
 
 class Terms(NamedTuple):
@@ -59,16 +67,30 @@ def _check_label(version: object) -> Version | None:
     most = limits.LABEL.most
     if isinstance(version, numbers.Integral) and abs(int(version)) < 1 << 63:
         return int(version)
-    if version is None or (isinstance(version, str) and 0 < len(version) <= most and version.isprintable()):
-        return version
-    raise InputError(f"version must be an integer, or up to {most} printable characters, not {version!r:.80}.")
+    label = str.__str__(version) if isinstance(version, str) else version
+    if label is None or (isinstance(label, str) and 0 < len(label) <= most and label.isprintable()):
+        return label
+    raise InputError(f"version must be an integer, or up to {most} printable characters, not {shown(version)}.")
 
 
-def check_waiting(replicas: int, timeout: float) -> None:
-    if not isinstance(replicas, numbers.Integral) or replicas < 0:
-        raise InputError(f"The number of replicas must be a whole number, not {replicas!r}.")
+def _check_switch(name: str, value: object) -> bool:
+    if value is None or isinstance(value, numbers.Integral | np.bool_):
+        return bool(value)
+    raise InputError(f"{name} must be True or False, not {shown(value)}.")
+
+
+def check_count(replicas: object) -> int:
+    if not isinstance(replicas, numbers.Integral) or not 0 <= int(replicas) <= limits.REPLICAS.most:
+        raise InputError(
+            f"The number of replicas must be a whole number up to {limits.REPLICAS.most:,}, not {shown(replicas)}."
+        )
+    return int(replicas)
+
+
+def check_timeout(timeout: Any) -> float:
     if not isinstance(timeout, numbers.Real) or not timeout >= 0:
-        raise InputError(f"timeout must be a number of seconds, not {timeout!r}.")
+        raise InputError(f"timeout must be a number of seconds, not {shown(timeout)}.")
+    return float(timeout) if timeout < FOREVER_S else FOREVER_S
 
 
 def refuse_deadlock(address: str) -> None:

@@ -7,22 +7,21 @@ The lead only says what to fetch and when to commit: the bytes come from each ra
 import itertools
 import logging
 import secrets
-import weakref
-from collections import deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptsync.errors import InputError, SyncError, printable
-from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.update import Report, Update
+from ckptsync.errors import DeadlineError, InputError, SyncError, printable
+from ckptsync.publish.member import Attempt, Member, Presence
+from ckptsync.publish.members import Members
+from ckptsync.publish.update import Offer, Report, Update
 from ckptsync.transport.base import Peer, Send
-from ckptsync.wire import limits
 from ckptsync.wire.messages import (
     Abort,
     AgentHello,
     Begin,
     Bye,
+    Chosen,
     Commit,
+    Current,
     Failed,
     Gone,
     Message,
@@ -35,80 +34,35 @@ from ckptsync.wire.messages import (
     WorkerHello,
     pack,
 )
-from ckptsync.wire.slices import Needs, Slice
+from ckptsync.wire.slices import Needs
 
 LAGGING_VERSIONS = 2  # kept for replicas that are behind, however many those are
 
 log = logging.getLogger("ckptsync")
 
 
-class Offer(NamedTuple):
-    update: Update
-    snapshot: Snapshot  # the lead's own share
-    senders: tuple[str, ...]  # the other ranks' addresses
-    # The digests of weights that this publisher has never been given, as the first replica had them. Replicas that
-    # hold others would serve different weights under the same label. None if it has been given them all.
-    assumed: dict[Slice, bytes] | None
-
-
-class Worker(NamedTuple):
-    peer: Peer
-    needs: Needs
-
-
-@dataclass
-class Attempt:
-    id: int
-    offer: Offer
-    staging: dict[Peer, Needs]  # the workers that are not done
-    committing: bool = False
-    disturbed: bool = False  # a worker connected anew meanwhile, which drops what it has staged
-
-
-@dataclass
-class Member:
-    name: str
-    agent: Peer | None = None
-    size: int = 0
-    workers: dict[int, Worker] = field(default_factory=dict)
-    version: Version | None = None
-    error: str | None = None  # the last, even if a later sync succeeded
-    attempt: Attempt | None = None
-    serves: int | None = None  # serials of updates
-    refused: int | None = None
-    may_retry: bool = False  # it serves nothing, so it gets one more try at a version that others serve
-    # Connections whose place another has taken. The hello of a dead one may arrive after its successor's.
-    displaced: deque[Peer] = field(default_factory=lambda: deque(maxlen=limits.WORKERS.most))
-
-    def peer_at(self, rank: int | None) -> Peer | None:
-        """None stands for the agent."""
-        return self.agent if rank is None else worker.peer if (worker := self.workers.get(rank)) else None
-
-    @property
-    def complete(self) -> bool:
-        return self.agent is not None and 0 < self.size == len(self.workers)
-
-    @property
-    def still(self) -> str:
-        return "It keeps its start-up weights." if self.version is None else f"It still serves {self.version!r}."
+class Published(NamedTuple):
+    stamp: int
+    version: Version
 
 
 class Fleet:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, members: Members | None = None) -> None:
         self._send = send
-        self._layouts = weakref.WeakValueDictionary[bytes, Needs]()  # one copy, however many workers have it
-        self.members: dict[str, Member] = {}
-        self.peers: dict[Peer, Member] = {}
+        self.members = Members() if members is None else members
+        self.peers = self.members.peers
         self.head: Offer | None = None  # on offer now
         self._served: Offer | None = None  # the newest that stands: what is offered again if the head fails
         self.open: list[Update] = []
+        self._published: Published | None = None  # the newest that stands, and whose `publish` has ended
+        self._inherited: Published | None = None  # the newest that a replica had of an earlier publisher
+        self.highest_label = 0  # that this publisher, or one before it, let any replica commit
+        self.has_met_all = False  # running replicas have had time to dial
         self._attempt_ids = itertools.count(secrets.randbits(62))
 
     def offer(self, offer: Offer) -> None:
-        self.open.append(update := offer.update)
-        for name in list(update.waiting):
-            if name not in self.members or not self.members[name].complete:
-                update.waiting.remove(name)  # it left while the snapshot was taken
+        self.open.append(offer.update)
+        offer.update.waiting = {name for name, member in self.members.items() if member.awaited}
         if (head := self.head) and head.update.min_replicas == 0 and head.update.is_encoded:
             self._served = head  # its report is certain, so nothing older may come back if this one fails
         self._put_on_offer(offer)
@@ -117,10 +71,11 @@ class Fleet:
         if isinstance(message, AgentHello | WorkerHello):
             self._admit(peer, message)
             return
-        if (member := self.peers.get(peer)) is None:
-            return
         if isinstance(message, Bye):
-            self.drop(peer, on_purpose=True)
+            self.members.say_goodbye(peer)
+            self.drop(peer)
+            return
+        if (member := self.peers.get(peer)) is None:
             return
         attempt = member.attempt
         if attempt is None or getattr(message, "attempt", None) != attempt.id:
@@ -139,10 +94,11 @@ class Fleet:
             case Failed(reason=reason, stopped=stopped, version=version):
                 member.version = member.version if version is None else version
                 if stopped:
-                    member.version = member.serves = None
+                    member.version, member.serves, member.stamp = None, None, 0
                     member.may_retry = member.refused != attempt.offer.update.serial
                 state = "It serves nothing until a sync succeeds." if stopped else member.still
-                self._refuse(member, attempt.offer.update, f"{printable(reason).rstrip('.')}. {state}")
+                reason = _why_unfit(member, attempt.offer) or printable(reason)
+                self._refuse(member, attempt.offer.update, f"{reason.rstrip('.')}. {state}")
                 if attempt.disturbed:
                     member.refused = None
                 self._advance(member)
@@ -150,63 +106,77 @@ class Fleet:
     def _admit(self, peer: Peer, hello: AgentHello | WorkerHello) -> None:
         name, rank = printable(hello.replica), hello.rank if isinstance(hello, WorkerHello) else None
         if (member := self.peers.get(peer)) and (member.name, member.peer_at(rank)) != (name, peer):
-            self.drop(peer)  # a connection has one place
+            self.members.say_goodbye(peer)  # a connection has one place
+            self.drop(peer)
         try:
-            self._check_room(member := self.members.get(name) or Member(name), hello)
+            member = self.members.admit(peer, hello)
         except InputError as error:
             log.error("Replica %s is not admitted. %s", name, error)
             self._send(peer, pack(Refused(str(error))), None)
             return
-        self.members[name] = member
-        if (old := member.peer_at(rank)) and old != peer:
-            del self.peers[old]
-            member.displaced.append(old)
         if isinstance(hello, AgentHello):
-            member.agent, member.size, member.version = peer, hello.workers, hello.version
-        else:
-            member.workers[hello.rank] = Worker(peer, self._layouts.setdefault(hello.needs.key, hello.needs))
-        self.peers[peer] = member
+            self._hear_of_earlier_versions(peer, hello)
         member.refused = None  # the broken connection may have been the cause
         if member.attempt and member.attempt.committing and rank is not None:
             member.attempt.disturbed = True
         else:
             self._lose_track(member)  # the attempt was made for a state that no longer holds
+        for update in self.open:
+            if member.awaited and (member.serves is None or member.serves < update.serial):
+                update.expect(name)
+        self._tell_current(member)
         self._advance(member)
 
-    def _check_room(self, member: Member, hello: AgentHello | WorkerHello) -> None:
-        limits.REPLICAS.check(len(self.members) + (member.name not in self.members), "The fleet")
-        if isinstance(hello, WorkerHello):
-            limits.WORKERS.check(len(member.workers) + (hello.rank not in member.workers), "The replica")
-            limits.LAYOUTS.check(len(self._layouts) + (hello.needs.key not in self._layouts), "The fleet")
+    def _hear_of_earlier_versions(self, agent: Peer, hello: AgentHello) -> None:
+        if hello.chosen < self.highest_label:
+            self._send(agent, pack(Chosen(self.highest_label)), None)
+        self._reserve(hello.chosen)
+        if hello.version is None:
+            return
+        self._reserve(hello.version)
+        is_ours = any(update.stamp == hello.stamp for update in self.open)
+        if not is_ours and (self._inherited is None or self._inherited.stamp < hello.stamp):
+            self._inherited = Published(hello.stamp, hello.version)
+
+    def _reserve(self, label: Version) -> None:
+        """Every agent keeps the highest label, for the next publisher."""
+        if isinstance(label, int) and label > self.highest_label:
+            self.highest_label = label
+            for member in self.members.values():
+                if member.agent:
+                    self._send(member.agent, pack(Chosen(label)), None)
+
+    def newest_for(self, member: Member) -> Published | None:
+        """The version that a replica should serve by now. It may have taken a later one ahead of the others."""
+        if member.version is not None and any(update.stamp == member.stamp for update in self.open):
+            return Published(member.stamp, member.version)
+        return self._published or self._inherited
+
+    def _tell_current(self, member: Member) -> None:
+        if member.agent is None or (member.attempt and member.attempt.committing):
+            return
+        newest = self.newest_for(member)
+        if newest is None and (self.head or not self.has_met_all or not member.complete):
+            return
+        current = Current(newest.version if newest else None)
+        if current != member.told:
+            member.told, member.confirmed = current, member.confirmed or newest is None
+            self._send(member.agent, pack(current), None)
 
     def _lose_track(self, member: Member) -> None:
         if member.attempt and member.attempt.committing:
             member.serves = None
         self._abandon(member)
 
-    def drop(self, peer: Peer, on_purpose: bool = False) -> None:
+    def drop(self, peer: Peer) -> None:
         """A connection ended."""
-        if (member := self.peers.pop(peer, None)) is None:
+        if (member := self.members.disconnect(peer)) is None:
             return
-        if member.agent == peer:
-            member.agent = None
-        member.workers = {rank: worker for rank, worker in member.workers.items() if worker.peer != peer}
-        unsure = member.attempt is not None and member.attempt.committing
-        state = "It was committing, and holds one of the two versions if it lives." if unsure else ""
-        if not unsure or member.agent is None:  # otherwise the agent will say how it went
+        if not (member.attempt and member.attempt.committing and member.agent):  # else the agent will say how it went
             self._lose_track(member)
         while member.displaced:
             if (other := member.displaced.pop()) not in self.peers:
                 self._send(other, pack(Welcome()), None)
-        for update in self.open:
-            if on_purpose and unsure and member.agent:  # a worker whose engine has died. The agent knows the cause.
-                continue
-            if on_purpose:
-                update.waiting.discard(member.name)
-            else:
-                update.record(member.name, f"The connection was lost; see its log. {state}".strip())
-        if member.agent is None and not member.workers:
-            del self.members[member.name]
 
     def _advance(self, member: Member) -> None:
         """Starts an attempt, if the member is free and behind."""
@@ -216,26 +186,43 @@ class Fleet:
         retry = member.may_retry and offer is self._served
         if offer.update.serial == member.serves or (offer.update.serial == member.refused and not retry):
             return
-        member.may_retry = False
         layouts = {worker.peer: worker.needs for worker in member.workers.values()}
         if any(needs.key not in offer.snapshot.catalog.layouts for needs in layouts.values()):
-            reason = "Its layout or format is new, so it has to wait for the next full publish."
+            for update in self.open if not member.may_answer else ():  # it joined too late, and does no harm
+                update.waiting.discard(member.name)
+            reason: str | None = "Its layout or format is new, so it has to wait for the next full publish."
+        elif offer.omissions.must_wait(member.stamp):
+            if self._may_yet_set_the_base(offer):
+                return
+            reason = "No replica that held the base of this partial update has taken it. Publish the whole model."
+        else:
+            reason = _why_unfit(member, offer)
+        member.may_retry = False
+        if reason:
             self._refuse(member, offer.update, f"{reason} {member.still}")
             return
         member.attempt = attempt = Attempt(next(self._attempt_ids), offer, layouts)
         for peer in layouts:
             self._post(attempt, peer, Begin(attempt.id, offer.update.serial, offer.senders))
 
+    def _may_yet_set_the_base(self, offer: Offer) -> bool:
+        holders = (member for member in self.members.values() if not offer.omissions.must_wait(member.stamp))
+        return any(member.awaited and member.refused != offer.update.serial for member in holders)
+
     def _count_staged(self, member: Member, attempt: Attempt, needs: Needs, staged: Staged) -> None:
         update = attempt.offer.update
         update.traffic += staged.traffic
-        if reason := _check_kept(attempt.offer, needs, staged.kept):
-            self._refuse(member, update, f"{reason} Publish the whole model. {member.still}")
+        attempt.kept += [(needs.slices[at], held) for at, held in staged.kept.items() if at < len(needs.slices)]
+        if attempt.staging:
+            return
+        if reason := _why_unfit(member, attempt.offer) or attempt.offer.omissions.refusal(attempt.kept, member.stamp):
+            self._refuse(member, update, f"{reason} {member.still}")
             self._advance(member)
-        elif not attempt.staging:
-            assert member.agent is not None
-            attempt.committing = True
-            self._post(attempt, member.agent, Commit(attempt.id, update.version))
+            return
+        assert member.agent is not None
+        attempt.committing = True
+        self._reserve(update.version)
+        self._post(attempt, member.agent, Commit(attempt.id, update.version, update.stamp))
 
     def _post(self, attempt: Attempt, peer: Peer, message: Message) -> None:
         head = pack(message)
@@ -250,6 +237,7 @@ class Fleet:
         for waiting in self.open:
             waiting.stale.update(map(printable, serving.stale))
         member.attempt, member.version, member.serves = None, update.version, update.serial
+        member.stamp = update.stamp
         self._record(member, update)
         self._stand(attempt.offer)
 
@@ -282,24 +270,56 @@ class Fleet:
             for worker in member.workers.values():
                 self._post(attempt, worker.peer, Abort(attempt.id))
 
+    def give_up(self, update: Update) -> None:
+        """Replicas that hold requests back for the sake of this version need not go on waiting."""
+        for member in self.members.values():
+            if (attempt := member.attempt) and attempt.committing and attempt.offer.update is update and member.agent:
+                self._send(member.agent, pack(Abort(attempt.id)), None)
+
+    def miss_the_absent(self) -> None:
+        """The trainer has been given their names in an error."""
+        for member in self.members.values():
+            if member.awaited and not member.complete:
+                member.presence = Presence.MISSED
+
     def settle(self, now: float) -> list[tuple[Update, Report | SyncError]]:
-        """Closes the updates that have a verdict, and withdraws a failed version that nobody serves."""
-        if not self.open:
-            return []
-        doing = {name: _doing(member) for name, member in self.members.items()}
-        closed = [(update, verdict) for update in self.open if (verdict := update.verdict(now, doing))]
+        """Closes the updates that have a verdict, and tells replicas what is current."""
+        for member in self.members.values():
+            attempt = member.attempt
+            if attempt and not attempt.committing and (reason := _why_unfit(member, attempt.offer)):
+                self._refuse(member, attempt.offer.update, f"{reason} {member.still}")
+            self._advance(member)
+        closed = [(update, verdict) for update in self.open if (verdict := self._verdict(update, now))]
         for update, verdict in closed:
-            self.open.remove(update)
-            if self.head is None or self.head.update is not update or self.head is self._served:
-                continue
-            if isinstance(verdict, Report):
-                self._stand(self.head)
-                continue
-            for member in self.members.values():
-                if member.attempt and member.attempt.offer is self.head and not member.attempt.committing:
-                    self._abandon(member)
-            self._put_on_offer(self._served)
+            self._close(update, verdict)
+        if (served := self._served) and served.update not in self.open:
+            self._published = Published(served.update.stamp, served.update.version)
+        for member in self.members.values():
+            self._tell_current(member)
         return closed
+
+    def _verdict(self, update: Update, now: float) -> Report | SyncError | None:
+        members = [member for member in self.members.values() if member.presence is not Presence.LEFT]
+        update.waiting &= {member.name for member in members if member.awaited}
+        return update.verdict(now, {member.name: member.doing for member in members})
+
+    def _close(self, update: Update, verdict: Report | SyncError) -> None:
+        """Withdraws a failed version that nobody serves."""
+        self.open.remove(update)
+        if isinstance(verdict, DeadlineError):
+            self.give_up(update)
+            self.miss_the_absent()
+        if self.head is None or self.head.update is not update or self.head is self._served:
+            if isinstance(verdict, Report) and self.head and self.head.update is not update:
+                self._published = Published(update.stamp, update.version)  # though a later one is under way
+            return
+        if isinstance(verdict, Report):
+            self._stand(self.head)
+            return
+        for member in self.members.values():
+            if member.attempt and member.attempt.offer is self.head and not member.attempt.committing:
+                self._abandon(member)
+        self._put_on_offer(self._served)
 
     def in_use(self) -> set[int]:
         """The serials of the versions that may yet be fetched, or be the base of a delta."""
@@ -311,21 +331,6 @@ class Fleet:
         return current | set(sorted(held - current)[-LAGGING_VERSIONS:])
 
 
-def _check_kept(offer: Offer, needs: Needs, kept: dict[int, bytes]) -> str | None:
-    for number, held in kept.items():
-        if number >= len(needs.slices):
-            return "It names a slice that it does not have."
-        piece = needs.slices[number]
-        if piece.optional:
-            continue
-        if offer.assumed is None:
-            return f"No rank of the trainer sent it {piece.name}."
-        if offer.assumed.setdefault(piece, held) != held:
-            return f"Its {piece.name} differs from another replica's, and this partial update has none."
-    return None
-
-
-def _doing(member: Member) -> str:
-    if member.attempt and member.attempt.committing:
-        return f"is still committing version {member.attempt.offer.update.version!r}, and may yet serve it."
-    return f"has not received it all. {member.still}"
+def _why_unfit(member: Member, offer: Offer) -> str | None:
+    unfit = offer.snapshot.unfit
+    return next((unfit[needs.key] for needs in member.layouts if needs.key in unfit), None) if unfit else None

@@ -9,16 +9,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptsync.errors import ReplicaError, SyncError, describe, printable
-from ckptsync.publish.fleet import Fleet, Offer
+from ckptsync.handoff import Bell, Promise
+from ckptsync.publish.fleet import Fleet
+from ckptsync.publish.member import Member, Presence
 from ckptsync.publish.overview import Overview
 from ckptsync.publish.sender import Sender
 from ckptsync.publish.transfer import Encoding
-from ckptsync.publish.update import Report, Update
+from ckptsync.publish.update import Offer, Report, Update
 from ckptsync.transport import Listener
 from ckptsync.transport.base import Peer
 from ckptsync.transport.shared import Ring
-from ckptsync.wire.messages import Abort, Ack, Fetch, Frames, Ping, Version, Welcome, pack, unpack
-from ckptsync.wire.slices import Needs
+from ckptsync.wire.messages import Abort, Ack, AgentHello, Fetch, Frames, Ping, Version, Welcome, pack, unpack
+from ckptsync.wire.slices import Needs, Slice
 
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found
 BUSY_TICK_S = 2.0
@@ -31,17 +33,22 @@ log = logging.getLogger("ckptsync")
 
 class Connected(NamedTuple):
     workers: list[Needs]
+    scales: list[dict[Slice, bytes]]  # of each worker, when it connected
     version: Version | None
+    stamp: int
 
 
 class Hub:
-    """Other threads read `roster`, `head`, `in_use` and `progress`, and wait on `changed` for them.
+    """Other threads read `roster`, `head`, `in_use` and the like under `lock`, and wait for them with `until`.
 
     On a rank that does not lead, nothing is submitted and only the sender has work.
     """
 
-    def __init__(self, listener: Listener, encoding: Encoding, tell_replicas: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, listener: Listener, encoding: Encoding, tell_replicas: Callable[[int], None] | None, redial_s: float = 0
+    ) -> None:
         """The lead passes `tell_replicas`, which hears of each change in their number."""
+        self.met_all_at = time.monotonic() + redial_s
         self._listener, self._fleet, self._tell_replicas = listener, Fleet(listener.send), tell_replicas
         # Ray has shared memory of its own.
         shares = listener.address.startswith(("tcp://", "ipc://")) and os.environ.get("CKPTSYNC_SHARED_MEMORY") != "0"
@@ -51,9 +58,13 @@ class Hub:
         self.wake = listener.wake
         self._inbox: deque[Offer] = deque()
         self._stopping = False
-        self._roll_calls: deque[threading.Event] = deque()
-        self.changed = threading.Condition()
+        self._roll_calls: deque[Promise[None]] = deque()
+        self._errands: deque[Callable[[], None]] = deque()
+        self._bells: set[Bell] = set()
+        self.lock = threading.Lock()
         self.roster: dict[str, Connected] = {}
+        self.expected: list[Needs] = []  # the layouts of the replicas that `publish` would wait for
+        self.highest_label = 0
         self.head: Offer | None = None
         self.in_use: set[int] = set()
         self.progress = (0, 0)
@@ -63,19 +74,39 @@ class Hub:
         self._thread.start()
 
     def submit(self, offer: Offer) -> None:
-        with self.changed:
+        with self.lock:
             self.check_running()
             self.head = offer
             self.in_use = self.in_use | {offer.update.serial}
             self._inbox.append(offer)
         self._listener.wake()
 
-    def call_roll(self) -> None:
+    def until(self, condition: Callable[[], object], deadline: float) -> bool:
+        """Whether the condition came true in time. Raises if the publisher has ended."""
+        bell = Bell()
+        try:
+            self._bells.add(bell)
+            while not (self.ended or condition()) and bell.wait(deadline - time.monotonic()):
+                if time.monotonic() >= deadline:
+                    break
+        finally:
+            self._bells.discard(bell)
+        self.check_running()
+        return bool(condition())
+
+    def _ring_bells(self) -> None:
+        for bell in self._bells.copy():
+            bell.ring()
+
+    def call_roll(self, deadline: float) -> None:
         """Takes replicas that have just died off the roster, unless this thread is busy with an update."""
         if not self._fleet.open and not self.ended:
-            self._roll_calls.append(done := threading.Event())
+            self._roll_calls.append(done := Promise[None]())
             self._listener.wake()
-            done.wait(ROLL_CALL_S)
+            done.wait(min(ROLL_CALL_S, deadline - time.monotonic()))
+
+    def miss_the_absent(self) -> None:
+        self._errands.append(self._fleet.miss_the_absent)
 
     def check_running(self) -> None:
         if self.ended:
@@ -91,13 +122,10 @@ class Hub:
 
     def hints(self) -> list[str]:
         """Why replicas may be missing from the roster."""
-        halves = [member for member in list(self._fleet.members.values()) if not member.complete]
-        hints = [
-            f"Replica {member.name} has connected {len(member.workers)} of its {member.size} worker(s); see its log."
-            if member.agent
-            else f"Replica {member.name} has connected workers but no agent; see its log."
-            for member in halves[:3]
-        ]
+        members = list(self._fleet.members.values())
+        missing = [member for member in members if not member.complete and member.presence is not Presence.LEFT]
+        missing.sort(key=lambda member: not member.awaited)
+        hints = [f"Replica {member.name} {member.doing}" for member in missing[:3]]
         return hints + [complaint for complaint in (self.complaint, self._listener.complaint) if complaint]
 
     def _run(self) -> None:
@@ -107,6 +135,8 @@ class Hub:
             while not self._stopping:
                 event = self._listener.receive(TICK_S)
                 news = not event or self._dispatch(*event) or bool(self._inbox)
+                while self._errands:
+                    self._errands.popleft()()
                 roll_calls = [self._roll_calls.popleft() for _ in range(len(self._roll_calls))]
                 # A peer's last words may still be queued, so look for the lost ones in a quiet moment if one comes.
                 if roll_calls or time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
@@ -120,14 +150,14 @@ class Hub:
                     self._announce()
                 self.sender.resume()
                 for done in roll_calls:
-                    done.set()
+                    done.set_result(None)
         except Exception as error:
             log.exception("The publisher failed")
             ended = f"The publisher failed: {describe(error)}"
         finally:
-            with self.changed:
+            with self.lock:
                 self.ended, self.roster, self.head = ended, {}, None
-                self.changed.notify_all()
+            self._ring_bells()
             for update in {*self._fleet.open, *(offer.update for offer in self._inbox)}:
                 _resolve(update, ReplicaError(f"Version {update.version!r} was not confirmed. {ended}"))
             self._listener.close()
@@ -161,12 +191,15 @@ class Hub:
         if isinstance(message, Fetch | Ack | Abort):
             self.sender.handle(peer, message)
             return False
+        if isinstance(message, AgentHello) and message.replica not in self._fleet.members:
+            self._find_lost_peers(agents_only=True)  # it may be the replacement of one that has just died
         self.overview.hear(peer, message, time.monotonic())
         self._fleet.handle(peer, message)
         return True
 
-    def _find_lost_peers(self) -> None:
-        for peer in {*self._fleet.peers, *self.sender.feeds}:
+    def _find_lost_peers(self, agents_only: bool = False) -> None:
+        agents = {member.agent for member in self._fleet.members.values() if member.agent}
+        for peer in agents if agents_only else {*self._fleet.peers, *self.sender.feeds}:
             if not self._listener.send(peer, pack(Ping())):
                 self.sender.drop(peer)
                 self._fleet.drop(peer)
@@ -175,15 +208,18 @@ class Hub:
         if self._tell_replicas is None:
             return
         fleet, count = self._fleet, len(self.roster)
+        fleet.has_met_all = time.monotonic() >= self.met_all_at
         verdicts = fleet.settle(time.monotonic())
-        with self.changed:
-            members = (member for member in fleet.members.values() if member.complete)
-            self.roster = {m.name: Connected([w.needs for w in m.workers.values()], m.version) for m in members}
+        with self.lock:
+            present = (member for member in fleet.members.values() if member.presence is Presence.PRESENT)
+            self.roster = {member.name: _connected(member) for member in present}
+            self.expected = [needs for member in fleet.members.values() if member.awaited for needs in member.layouts]
+            self.highest_label = fleet.highest_label
             self.progress = self.sender.progress()
             self.in_use = fleet.in_use() | {offer.update.serial for offer in self._inbox}
             if not self._inbox:
                 self.head = fleet.head
-            self.changed.notify_all()
+        self._ring_bells()
         self.sender.keep_only(self.in_use)
         if len(self.roster) != count:
             self._tell_replicas(len(self.roster))
@@ -191,6 +227,11 @@ class Hub:
             self.sender.close(update.serial)
             self.overview.count(verdict)
             _resolve(update, verdict)
+
+
+def _connected(member: Member) -> Connected:
+    workers = member.workers.values()
+    return Connected([w.needs for w in workers], [w.scales for w in workers], member.version, member.stamp)
 
 
 def _resolve(update: Update, verdict: Report | SyncError) -> None:

@@ -24,13 +24,16 @@ BY_REPLICA: dict[str, tuple[str, Callable[[ReplicaStatus], float | None]]] = {
 def collect(overview: Overview, now: float) -> Iterator[Metric]:
     status, prefix = overview.status(now), "ckptsync_publisher"
     yield GaugeMetricFamily(f"{prefix}_version", "The newest label, if that is a number.", number(status.version))
-    yield GaugeMetricFamily(f"{prefix}_replicas", "Connected replicas.", len(status.replicas))
+    connected = [replica for replica in status.replicas if replica.is_connected]
+    vanished = len(status.replicas) - len(connected)
+    yield GaugeMetricFamily(f"{prefix}_replicas", "Connected replicas.", len(connected))
+    yield GaugeMetricFamily(f"{prefix}_vanished_replicas", "Replicas that left without a goodbye.", vanished)
     yield CounterMetricFamily(f"{prefix}_syncs", "Versions that replicas confirmed.", overview.syncs)
     yield CounterMetricFamily(f"{prefix}_failures", "Versions that failed or timed out.", overview.failures)
     yield CounterMetricFamily(f"{prefix}_wire_bytes", "Bytes sent for confirmed versions.", overview.wire_bytes)
     for name, (meaning, read) in BY_REPLICA.items():
         family = GaugeMetricFamily(f"{prefix}_replica_{name}", meaning, labels=["replica"])
-        for replica in status.replicas:
+        for replica in connected:
             if (value := read(replica)) is not None:
                 family.add_metric([replica.name], value)
         yield family

@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from ckptsync.errors import SyncError
-from ckptsync.publish.fleet import Fleet, Member
+from ckptsync.publish.fleet import Fleet
+from ckptsync.publish.member import Member, Presence
 from ckptsync.publish.update import Report
 from ckptsync.transport.base import Peer, Send
 from ckptsync.wire.messages import Ask, Check, Message, ReplicaStatus, Serving, Status, Timings, Verified, Verify, pack
@@ -39,13 +40,20 @@ class Overview:
         elif (member := self._fleet.peers.get(peer)) is None:
             return
         elif isinstance(message, Verified) and (record := self._record(member)).ticket == message.ticket:
-            record.ticket, record.check = None, message.check
+            record.ticket, record.check = None, self._against_newest(member, message.check)
         elif isinstance(message, Serving) and (attempt := member.attempt) and attempt.id == message.attempt:
             update, record = attempt.offer.update, self._record(member)
             record.last = Timings(message.pause_s, message.write_s, now - update.started, message.reloaded)
             record.served_at, record.check = now, None
             if not self._served or self._served[-1] < update.serial:
                 self._served.append(update.serial)
+
+    def _against_newest(self, member: Member, check: Check) -> Check:
+        newest = self._fleet.newest_for(member)
+        if check.problem or newest is None or (member.version is not None and member.stamp == newest.stamp):
+            return check
+        held = "It has never synced" if member.version is None else f"It serves an earlier version, {member.version!r}"
+        return Check(check.version, f"{held}, and the newest is {newest.version!r}.")
 
     def count(self, verdict: Report | SyncError) -> None:
         if isinstance(verdict, Report):
@@ -69,8 +77,8 @@ class Overview:
     def status(self, now: float, ticket: int = 0) -> Status:
         head, serials = self._fleet.head, set(self._served.copy())
         serials |= {head.update.serial} if head else set()
-        members = sorted(self._fleet.members.copy().items())
-        replicas = [self._describe(member, serials, now) for _, member in members]
+        members = (member for _, member in sorted(self._fleet.members.copy().items()))
+        replicas = [self._describe(member, serials, now) for member in members if member.presence is not Presence.LEFT]
         return Status(ticket, head.update.version if head else None, replicas)
 
     def _describe(self, member: Member, serials: set[int], now: float) -> ReplicaStatus:
@@ -78,7 +86,7 @@ class Overview:
         busy = attempt and ("committing" if attempt.committing else "receiving")
         return ReplicaStatus(
             name=member.name,
-            state=busy or ("connecting" if not member.complete else "idle"),
+            state=busy or member.presence.value,
             workers=member.size,
             version=member.version,
             lag=sum(serves is None or serial > serves for serial in serials),

@@ -1,8 +1,8 @@
 """The trainer's handle."""
 
 import atexit
-import contextlib
-import numbers
+import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
 from prometheus_client import Metric
 
-from ckptsync.errors import InputError, SyncError
+from ckptsync.errors import DeadlineError, InputError, SyncError, shown
 from ckptsync.publish import metrics
 from ckptsync.publish.alone import Alone
-from ckptsync.publish.call import Call, Request, check_waiting, refuse_deadlock
+from ckptsync.publish.call import Call, Request, check_count, check_timeout, refuse_deadlock
 from ckptsync.publish.hub import Hub
 from ckptsync.publish.lead import Lead
 from ckptsync.publish.ranks.choice import Choice, Way
@@ -28,11 +28,15 @@ from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
 from ckptsync.transport import Endpoint, listen
+from ckptsync.transport.endpoint import host_of, is_loopback
 from ckptsync.transport.siblings import resolved
 from ckptsync.wire.messages import Version
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+NEAR_REDIAL_S = 1.0  # on this machine, replicas dial five times a second or more
+FAR_REDIAL_S = 6.0  # a dial to a machine that was down takes 5 s to fail
 
 
 class Publisher:
@@ -54,9 +58,10 @@ class Publisher:
         token: str | None = None,
         group: "ProcessGroup | None" = None,
     ) -> None:
-        if encoding not in get_args(Encoding):
-            raise InputError(f"encoding must be one of {', '.join(get_args(Encoding))}, not {encoding!r}.")
-        self._encoding = encoding
+        if not isinstance(encoding, str) or str.__str__(encoding) not in get_args(Encoding):
+            raise InputError(f"encoding must be one of {', '.join(get_args(Encoding))}, not {shown(encoding)}.")
+        self._encoding = encoding = cast(Encoding, str.__str__(encoding))
+        self._process = os.getpid()
         endpoint = Endpoint.parse(address, token, listening=True)
         self._team = team = Team(endpoint, group) if has_ranks(group) else None
         listener = team.listener if team else listen(resolved(endpoint))
@@ -66,12 +71,14 @@ class Publisher:
             self._hub = Hub(listener, encoding, None)
             self._role = Follower(self._hub, team)
         else:
-            self._hub = Hub(listener, encoding, team.tell_replicas if team else lambda count: None)
+            tell_replicas = team.tell_replicas if team else lambda count: None
+            self._hub = Hub(listener, encoding, tell_replicas, _redial_s(endpoint))
             self._role = Lead(self._hub, self._address)
         self._tools = Tools()
         self._choice = Choice(team, self._role, self._hub, self._tools) if team else None
-        self._one_at_a_time = threading.Lock()
-        atexit.register(self._stop)
+        self._one_at_a_time = threading.RLock()  # which, unlike a Lock, only its holder can release
+        self._publishing = False
+        _open.add(self)
 
     @property
     def address(self) -> str:
@@ -80,8 +87,15 @@ class Publisher:
 
     def wait_for(self, replicas: int = 1, timeout: float = 600) -> None:
         """Returns once that many replicas are connected."""
-        check_waiting(replicas, timeout)
-        self._role.wait_for(replicas, timeout)
+        self._refuse_child()
+        self._role.wait_for(check_count(replicas), check_timeout(timeout))
+
+    def _refuse_child(self) -> None:
+        if os.getpid() != self._process:
+            raise InputError(
+                f"This Publisher belongs to process {self._process}, from which this one was forked. "
+                "Publish from that process, or open a Publisher here on another address."
+            )
 
     @overload
     def publish(
@@ -106,14 +120,16 @@ class Publisher:
         min_replicas: int | None = None,
         ignore: Iterable[str] = (),
     ) -> Report | Future[Report]:
-        """Returns once the replicas serve `source`: all that are connected, or else `min_replicas` of them.
+        """Returns once the replicas serve `source`: all that it knows of, or else `min_replicas` of them.
 
         `source` is an `nn.Module`, a mapping or iterable of named tensors, or a safetensors path. It must cover
-        the model unless `partial`. `version` is the label that vLLM reports; it defaults to the last plus one.
-        With `wait=False` it returns a `Future` as soon as the weights may be changed again.
+        the model unless `partial`. `version` is the label that vLLM reports; it defaults to the highest plus one.
+        With `wait=False` it returns a `Future` as soon as the weights may be changed again. `ignore` has patterns
+        of tensors to leave out, and of settings such as `config.rope_theta` that may differ from the served ones.
         """
         started = time.monotonic()
-        with self._one_at_a_time, self._in_step_with_ranks(timeout):
+        self._refuse_child()
+        try:
             request = Request(
                 version=version,
                 partial=partial,
@@ -123,8 +139,47 @@ class Publisher:
                 encoding=self._encoding,
                 started=started,
             )
+        except InputError as error:
+            if self._team:  # even a call whose arguments are refused counts, and its error is raised on every rank
+                self._team.begin(0)
+                self._team.fail(error)
+            raise
+        future = self._in_turn(request, source, ignore)
+        if not request.wait:
+            return future
+        self._role.wait(future)
+        try:
+            return future.result()
+        finally:
+            del future  # or its error would hold this frame, and with it a whole version, until a garbage collection
+
+    def _in_turn(self, request: Request, source: Source, ignore: Iterable[str]) -> Future[Report]:
+        """Nothing may come before `release` in its `finally`, or Ctrl-C could leave the lock held."""
+        try:
+            if not self._one_at_a_time.acquire(timeout=request.timeout):
+                raise DeadlineError(
+                    f"Another thread's publish still held this Publisher after {request.timeout:g} s. Nothing was sent."
+                )
+            if self._publishing:
+                raise InputError("publish was called from within publish. Call it after that has returned.")
+            try:
+                self._publishing = True
+                return self._send(request, source, ignore)
+            finally:
+                self._publishing = False
+        finally:
+            try:  # noqa: SIM105
+                self._one_at_a_time.release()
+            except RuntimeError:  # it was not acquired
+                pass
+
+    def _send(self, request: Request, source: Source, ignore: Iterable[str]) -> Future[Report]:
+        team = self._team
+        try:
+            if team:
+                team.begin(request.timeout)
             tensors = stream(source, ignore)
-            if wait:
+            if request.wait:
                 refuse_deadlock(self.address)
             way, tensors = self._alone_or_together(request, tensors)
             self._tools.next_round()
@@ -133,25 +188,11 @@ class Publisher:
             tensors = tensors._replace(kv_scales=calibration.scales(call.kv_readings, call.catalog))
             future = self._encode_and_submit(way, tensors, call, request)  # the hub's thread takes it from there
             way.conclude(future)
-        if not wait:
-            return future
-        self._role.wait(future)
-        try:
-            return future.result()
-        finally:
-            del future  # or its error would hold this frame, and with it a whole version, until a garbage collection
-
-    @contextlib.contextmanager
-    def _in_step_with_ranks(self, timeout: float) -> Iterator[None]:
-        """Even a call whose arguments are refused counts, and its error is raised on every rank."""
-        if team := self._team:
-            team.begin(timeout if isinstance(timeout, numbers.Real) else 0)
-        try:
-            yield
         except BaseException as error:
             if team:
                 team.fail(error)
             raise
+        return future
 
     def _alone_or_together(self, request: Request, tensors: Stream) -> tuple[Way, Stream]:
         if self._choice and self._team:
@@ -170,8 +211,10 @@ class Publisher:
         try:
             snapshot.finish(way.encode(tensors, call, request, snapshot, offer))
         except BaseException as error:
+            self._tools.drain()
+            if snapshot.done.done():  # an interrupt that came too late to stop it
+                raise
             snapshot.fail(error)
-            self._tools.residents.drain()
             for future in offered:
                 self._role.wait(future)  # until it is withdrawn
             if not isinstance(error, SyncError):
@@ -182,18 +225,24 @@ class Publisher:
 
     def collect(self) -> Iterator[Metric]:
         """Makes this a Prometheus collector: `prometheus_client.REGISTRY.register(publisher)`."""
+        self._refuse_child()
         return metrics.collect(self._hub.overview, time.monotonic())
 
     def close(self) -> None:
         """Lets versions published with `wait=False` finish, then frees the address. Replicas go on serving."""
         try:
-            if not caller_runs_a_replica(self.address):
-                self._role.finish()
+            self._finish()
         finally:
             self._stop()
 
+    def _finish(self) -> None:
+        if self in _open and not caller_runs_a_replica(self.address):
+            self._role.finish()
+
     def _stop(self) -> None:
-        atexit.unregister(self._stop)
+        if os.getpid() != self._process:
+            return
+        _open.discard(self)
         self._hub.stop()
         self._tools.close()
         if team := self._team:
@@ -210,3 +259,30 @@ class Publisher:
             self.close()
         else:
             self._stop()
+
+
+def _redial_s(endpoint: Endpoint) -> float:
+    """How long after it opens a publisher may still hear from replicas that were running before."""
+    host = host_of(endpoint.address)
+    if host and endpoint.address.endswith(":0"):  # nobody can know the port yet
+        return 0.0
+    return NEAR_REDIAL_S if endpoint.socket_file or (host and is_loopback(host)) else FAR_REDIAL_S
+
+
+def _finish_all() -> None:
+    """A script that ends normally finishes its pending versions."""
+    if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):  # the interpreter keeps an uncaught exception there
+        for publisher in list(_open):
+            publisher._finish()
+
+
+def _stop_all() -> None:
+    for publisher in list(_open):
+        publisher._stop()
+
+
+_open: set[Publisher] = set()
+os.register_at_fork(after_in_child=_open.clear)
+# Unlike atexit, this also runs in a process of `multiprocessing`, and while attached engines still have their threads.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+atexit.register(_stop_all)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 from ckptsync.errors import InputError, ReplicaError, describe
+from ckptsync.handoff import Promise
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.entry import Entries, Entry
 from ckptsync.publish.history import History
@@ -25,7 +26,7 @@ class Snapshot:
         self.made: list[Slice] = []  # the keys of `entries`, for another thread to follow
         self.given: Collection[str] = ()  # the names in the source, on all ranks
         self.unfit: dict[bytes, str] = {}  # by `Needs.key`: why workers of that layout cannot take this version
-        self.done: Future[None] = Future()
+        self.done = Promise[None]()
         self.done.add_done_callback(lambda _: wake())
         self._parts: dict[bytes, Parts] = {}
         self._untold = 0

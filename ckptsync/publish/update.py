@@ -1,9 +1,12 @@
 """One call of `publish`, from its snapshot to its report."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckptsync.errors import DeadlineError, ReplicaError, SyncError
+from ckptsync.handoff import Promise
+from ckptsync.publish.omissions import Omissions
+from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.transfer import Encoding
 from ckptsync.wire.messages import Traffic, Version
 
@@ -23,7 +26,7 @@ class Report:
     write_s: float = 0.0  # the longest that a worker spent on writing, within the pause
     commit: str = "patch"  # or "reload", if any worker wrote all of its weights
     commit_reason: str | None = None  # why it reloaded
-    stragglers: dict[str, str] = field(default_factory=dict, hash=False)  # who `min_replicas` left behind, and why
+    stragglers: dict[str, str] = field(default_factory=dict, hash=False)  # who may serve an older version, and why
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,12 +39,13 @@ class Update:
     started: float
     timeout: float
     stall_s: float | None  # None where the trainer waits for the whole of it
-    waiting: set[str]  # replicas that were connected at the call and have no outcome yet
     min_replicas: int | None
-    encoded: Future[None]  # replicas may be fetching before that is done
-    future: Future[Report] = field(default_factory=Future)
+    encoded: Promise[None]  # replicas may be fetching before that is done
+    stamp: int = 0
+    future: Promise[Report] = field(default_factory=Promise)
 
-    served: int = 0
+    waiting: set[str] = field(default_factory=set)  # replicas that are expected and have no outcome yet
+    served: set[str] = field(default_factory=set)
     failures: dict[str, str] = field(default_factory=dict)
     traffic: Traffic = field(default_factory=Traffic)
     pause_s: float = 0.0
@@ -49,12 +53,13 @@ class Update:
     reloaded: str | None = None
     stale: set[str] = field(default_factory=set)
 
-    def __post_init__(self) -> None:
-        self.future.set_running_or_notify_cancel()  # a commit under way cannot be cancelled
-
     @property
     def is_encoded(self) -> bool:
         return self.encoded.done() and not self.encoded.exception()
+
+    def expect(self, replica: str) -> None:
+        if replica not in self.served and replica not in self.failures:
+            self.waiting.add(replica)
 
     def record(self, replica: str, failure: str | None = None) -> None:
         if replica in self.waiting:
@@ -62,10 +67,10 @@ class Update:
             if failure:
                 self.failures[replica] = failure
             else:
-                self.served += 1
+                self.served.add(replica)
 
     def verdict(self, now: float, doing: dict[str, str]) -> Report | SyncError | None:
-        """None while it is still open. `doing` says what each replica is busy with."""
+        """None while it is still open. `doing` says, of each replica that is behind, why."""
         if not self.encoded.done():
             return None
         if failure := self.encoded.exception():
@@ -73,11 +78,11 @@ class Update:
         if self.min_replicas is None:
             if self.served and not self.waiting and not self.failures:
                 return self._report(now, doing)
-        elif self.served >= self.min_replicas:
+        elif len(self.served) >= self.min_replicas:
             return self._report(now, doing)
 
         lines = [f"Replica {name}: {reason}" for name, reason in self.failures.items()]
-        others = f" {self.served} other replica(s) serve it." if self.served else ""
+        others = f" {len(self.served)} other replica(s) serve it." if self.served else ""
         if not self.waiting:
             causes = "\n".join(lines) or "Replicas left before they took it."
             return ReplicaError(f"Version {self.version!r} failed. {causes}{others}")
@@ -102,10 +107,17 @@ class Update:
             stall_s=total_s if self.stall_s is None else self.stall_s,
             pause_s=self.pause_s,
             total_s=total_s,
-            replicas=self.served,
+            replicas=len(self.served),
             stale=tuple(sorted(self.stale)),
             write_s=self.write_s,
             commit="reload" if self.reloaded else "patch",
             commit_reason=self.reloaded,
-            stragglers={name: f"It {doing[name]}" for name in sorted(self.waiting)} | self.failures,
+            stragglers={name: f"It {doing[name]}" for name in sorted(doing.keys() - self.served)} | self.failures,
         )
+
+
+class Offer(NamedTuple):
+    update: Update
+    snapshot: Snapshot  # the lead's own share
+    senders: tuple[str, ...]  # the other ranks' addresses
+    omissions: Omissions

@@ -234,6 +234,10 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
     checking: bool
     check: Check | None
 
+    @property
+    def is_connected(self) -> bool:
+        return self.state not in ("lost", "missed", "replaced")
+
 
 class Status(_Message, frozen=True):
     ticket: int

@@ -3,10 +3,11 @@
 import pytest
 
 from ckptsync.publish.catalog import Catalog
-from ckptsync.publish.fleet import LAGGING_VERSIONS, Fleet, Offer
+from ckptsync.publish.fleet import LAGGING_VERSIONS, Fleet
 from ckptsync.publish.history import History
+from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.update import Update
+from ckptsync.publish.update import Offer, Update
 from ckptsync.wire.messages import AgentHello, Failed, Serving, Staged, Traffic, WorkerHello
 from ckptsync.wire.slices import Needs, Slice
 
@@ -26,8 +27,8 @@ class Lead(Fleet):
     def publish(self, serial, min_replicas=None):
         (snapshot := Snapshot(Catalog([NEEDS]), History())).finish(None)
         terms = dict(encoding="auto", started=0, timeout=10, stall_s=None, min_replicas=min_replicas)
-        update = Update(serial=serial, version=serial, waiting=set(self.members), encoded=snapshot.done, **terms)
-        self.offer(Offer(update, snapshot, (), None))
+        update = Update(serial=serial, version=serial, stamp=serial, encoded=snapshot.done, **terms)
+        self.offer(Offer(update, snapshot, (), Omissions()))
 
     def stage(self, name):
         member = self.members[name]

@@ -11,14 +11,15 @@ from ckptsync.errors import InputError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entry
-from ckptsync.publish.fleet import Fleet, Offer
+from ckptsync.publish.fleet import Fleet
 from ckptsync.publish.history import History
+from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.overview import Overview
 from ckptsync.publish.ranks.plan import Holding, make_plan
 from ckptsync.publish.sender import Sender
 from ckptsync.publish.shard import Shard
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.update import Report, Update
+from ckptsync.publish.update import Offer, Report, Update
 from ckptsync.receive.connection import LEAD
 from ckptsync.transport.shared import Ring
 from ckptsync.wire.slices import whole
@@ -138,11 +139,11 @@ class Trainer:
             started=self.world.now,
             timeout=timeout,
             stall_s=None,
-            waiting=set(roster),
+            stamp=publication.serial,
             min_replicas=min_replicas,
             encoded=snapshots[0].done,
         )
-        offer = Offer(update, snapshots[0], tuple(rank.address for rank in self.ranks[1:]), None)
+        offer = Offer(update, snapshots[0], tuple(rank.address for rank in self.ranks[1:]), Omissions())
         self.publications[publication.serial], self._awaited = publication, publication if wait else None
         self.job = self._encode(publication, offer, snapshots, names, self.state, wait, fails)
         self.world.seen["partial update"] += partial

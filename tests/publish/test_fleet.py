@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from ckptsync.engines.module import ModuleEngine
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.encode import Encoder
-from ckptsync.publish.fleet import Fleet, Offer
+from ckptsync.publish.fleet import Fleet
 from ckptsync.publish.history import History
+from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.sender import WINDOW, Sender
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.sources import shards, stream
-from ckptsync.publish.update import Report, Update
+from ckptsync.publish.update import Offer, Report, Update
 from ckptsync.receive.agent import Agent
 from ckptsync.receive.connection import LEAD
 from ckptsync.wire.messages import Abort, Ack, Fetch, Patch, Pieces, Serving, Staged, Welcome, pack, unpack
@@ -58,9 +59,9 @@ class Wire:
         snapshot.finish(None)
         self.sender.add(self.serial, snapshot)
         self.sender._encoding = encoding
-        settings = dict(started=0, timeout=10, stall_s=None, waiting={member.name}, min_replicas=None)
+        settings = dict(started=0, timeout=10, stall_s=None, min_replicas=None)
         update = Update(serial=self.serial, version=self.serial, encoding=encoding, encoded=snapshot.done, **settings)
-        self.fleet.offer(Offer(update, snapshot, (), None))
+        self.fleet.offer(Offer(update, snapshot, (), Omissions()))
 
     def run(self, rng=None, tamper=lambda payload: payload):
         """With `rng`, chunks overtake each other and some come twice."""

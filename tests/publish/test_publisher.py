@@ -3,9 +3,6 @@
 import contextlib
 import copy
 import gc
-import subprocess
-import sys
-import threading
 
 import pytest
 import torch
@@ -232,42 +229,6 @@ def test_old_versions_are_freed_without_the_garbage_collector(publisher, join):
 def test_a_replica_that_has_left_is_not_waited_for(publisher, join):
     join()
     join()[1].close()
-    assert publisher.publish(A, timeout=30).replicas == 1
-
-
-STUCK_REPLICA = """
-import sys, time, ckptsync
-from tests.support.modules import Served
-class Dying(Served):
-    def forward(self):
-        print("ready", flush=True)
-        time.sleep(600)
-module = Dying()
-ckptsync.attach(module, sys.argv[1])
-module()
-"""
-
-
-def test_a_replica_that_dies_fails_the_sync_without_a_wait_for_the_timeout(publisher):
-    with subprocess.Popen([sys.executable, "-c", STUCK_REPLICA, publisher.address], stdout=subprocess.PIPE) as child:
-        try:
-            child.stdout.readline()
-            pending = publisher.publish(A, wait=False)
-            threading.Event().wait(0.5)
-        finally:
-            child.kill()
-    with pytest.raises(ckptsync.SyncError, match="connection was lost"):
-        pending.result(30)
-
-
-def test_a_replica_that_died_just_before_the_call_is_not_counted(publisher, join):
-    join()
-    with subprocess.Popen([sys.executable, "-c", STUCK_REPLICA, publisher.address]) as child:
-        try:
-            publisher.wait_for(2, timeout=120)
-        finally:
-            child.kill()
-    threading.Event().wait(0.02)  # for the kernel to tell ZMQ, and well short of the publisher's own tick
     assert publisher.publish(A, timeout=30).replicas == 1
 
 

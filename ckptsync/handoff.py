@@ -1,0 +1,102 @@
+"""Handing work and results between threads, in ways that Ctrl-C cannot break.
+
+Python raises KeyboardInterrupt on entering any function written in Python, and after any call. The standard conditions,
+events and executors take their locks in such functions, so an interrupt can leave one held for good. These use only
+locks and queues that are written in C.
+"""
+
+import _thread
+import operator
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Bell:
+    """One thread waits, and any may ring. A ring is kept until it is heard."""
+
+    def __init__(self) -> None:
+        self._rings = queue.SimpleQueue[None]()
+
+    def ring(self, *_: object) -> None:
+        self._rings.put(None)
+
+    def wait(self, timeout: float = threading.TIMEOUT_MAX) -> bool:
+        try:
+            self._rings.get(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX / 2))
+        except queue.Empty:
+            return False
+        return True
+
+
+class _Condition(threading.Condition):
+    """`with` calls the lock's own methods."""
+
+    __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
+    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
+
+
+class Promise(Future[T]):
+    """A future that cannot be cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = _Condition()
+        self.set_running_or_notify_cancel()
+
+    def wait(self, timeout: float = threading.TIMEOUT_MAX) -> bool:
+        if not self.done():
+            bell = Bell()
+            self.add_done_callback(bell.ring)
+            bell.wait(timeout)
+        return self.done()
+
+
+class Lanes:
+    """Threads that take jobs in order. They start when they are first needed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._jobs = queue.SimpleQueue[tuple[Promise[None], Callable[[], object]] | None]()
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, work: Callable[[], object], lanes: int = 1) -> Promise[None]:
+        """`lanes` is how many threads there should be."""
+        while len(self._threads) < lanes:
+            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            _thread.start_new_thread(thread.start, ())  # `start` waits on an event
+            self._threads.append(thread)
+        promise = Promise[None]()
+        self._jobs.put((promise, work))
+        return promise
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            _fulfil(*job)
+            del job  # or its tensors would live until the next
+
+    def drain(self) -> None:
+        """With one lane, waits for every job so far and for their callbacks."""
+        if self._threads:
+            self.submit(lambda: None).wait()
+
+    def close(self) -> None:
+        """With one lane, after its jobs."""
+        self.drain()
+        while self._threads:
+            self._jobs.put(None)
+            self._threads.pop().join()
+
+
+def _fulfil(promise: Promise[None], work: Callable[[], object]) -> None:
+    try:
+        work()
+    except BaseException as error:
+        promise.set_exception(error)
+        del promise  # which the traceback's frame would hold in a cycle
+    else:
+        promise.set_result(None)

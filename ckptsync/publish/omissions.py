@@ -1,0 +1,97 @@
+"""What a version leaves out: the base of a partial update, and scales. Replicas must agree on it to share a label."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ckptsync.wire.slices import Slice, index
+
+MAX_SCALES = 1 << 16  # in one tensor. A larger one is only compared, never learned.
+
+Tensor = tuple[str, tuple[int, ...], str]  # a name, a shape and a dtype
+
+
+def _tensor(piece: Slice) -> Tensor:
+    return piece.name, piece.shape, piece.dtype
+
+
+@dataclass
+class Omissions:
+    """The first replica that stages a version sets the digests that all others must have."""
+
+    has_weights: bool = True  # the publisher has been given every weight, so only scales can be left out
+    stamp: int = 0  # of the commit that a partial update builds on, where it has not
+    digests: dict[Slice, bytes] = field(default_factory=dict)
+    learned: dict[Tensor, np.ndarray] = field(default_factory=dict)  # scales that replicas had, as bytes
+    sent: set[str] = field(default_factory=set)  # the scales that sources have had
+    settled: bool = False  # some replica has passed
+
+    def followed_by(self, partial: bool, given: Collection[str], wanted: Mapping[str, list[Slice]]) -> "Omissions":
+        """For the next version. `given` are the names in this one's source, and `wanted` its slices."""
+        sent = {name for name in given if name in wanted and wanted[name][0].optional}
+        return Omissions(
+            has_weights=self.has_weights or not partial,
+            stamp=self.stamp,
+            digests={piece: held for piece, held in self.digests.items() if partial or piece.optional},
+            learned={key: held for key, held in self.learned.items() if key[0] not in sent and key[0] in wanted},
+            sent={name for name in (*self.sent, *sent) if name in wanted},
+            settled=self.settled,
+        )
+
+    def must_wait(self, stamp: int) -> bool:
+        """Whether a replica may not be the first, since others have served a later version than it has."""
+        return not self.has_weights and not self.settled and stamp < self.stamp
+
+    def learn(self, held: Iterable[tuple[int, Slice, bytes]]) -> None:
+        """Takes each scale from the replicas with the highest stamp, if they agree on it."""
+        latest: dict[Tensor, list[tuple[int, Slice, bytes]]] = {}
+        for stamp, piece, data in sorted(held, key=lambda item: -item[0]):
+            found = latest.setdefault(_tensor(piece), [])
+            if not found or found[0][0] == stamp:
+                found.append((stamp, piece, data))
+        for key, found in latest.items():
+            whole = _assemble([(piece, data) for _, piece, data in found])
+            if whole is not None:
+                self.learned[key] = whole
+
+    def scale(self, piece: Slice) -> np.ndarray | None:
+        """The slice's bytes, if they were learned."""
+        if piece.scheme or (whole := self.learned.get(_tensor(piece))) is None:
+            return None
+        data = np.zeros(piece.nbytes, np.uint8)
+        data[: piece.value_bytes] = whole[index(piece.box)].reshape(-1)
+        return data
+
+    def refusal(self, kept: list[tuple[Slice, bytes]], stamp: int) -> str | None:
+        """Why a replica with these digests may not take the version."""
+        unknown = [piece for piece, _ in kept if piece not in self.digests]
+        names = {(piece.name, piece.optional and piece.dtype) for piece in self.digests} if unknown else set()
+        for piece, held in kept:
+            cure = "Publish it with the weights." if piece.optional else "Publish the whole model."
+            if piece.name in self.sent or (self.has_weights and not piece.optional):
+                return f"No rank of the trainer sent it {piece.name}. {cure}"
+            if self.digests.get(piece, held) != held:
+                return f"Its {piece.name} differs from another replica's, and this update has none. {cure}"
+            same_commit = stamp == self.stamp != 0
+            if piece not in self.digests and (piece.name, piece.optional and piece.dtype) in names and not same_commit:
+                return f"It holds {piece.name} in another form than other replicas, so that cannot be compared. {cure}"
+        self.digests.update(kept)
+        self.settled = True
+        return None
+
+
+def _assemble(boxes: list[tuple[Slice, bytes]]) -> np.ndarray | None:
+    """A whole tensor, with each element's bytes along one more dimension. None if boxes disagree or leave a gap."""
+    first = boxes[0][0]
+    if math.prod(first.shape) > MAX_SCALES:
+        return None
+    whole = np.full((*first.shape, first.torch_dtype.itemsize), -1, np.int16)
+    for piece, data in set(boxes):
+        part = whole[index(piece.box)]
+        values = np.frombuffer(data, np.uint8, piece.value_bytes).reshape(part.shape)
+        if ((part >= 0) & (part != values)).any():
+            return None
+        part[...] = values
+    return whole.astype(np.uint8) if (whole >= 0).all() else None
