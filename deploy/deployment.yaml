@@ -22,7 +22,7 @@ spec:
             - serve
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --from=tcp://trainer:5557
-            - --load-format=dummy # with real start-up weights the pod would be ready before its first sync
+            - --load-format=dummy # the first sync brings the weights, so none are downloaded
             - --port=8000
           env:
             - name: CKPTSYNC_TOKEN
@@ -31,7 +31,7 @@ spec:
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
           ports:
             - {name: http, containerPort: 8000}
-          # /health gives 503 until the first sync, and whenever the weights are not valid.
+          # /health gives 503 until the server holds current weights. The trainer must not wait for that.
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2

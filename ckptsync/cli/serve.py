@@ -15,7 +15,7 @@ from ckptsync.cli.doctor import SkipChecks, check_first
 from ckptsync.cli.selftest import prepare_for_vllm, selftest_if_needed
 from ckptsync.cli.terminal import BLOCK_HELP, parse_block, parse_object, say
 from ckptsync.doctor.examination import Options
-from ckptsync.engines import InFlight, commit_setting
+from ckptsync.engines import InFlight, commit_setting, serves_startup_weights
 from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
@@ -28,6 +28,9 @@ def serve(
     address: Annotated[str, typer.Option("--from", help="The publisher: tcp://HOST:PORT or ipc://PATH.")],
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
     in_flight: Annotated[InFlight, typer.Option(help="What a commit does to running requests.")] = "recompute",
+    serve_startup_weights: Annotated[
+        bool, typer.Option("--serve-startup-weights", help="Answer without waiting for a publisher to confirm them.")
+    ] = False,
     skip_checks: SkipChecks = False,
 ) -> None:
     """Serve a model, by default in block FP8, and follow a publisher. Any other flag goes to `vllm serve`."""
@@ -35,6 +38,7 @@ def serve(
         raise InputError("Put the model first: ckptsync serve MODEL --from ADDRESS [vllm serve flags].")
     Endpoint.parse(address)
     commit_setting()
+    serve_startup_weights |= serves_startup_weights()
     prepare_for_vllm()
     known, others = _split_flags(context.args)
     if not skip_checks:
@@ -44,10 +48,13 @@ def serve(
     args = vllm_args(model, block=block_size, **known)
 
     environment = {"CKPTSYNC_FROM": address, "CKPTSYNC_IN_FLIGHT": in_flight, "VLLM_PLUGINS": _plugins()}
+    environment["CKPTSYNC_SERVE_STARTUP_WEIGHTS"] = str(int(serve_startup_weights))
     if added := args.get("hf_overrides", {}).get("quantization_config", {}).get("weight_block_size"):
         say(f"serving {model} as FP8 in {added[0]}x{added[1]} blocks")
     if args["load_format"] == "dummy":
         say(f"requests get 503 until the first sync from {address}")
+    elif not serve_startup_weights:
+        say(f"/health and requests get 503 until a publisher is found at {address}, so start the trainer now")
 
     command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", args.pop("model")]
     os.execve(sys.executable, [*command, *_as_flags(args), *others], os.environ | environment)

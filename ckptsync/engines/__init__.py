@@ -1,35 +1,65 @@
 """The targets that a replica can keep up to date."""
 
+import operator
 import os
 import weakref
-from typing import Any, Literal, cast, get_args
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from torch import nn
 
 from ckptsync.engines.module import ModuleEngine
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, SyncError, describe
 from ckptsync.quant.scheme import ScaleFormat, as_block
-from ckptsync.receive.agent import Engine
 from ckptsync.receive.receiver import CommitSetting
 from ckptsync.receive.replica import Replica, is_attached
+from ckptsync.receive.standing import Standing
 from ckptsync.transport import Endpoint
+
+if TYPE_CHECKING:
+    from ckptsync.engines.vllm.engine import VllmEngine
 
 InFlight = Literal["recompute", "keep", "wait", "abort"]
 
-_replicas: weakref.WeakKeyDictionary[Any, weakref.ref[Replica]] = weakref.WeakKeyDictionary()
+MAX_BLOCK = 1 << 31
+
+# By the target's id, since a subclass may have an equality of its own, or no hash.
+_replicas: dict[int, tuple[weakref.ref[Any], weakref.ref[Replica]]] = {}
 
 
 def check_in_flight_name(name: str) -> str:
-    if name not in get_args(InFlight):
+    if not isinstance(name, str) or name not in get_args(InFlight):
         raise InputError(f"The in-flight setting must be one of {', '.join(get_args(InFlight))}, not {name!r}.")
     return name
 
 
 def commit_setting(name: str | None = None) -> CommitSetting:
     name = os.environ.get("CKPTSYNC_COMMIT") or "auto" if name is None else name
-    if name not in get_args(CommitSetting):
+    if not isinstance(name, str) or name not in get_args(CommitSetting):
         raise InputError(f"The commit setting (or CKPTSYNC_COMMIT) must be auto or reload, not {name!r}.")
     return cast(CommitSetting, name)
+
+
+def serves_startup_weights() -> bool:
+    text = os.environ.get("CKPTSYNC_SERVE_STARTUP_WEIGHTS") or "0"
+    if text not in ("0", "1"):
+        raise InputError(f"CKPTSYNC_SERVE_STARTUP_WEIGHTS must be 0 or 1, not {text!r}.")
+    return text == "1"
+
+
+def _plain(value: Any) -> Any:
+    """A subclass of str, such as an enum's member, can neither be trusted to compare nor cross to another process."""
+    return str.__str__(value) if isinstance(value, str) else value
+
+
+def _plain_block(block: Any) -> tuple[int, int]:
+    sizes = list(block) if isinstance(block, tuple | list) else []
+    if len(sizes) != 2 or not all(isinstance(size, Integral) and not isinstance(size, bool) for size in sizes):
+        raise InputError(f"block must be two positive integers, such as (128, 128), not {block!r}.")
+    rows, cols = as_block([int.__index__(operator.index(size)) for size in sizes])
+    if max(rows, cols) > MAX_BLOCK:
+        raise InputError(f"block must be at most {MAX_BLOCK:,} each way. The usual size is (128, 128).")
+    return rows, cols
 
 
 def attach(
@@ -48,25 +78,42 @@ def attach(
     `in_flight` says what a commit does to vLLM's running requests. `block` (128x128) and `scale` ("float") are
     a plain module's format; a vLLM engine knows its own. `token` defaults to CKPTSYNC_TOKEN.
     `commit` defaults to CKPTSYNC_COMMIT, or else "auto", which writes only what differs where it can; "reload" never.
+
+    Once the target knows of a published version, it raises a `SyncError` in place of an answer until its first sync.
     """
-    endpoint = Endpoint.parse(address, token)
-    check_in_flight_name(in_flight)
-    commit = commit_setting(commit)
+    try:
+        endpoint = Endpoint.parse(_plain(address), _plain(token))
+        setting = commit_setting(_plain(commit))
+        engine = _engine_for(target, check_in_flight_name(_plain(in_flight)), block, _plain(scale))
+        try:
+            replica = Replica(engine, endpoint, setting, standing=Standing(endpoint.address, engine.heed))
+        except Exception:
+            engine.release()
+            raise
+    except SyncError:
+        raise
+    except Exception as error:  # the target's or an argument's own methods may raise anything
+        raise InputError(
+            f"Cannot attach this {type(target).__name__}, and it is left as it was. {describe(error)}"
+        ) from error
+    key = id(target)
+    _replicas[key] = weakref.ref(target, lambda _: _replicas.pop(key, None)), weakref.ref(replica)
+    return replica
+
+
+def _engine_for(target: Any, in_flight: str, block: Any, scale: Any) -> "ModuleEngine | VllmEngine":
     is_vllm = any(kind.__module__.startswith("vllm.") for kind in type(target).__mro__)
     if not (is_vllm or isinstance(target, nn.Module)):
         raise InputError(f"A target must be a vllm.LLM, an AsyncLLM or an nn.Module, not {type(target).__name__}.")
-    if target in _replicas and is_attached(_replicas[target]()):
+    if id(target) in _replicas and is_attached(_replicas[id(target)][1]()):
         raise InputError("This target is attached already. Close that replica first.")
-
-    engine: Engine
     if is_vllm:
-        if block or scale:
+        if block is not None or scale is not None:
             raise InputError("block and scale are for plain modules. A vLLM engine has its own format.")
         from ckptsync.engines.vllm.engine import VllmEngine
 
-        engine = VllmEngine(target, in_flight)
-    else:
-        engine = ModuleEngine(target, as_block((128, 128) if block is None else block), scale or "float")
-    replica = Replica(engine, endpoint, commit)
-    _replicas[target] = weakref.ref(replica)
-    return replica
+        return VllmEngine(target, in_flight)
+    if not (scale is None or isinstance(scale, str)):
+        raise InputError(f"scale must be 'float' or 'ue8m0', not {scale!r}.")
+    scale = cast(ScaleFormat, "float" if scale is None else scale)
+    return ModuleEngine(target, (128, 128) if block is None else _plain_block(block), scale)

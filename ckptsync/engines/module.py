@@ -1,5 +1,6 @@
 """A plain `nn.Module`, as the agent drives it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from ckptsync.engines.gate import Gate
 from ckptsync.engines.live_module import LiveModule
 from ckptsync.quant.scheme import ScaleFormat
 from ckptsync.receive.receiver import Receiver, Step, Vote
+from ckptsync.receive.standing import View
 from ckptsync.wire.messages import Version
 
 
@@ -15,16 +17,25 @@ class ModuleEngine:
     def __init__(self, module: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
         live = LiveModule(module, block, scale)
         self._gate = Gate(module)
-        if self._gate.halted:  # what the module holds is no version at all
-            live.mirror.distrust()
-        self._receiver = Receiver(live)
-        self._receiver.hold_pointers()
+        try:
+            if self._gate.halted:  # what the module holds is no version at all
+                live.mirror.distrust()
+            self._receiver = Receiver(live)
+            self._receiver.hold_pointers()
+        except BaseException:
+            self._gate.remove()
+            raise
+
+    def heed(self, view: View) -> None:
+        """A module that has just been synced may answer at once: the gate itself holds passes until the commit ends."""
+        self._gate.refusal = view.refusal if view.version is None else None
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
         return [self._receiver.step(step, *args)]
 
-    def pause(self, recompute: bool) -> None:
-        self._gate.shut()
+    def pause(self, recompute: bool, check: Callable[[], None]) -> float:
+        self._gate.shut(check)
+        return 0.0
 
     def resume(self, version: Version | None) -> None:
         self._gate.open()

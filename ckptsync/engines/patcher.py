@@ -5,7 +5,7 @@ import torch
 
 from ckptsync.device.arena import Arena, capacity
 from ckptsync.device.checksums import Checksums
-from ckptsync.device.patch import Patch
+from ckptsync.device.patch import Patch, flat_bytes
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.routes import Routes
 from ckptsync.receive.mirror import Mirror
@@ -16,7 +16,7 @@ class Patcher:
 
     def __init__(self, mirror: Mirror, copies: list[Copy], uploader: Uploader, arena: Arena | None) -> None:
         self._mirror, self._uploader, self._routes = mirror, uploader, Routes(mirror, copies)
-        self._arena = arena
+        self._arena, self._copies = arena, copies
         self._sizes = np.array([live.nbytes for live, _ in copies])
         self._capacity = capacity(int(self._sizes.sum()))
 
@@ -47,7 +47,17 @@ class Patcher:
             if usable.any():
                 usable[self._numbers] &= ~self._checksums.drifted()
         self._whole, self._patch = ~usable, Patch([self._routes.edits(positions, usable)], self._arena)
+        if not self._mirror.touched:
+            return self._check_unchanged()
         return None if self._is_most(usable) else reason
+
+    def _check_unchanged(self) -> str | None:
+        """For a version with the same bytes. What has no checksum that still fits is compared with the mirror."""
+        for number in np.flatnonzero(self._whole):
+            live, mirrored = self._copies[number]
+            if not torch.equal(flat_bytes(live.cpu()), flat_bytes(mirrored)):
+                return "the live weights are not those of the last commit"
+        return None
 
     def _is_most(self, chosen: np.ndarray) -> bool:
         return bool(2 * self._sizes[chosen].sum() >= self._sizes.sum())

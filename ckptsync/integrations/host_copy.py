@@ -67,8 +67,8 @@ class _NoEngine:
     def step(self, step: Step, *args: Any) -> list[Vote]:
         return [self._receiver.step(step, *args)]
 
-    def pause(self, recompute: bool) -> None:
-        pass
+    def pause(self, recompute: bool, check: Callable[[], None]) -> float:
+        return 0.0
 
     def resume(self, version: Version | None) -> None:
         self.committed.set()

@@ -173,7 +173,7 @@ class _Client(VLLMClient):
         self._version, self._address = version, address
 
     def check_server(self, total_timeout: float = 0.0, retry_interval: float = RETRY_S) -> None:
-        """TRL's waits for /health, which a server on dummy weights fails until this trainer's first sync."""
+        """TRL's waits for /health, which the server fails until it has heard from this trainer's publisher."""
         self._patience_s, deadline = total_timeout, time.monotonic() + total_timeout
         self.session.get_adapter(self.base_url).max_retries.raise_on_status = False  # so that `_post` sees a 503
         if key := os.environ.get("VLLM_API_KEY", "").strip():
@@ -220,7 +220,7 @@ class _Client(VLLMClient):
         while True:
             response = self.session.post(url, json=json)
             if response.status_code == 503:
-                problem = "has no weights to serve (HTTP 503)"
+                problem = "has no current weights to serve (HTTP 503)"
             elif response.status_code != 200:
                 raise ReplicaError(f"{url} answered HTTP {response.status_code}: {printable(response.text[:1000])}")
             elif others := _versions((answer := response.json())["choices"]) - {self._version}:

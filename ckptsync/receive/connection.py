@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from ckptsync.errors import SyncError, describe, printable
@@ -27,7 +28,9 @@ class Party(Protocol):
         """Called while no message is waiting."""
 
 
-def converse(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
+def converse(
+    endpoint: Endpoint, party: Party, stop: threading.Event, attend: Callable[[Dialer], Dialer] = lambda lines: lines
+) -> None:
     """Until `stop` is set, passes each message to `party` and sends what that returns.
 
     After an error it dials anew. To both sides that is a broken connection, from which they know how to recover.
@@ -35,7 +38,7 @@ def converse(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
     complaint = None
     while not stop.is_set():
         try:
-            _talk(endpoint, party, stop)
+            _talk(endpoint, attend(dialer(endpoint)), party, stop)
         except Exception as error:
             if complaint != (complaint := printable(describe(error))):
                 trace = not isinstance(error, SyncError)
@@ -43,8 +46,8 @@ def converse(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
             stop.wait(RETRY_S)
 
 
-def _talk(endpoint: Endpoint, party: Party, stop: threading.Event) -> None:
-    lines, dialled = dialer(endpoint), frozenset[str]()
+def _talk(endpoint: Endpoint, lines: Dialer, party: Party, stop: threading.Event) -> None:
+    dialled = frozenset[str]()
     try:
         lines.dial(endpoint.address)
         while not stop.is_set():

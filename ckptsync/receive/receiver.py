@@ -59,6 +59,7 @@ class Vote(TypedDict):
     usable: bool  # the live model holds one whole, real version
     version: Version | None
     stamp: int
+    writes: bool  # if no worker does, the commit only sets the label
     recompute: bool  # the update makes the cache of running requests unreadable
     stale: list[str]
     write_s: float
@@ -99,7 +100,10 @@ class LiveModel(Protocol):
         """On the model's thread, while the model holds the mirror's version."""
 
     def plan(self) -> Plan | str:
-        """On the receiver's thread, while the model serves. A string says why it must be reloaded."""
+        """On the receiver's thread, while the model serves. A string says why it must be reloaded.
+
+        If the mirror is untouched, a patch must mean that nothing has drifted: it is then not written at all.
+        """
 
 
 def _dialable(lead: Endpoint, addresses: tuple[str, ...]) -> frozenset[str]:
@@ -167,6 +171,8 @@ class Receiver:
                 case Abort() if sender == LEAD:
                     return self._reset()
                 case Gone() | Failed() if sender in staging.pending:
+                    if isinstance(message, Failed):
+                        log.error("Worker %d did not get an update. %s", self._rank, printable(message.reason))
                     return [*self._reset(), (LEAD, message)]
                 case Share() | Pieces() | Patch() | End() if sender in staging.pending:
                     return self._guarded(staging.attempt, partial(self._stage, staging, sender, message, payload))
@@ -183,7 +189,7 @@ class Receiver:
         return Plan(self._live.reload, self._settle_reload, reason)
 
     def _plan_patch(self) -> Plan | str:
-        if not self._may_patch:
+        if not self._may_patch and self._mirror.touched:
             return "the commit setting is 'reload'"
         if not self._usable:
             return "the replica held no valid weights"
@@ -218,7 +224,9 @@ class Receiver:
         try:
             return work() or []
         except Exception as error:
-            return [*self._reset(), (LEAD, Failed(attempt, self._explain(error)))]
+            reason = self._explain(error)
+            log.error("Worker %d refused an update, and keeps what it has. %s", self._rank, printable(reason))
+            return [*self._reset(), (LEAD, Failed(attempt, reason))]
 
     def _start_over(self) -> Replies:
         """A hello makes the lead begin a new attempt."""
@@ -253,6 +261,7 @@ class Receiver:
             usable=self._usable,
             version=self._version,
             stamp=self._stamp,
+            writes=bool(plan and (plan.reloaded or self._mirror.touched)),
             recompute=self._recompute,
             stale=list(self._live.stale),
             write_s=self._write_s,
@@ -363,11 +372,12 @@ class Receiver:
             if not self._committing:  # the agent asks again if it heard no answer
                 return
             assert self._plan
-            plan = self._plan
+            plan, written = self._plan, self._written
             self._mirror.accept()
             self._version, self._stamp = version, stamp
             self._reset()
-            self._settle(plan.settle)
+            if written:
+                self._settle(plan.settle)
 
     def _settle(self, settle: Callable[[], None]) -> None:
         if not (self._asleep or self._owed):

@@ -2,16 +2,21 @@
 
 import atexit
 import logging
+import multiprocessing.util
+import os
 import threading
 import time
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Self, TypeVar
 
-from ckptsync.errors import DeadlineError, ReplicaError
+from ckptsync.errors import DeadlineError, ReplicaError, describe
 from ckptsync.receive.agent import Agent, Engine, Observer, errors_in
+from ckptsync.receive.attendant import Attendant
 from ckptsync.receive.connection import RETRY_S, converse
 from ckptsync.receive.identity import Identity
 from ckptsync.receive.receiver import CommitSetting
+from ckptsync.receive.standing import Standing
 from ckptsync.transport import Endpoint
 from ckptsync.transport.siblings import leads_to
 from ckptsync.wire import limits
@@ -35,16 +40,33 @@ class Replica:
         commit: CommitSetting = "auto",
         observe: Observer | None = None,
         identity: Identity | None = None,
+        standing: Standing | None = None,
+        orderly: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._agent, self._stop, self._commit = Agent(engine, observe, identity), threading.Event(), commit
+        """`orderly` says whether its end is on purpose. If not, the publisher gets no goodbye, and misses it."""
+        self._agent = Agent(engine, observe, identity, standing or Standing(endpoint.address))
+        self._stop, self._commit, self._orderly, self._pid = self._agent.closing, commit, orderly, os.getpid()
         self._thread = threading.Thread(target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True)
+        _stop_at_exit_of(self._pid)
         _attached[self] = endpoint
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # no more threads
+            del _attached[self]
+            raise
 
     @property
     def version(self) -> Version | None:
         """The label of the version being served. None before the first sync, and while nothing can be served."""
+        self._refuse_child()
         return self._agent.version
+
+    def _refuse_child(self) -> None:
+        if os.getpid() != self._pid:
+            raise ReplicaError(
+                f"This replica belongs to process {self._pid}. A forked child's copy of its target follows no "
+                "publisher. Call attach() in the child."
+            )
 
     def _run(self, endpoint: Endpoint) -> None:
         agent, engine = self._agent, self._agent.engine
@@ -53,11 +75,14 @@ class Replica:
             if failure := errors_in(votes):
                 raise ReplicaError(failure)
             limits.WORKERS.check(len(votes), "The engine")
-            agent.workers, agent.stamp = len(votes), votes[0]["stamp"]
-            agent.version = votes[0]["version"] if all(vote["usable"] for vote in votes) else None
-            converse(endpoint, agent, self._stop)
-        except Exception:
-            log.exception("The replica no longer follows %s", endpoint.address)
+            agent.take_stock(votes)
+            if all(vote["usable"] for vote in votes):
+                agent.standing.resume()
+            attend = partial(Attendant, address=endpoint.address, agent=agent, stop=self._stop, orderly=self._orderly)
+            converse(endpoint, agent, self._stop, attend)
+        except Exception as error:
+            agent.standing.fail(f"The replica no longer follows {endpoint.address}. {describe(error)}", error)
+        agent.standing.leave()
         try:
             _patiently(agent.end_commit)
             _patiently(engine.step, "disconnect")
@@ -68,7 +93,9 @@ class Replica:
             del _attached[self]
 
     def close(self) -> None:
-        """Stops following the publisher, after any commit under way. The target keeps its weights."""
+        """Stops following the publisher. The target keeps its weights, or gets those that are being written."""
+        if os.getpid() != self._pid:
+            return
         self._stop.set()
         if not self._agent.engine.needs_this_thread():
             self._thread.join(CLOSE_S)
@@ -79,6 +106,7 @@ class Replica:
                 )
 
     def __enter__(self) -> Self:
+        self._refuse_child()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -95,6 +123,7 @@ def _patiently(call: Callable[..., T], *args: Any) -> T:
 
 
 _attached: dict[Replica, Endpoint] = {}
+os.register_at_fork(after_in_child=_attached.clear)
 
 
 def is_attached(replica: Replica | None) -> bool:
@@ -105,6 +134,12 @@ def caller_runs_a_replica(address: str) -> bool:
     """Whether a replica of `address` can make no progress while the calling thread blocks."""
     attached = list(_attached.items())
     return any(replica._agent.engine.needs_this_thread() and leads_to(to, address) for replica, to in attached)
+
+
+@cache
+def _stop_at_exit_of(pid: int) -> None:
+    """A process that `multiprocessing` has forked runs no atexit handlers, only its own finalizers."""
+    multiprocessing.util.Finalize(None, _stop_all, exitpriority=0)
 
 
 @atexit.register

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -11,7 +12,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
@@ -19,6 +22,8 @@ import ckptsync
 from ckptsync.cli import app
 from ckptsync.cli.serve import _split_flags
 from tests.support.engines import Server, Setup, served_logprobs
+from tests.support.modules import wait_until
+from tests.support.nursery import freeze
 
 SETUP = Setup("dense")
 
@@ -32,9 +37,10 @@ def address(tmp_path_factory):
 def server(zoo, address, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     flags = ["--load_format=dummy", "-tp", "1", "--enable-prompt-tokens-details", "--hf-overrides", '{"x": 1}']
+    env = {"CUDA_VISIBLE_DEVICES": "", "VLLM_LOGGING_LEVEL": "INFO"}  # vLLM's default level
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("CKPTSYNC_CPU")
-        server = Server.ckptsync(zoo.bf16(SETUP, "A"), address, log, *flags, env={"CUDA_VISIBLE_DEVICES": ""})
+        server = Server.ckptsync(zoo.bf16(SETUP, "A"), address, log, *flags, env=env)
     with server:
         with ckptsync.Publisher(address) as publisher:
             server.wait_for(publisher)
@@ -48,6 +54,9 @@ def test_a_server_on_dummy_weights_is_not_ready_until_its_first_sync(server, add
     refusal = server.complete()
     assert refusal.status_code == 503
     assert "no valid weights" in refusal.json()["error"]["message"]
+    assert server.status()["refusal"] == refusal.json()["error"]["message"]
+    check = server.http.post("/v1/ckptsync/verify")
+    assert (check.status_code, check.json()) == (409, {"version": None, "problem": server.status()["refusal"]})
 
     with ckptsync.Publisher(address) as publisher:
         publisher.publish(zoo.bf16(SETUP, "B"))
@@ -121,6 +130,42 @@ def test_a_server_shows_its_syncs_in_vllms_metrics_and_proves_what_it_holds(serv
     assert server.http.post("/v1/ckptsync/verify").json() == {"version": 77, "problem": None}
 
 
+def test_a_server_can_be_debugged_with_its_trainer_gone(server, address, zoo):
+    def samples():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples if sample.name.startswith("ckptsync")]
+
+    wait_until(lambda: not server.status()["connected"])
+    start = len(server.log.read_text())
+    with ckptsync.Publisher(address) as publisher:
+        publisher.publish(zoo.bf16(SETUP, "A"), "first")
+        publisher.publish(zoo.bf16(SETUP, "B"), 'step "2"')
+        with pytest.raises(ckptsync.SyncError, match="k_scale"):
+            publisher.publish({"model.layers.0.self_attn.v_scale": torch.tensor(0.5)}, "bad", partial=True)
+        assert server.status()["connected"]
+        result = CliRunner().invoke(app, ["status", address, "--json"])
+        assert f"127.0.0.1:{server.http.base_url.port}" in json.loads(result.stdout)["replicas"][0]["name"]
+    wait_until(lambda: not server.status()["connected"])
+
+    assert served_logprobs(server.complete()) == zoo.cold(SETUP, "B").logprobs
+    engine = psutil.Process(server.process.pid).children()
+    freeze(*engine)
+    try:
+        status, shown = server.status(), samples()
+    finally:
+        for process in engine:
+            process.resume()
+    assert (status["version"], status["newest"], status["refusal"]) == ('step "2"', 'step "2"', None)
+    assert "k_scale" in status["last_error"]
+    [info] = [sample.labels for sample in shown if sample.name == "ckptsync_info"]
+    assert info == {"version": 'step "2"', "newest": 'step "2"', "last_error": status["last_error"][:256]}
+    values = {sample.name: sample.value for sample in shown}
+    assert (values["ckptsync_connected"], values["ckptsync_serving"]) == (0, 1)
+    wait_until(lambda: "Lost the publisher" in server.log.read_text()[start:].partition("Found")[2])
+    lines = ["Found the publisher", "Committed version 'first'", "Committed version 'step", "'bad' was not committed"]
+    assert re.search(".*".join(lines), server.log.read_text()[start:], re.S)
+
+
 def test_plain_vllm_serve_does_the_same_with_the_documented_settings(zoo, tmp_path):
     vllm = os.path.join(os.path.dirname(sys.executable), "vllm")
     command = [vllm, "serve", zoo.fp8(SETUP, "A"), "--weight-transfer-config", json.dumps({"backend": "ckptsync"})]
@@ -170,6 +215,11 @@ def test_every_api_server_of_a_data_parallel_replica_knows_whether_it_serves(zoo
     def statuses(client):
         return client.get("/health").status_code, client.post("/v1/completions", json=server.request()).status_code
 
+    def versions(client):
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        shown = [s.labels["version"] for family in families for s in family.samples if s.name == "ckptsync_info"]
+        return client.get("/v1/ckptsync/status").json()["version"], shown
+
     def logprobs(client):
         headers = [{"X-data-parallel-rank": engine} for engine in "01"]
         responses = [client.post("/v1/completions", json=server.request(), headers=each) for each in headers]
@@ -182,6 +232,7 @@ def test_every_api_server_of_a_data_parallel_replica_knows_whether_it_serves(zoo
             assert ask_each_api_server(server, statuses) == [(503, 503)] * 2
             assert publisher.publish(zoo.bf16(setup, "A")).replicas == 1
             assert ask_each_api_server(server, statuses) == [(200, 200)] * 2
+            assert ask_each_api_server(server, versions) == [(1, ["1"])] * 2
 
             # The commit, the return to version 1, and the undo of each.
             server.http.post("/collective_rpc", json={"method": "plant", "args": ["raise", 1, 4]}).raise_for_status()

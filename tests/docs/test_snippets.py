@@ -83,7 +83,7 @@ class Reader:
 
     def _is_up(self):
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{self.port}/health", trust_env=False).is_success
+            return httpx.get(f"http://127.0.0.1:{self.port}/v1/ckptsync/status", trust_env=False).is_success
 
     def answer(self):
         """To the quick start's question: the text, and the version that wrote it."""
@@ -112,7 +112,10 @@ def served(tmp_path_factory):
 
 
 def test_the_quick_start_teaches_the_server_its_fact(served):
-    assert "Vienna" not in served.answer()[0]
+    assert "Start the trainer" in json.loads(served.shell(block("quickstart", "curl")))["error"]["message"]
+    with ckptsync.Publisher(served.address) as publisher:
+        publisher.wait_for(1)
+        assert "Vienna" not in served.answer()[0]
     script = block("quickstart", "import torch").replace("lr=1e-4", "lr=1e-3")  # a random model has more to learn
     script = script.replace("Vienna.", "Vienna")  # its tokenizer splits at spaces alone
     assert served.python(script).startswith("version 5: ")

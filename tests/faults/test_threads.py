@@ -1,5 +1,6 @@
 """Errors and stalls in ckptsync's own threads: the peer hears the cause, and the next sync works."""
 
+import contextlib
 import threading
 
 import pytest
@@ -143,10 +144,13 @@ def test_a_forward_pass_that_never_ends_fails_the_commit_and_holds_up_no_other(p
 
 def test_behind_a_commit_that_does_not_end_every_wait_does(publisher, monkeypatch, caplog):
     monkeypatch.setattr(receiver, "COMMIT_S", 0.1)
+    write, writing, go_on = receiver.Receiver._write, threading.Event(), threading.Event()
+    monkeypatch.setattr(receiver.Receiver, "_write", lambda self: (writing.set(), go_on.wait(), write(self)))
     replica = ckptsync.attach(module := Stuck(), publisher.address)
-    with module.busy():
+    with contextlib.ExitStack() as stack:
+        stack.callback(go_on.set)
         publisher.publish(A, wait=False)
-        wait_until(lambda: replica._agent.engine._gate._shut)
+        assert writing.wait(60)
         with monkeypatch.context() as patch:
             patch.setattr(gate, "DRAIN_S", 0.05)
             with pytest.raises(TimeoutError, match="commit has held up this forward pass"):

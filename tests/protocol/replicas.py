@@ -90,12 +90,13 @@ class Replica:
         self._answer()
         return [votes[rank] for rank in range(self.size)]
 
-    def pause(self, recompute):
+    def pause(self, recompute, check):
         self._meanwhile()
         if self.world.strikes("failed pause"):
             raise ReplicaError(INJECTED)
         self.paused = True
         self._answer()
+        return 0.0
 
     def resume(self, version):
         self._meanwhile()

@@ -173,7 +173,7 @@ class Host:
         return False
 
     def pause(self, *_, **__):
-        pass
+        return 0.0
 
     resume = halt = release = pause
 

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
@@ -81,9 +82,9 @@ def assert_small_steps_are_patches(llm, zoo, setup):
         engine = replica._agent.engine
         pause = engine.pause
 
-        def observe_and_pause(recompute):
+        def observe_and_pause(*args):
             before.append(observe(llm))
-            pause(recompute)
+            return pause(*args)
 
         engine.pause = observe_and_pause
         for old, new in [("A", "A+"), ("A+", "A")]:
@@ -205,6 +206,17 @@ class Server:
         while self.process.poll() is None:
             with contextlib.suppress(TimeoutError):
                 return publisher.wait_for(1, timeout=1)
+        raise AssertionError(f"The server died:\n{self.log.read_text()}")
+
+    def status(self):
+        return self.http.get("/v1/ckptsync/status").raise_for_status().json()
+
+    def wait_until_up(self):
+        """It need not answer requests yet."""
+        while self.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                return self.status()
+            time.sleep(0.1)
         raise AssertionError(f"The server died:\n{self.log.read_text()}")
 
     def request(self, **fields):

@@ -1,5 +1,7 @@
 """The self-test's worker extension, with more to report and more ways to damage the model."""
 
+import time
+
 import torch
 
 from ckptsync.selftest import witness
@@ -108,6 +110,12 @@ class Witness(witness.Witness):
             assert not self.has_incomplete_weight_update(), "a forward pass ran on a half-written model"
 
         self.get_model().register_forward_pre_hook(check)
+
+    def slow_down(self, seconds):
+        """Each forward pass takes that much longer, as a larger model's would."""
+        if not hasattr(self, "delay_s"):
+            self.get_model().register_forward_pre_hook(lambda *_: time.sleep(self.delay_s))
+        self.delay_s = float(seconds)
 
     def swap_final_norm(self):
         """Moves a parameter between syncs. A second call moves it back."""

@@ -1,13 +1,12 @@
 """Calling vLLM's engine cores from the agent's thread, whichever front end owns them.
 
 Data parallelism has several cores. `call` reaches them all at once, as those that step together need, and
-returns each one's result in rank order. A call that `drains` waits for running requests, which vLLM itself bounds.
+returns each one's result in rank order.
 """
 
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import threading
 import time
@@ -49,7 +48,7 @@ class _Calls:
         self._client, self._answer_s = client, _answer_s()
         self._overdue: tuple[Future[Any], str] | None = None
 
-    def make(self, send: Callable[[], Future[Any]], drains: bool, closed: Callable[[], bool] = lambda: False) -> Any:
+    def make(self, send: Callable[[], Future[Any]], closed: Callable[[], bool] = lambda: False) -> Any:
         def check_alive() -> None:
             if closed():
                 raise ReplicaError("The engine's event loop has been closed. Close the replica before that loop.")
@@ -59,7 +58,7 @@ class _Calls:
         check_alive()
         if self._overdue and not self._overdue[0].done():
             raise DeadlineError(self._overdue[1])
-        reply, deadline = send(), math.inf if drains else time.monotonic() + self._answer_s
+        reply, deadline = send(), time.monotonic() + self._answer_s
         while not futures.wait([reply], POLL_S).done:
             check_alive()
             if time.monotonic() >= deadline:
@@ -93,11 +92,11 @@ class AsyncCore:
         self._loop, self._calls = loop, _Calls(self.client)
         self.engines = len(self.client.core_engines)
 
-    def call(self, method: str, *args: Any, drains: bool = False) -> list[Any]:
+    def call(self, method: str, *args: Any) -> list[Any]:
         def send() -> Future[Any]:
             return asyncio.run_coroutine_threadsafe(self.client.call_utility_all_async(method, *args), self._loop)
 
-        return self._calls.make(send, drains, self._loop.is_closed)
+        return self._calls.make(send, self._loop.is_closed)
 
     def needs_this_thread(self) -> bool:
         return _running_loop() is self._loop or not self._loop.is_running()
@@ -119,7 +118,7 @@ class SyncCore:
         for name in public if self.in_process else ["_send_input"]:
             setattr(self.client, name, _locked(getattr(self.client, name), self.client.ckptsync_lock))
 
-    def call(self, method: str, *args: Any, drains: bool = False) -> list[Any]:
+    def call(self, method: str, *args: Any) -> list[Any]:
         def send() -> Future[Any]:
             """`call_utility`, without its wait."""
             reply = self.client.utility_results[number := uuid.uuid4().int >> 64] = Future[Any]()
@@ -127,7 +126,7 @@ class SyncCore:
             return reply
 
         if not self.in_process:
-            return [self._calls.make(send, drains)]
+            return [self._calls.make(send)]
         with self.client.ckptsync_lock:
             return [getattr(self.client.engine_core, method)(*args)]
 

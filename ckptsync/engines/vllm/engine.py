@@ -1,14 +1,22 @@
 """A vLLM engine, as the agent drives it."""
 
+import math
+import time
+from collections.abc import Callable
 from typing import Any
 
 from ckptsync.engines.vllm import internals
-from ckptsync.engines.vllm.pause import PAUSE_CALL, TIMED_RPC_CALL
+from ckptsync.engines.vllm.pause import DRAIN_CALL, PAUSE_CALL, TIMED_RPC_CALL
 from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
+from ckptsync.engines.vllm.turns import OWES_TURN_CALL
 from ckptsync.errors import ReplicaError
 from ckptsync.receive.receiver import Step, Vote
+from ckptsync.receive.standing import View
 from ckptsync.vllm_release import check_release
 from ckptsync.wire.messages import Version
+
+POLL_S = 0.01
+TURN_S = 300.0  # the most that a commit is held back: half of the time that `publish` gives it by default
 
 
 class VllmEngine:
@@ -17,6 +25,7 @@ class VllmEngine:
         from ckptsync.engines.vllm.core import core_of  # which may not import on another release
 
         self._core, self._in_flight = core_of(target), in_flight
+        self._draining = False
         check_engine(self._core.config)
         check_front_end(self._core.config, self._core.engines)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
@@ -24,6 +33,13 @@ class VllmEngine:
     @property
     def serving(self) -> bool:
         return internals.is_serving(self._core.client, self._core.config)
+
+    @property
+    def has_died(self) -> bool:
+        return not self._core.in_process and bool(self._core.client.resources.engine_dead)
+
+    def heed(self, view: View) -> None:
+        internals.refuse_requests(self._core.client, view.refusal)
 
     def step(self, step: Step, *args: Any) -> list[Vote]:
         by_engine = self._core.call(TIMED_RPC_CALL, internals.STEP_RPC, (step, *args))
@@ -36,11 +52,28 @@ class VllmEngine:
             vote["held_s"] = max(seconds for _, seconds in by_engine)
         return votes
 
-    def pause(self, recompute: bool) -> None:
+    def pause(self, recompute: bool, check: Callable[[], None]) -> float:
         mode = "recompute" if recompute and self._in_flight == "keep" else self._in_flight
-        self._core.call(PAUSE_CALL, mode, drains=mode == "wait")
+        began = time.perf_counter()
+        if mode == "recompute":
+            self._wait_while(OWES_TURN_CALL, check, began + TURN_S)
+        served_s = time.perf_counter() - began
+        if mode == "wait":
+            self._draining = True
+            self._wait_while(DRAIN_CALL, check, math.inf)
+        self._core.call(PAUSE_CALL, mode)
+        self._draining = False
+        return served_s
+
+    def _wait_while(self, question: str, check: Callable[[], None], deadline: float) -> None:
+        while any(self._core.call(question)) and time.perf_counter() < deadline:
+            check()
+            time.sleep(POLL_S)
 
     def resume(self, version: Version | None) -> None:
+        if self._draining:  # engines that step together can resume only from a pause that they have agreed on
+            self._core.call(PAUSE_CALL, "still")
+            self._draining = False
         self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
         internals.mark_serving(self._core.client, True)
 
@@ -55,3 +88,4 @@ class VllmEngine:
 
     def release(self) -> None:
         """The core's lock stays: another thread may hold it."""
+        internals.refuse_requests(self._core.client, None)

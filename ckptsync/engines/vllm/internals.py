@@ -1,13 +1,14 @@
 """Where ckptsync adds to vLLM's classes or steps around its checks. All is for vLLM 0.35 and 0.36.
 
-`pause`, `prefix_cache` and `sleep` do so too, each for its own subject. `backports` has what differs on 0.34.
+`launch`, `pause`, `prefix_cache`, `sleep` and `turns` do so too, each for its own subject. `backports` has what
+differs on 0.34.
 """
 
 import contextlib
 import functools
 import logging
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from http import HTTPStatus
 from typing import Any
 from unittest import mock
 
@@ -18,12 +19,10 @@ from ckptsync.engines.vllm import pause
 from ckptsync.engines.vllm.settings import NAME, ONLINE
 from ckptsync.errors import ReplicaError, UnsupportedError
 from ckptsync.quant.scheme import SCALE_SUFFIX
+from ckptsync.receive.standing import NO_WEIGHTS
 
 STEP_RPC = "ckptsync_step"
 SERVING_CALL = "ckptsync_set_serving"
-IS_SERVING_CALL = "ckptsync_is_serving"
-AWAIT_HALT_CALL = "ckptsync_await_halt"
-NOT_SERVING = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
 
 
 def add_step_rpc() -> None:
@@ -51,14 +50,16 @@ def guard_admission() -> None:
     @functools.wraps(admit)
     def admit_if_serving(core: Any, request: Any) -> Any:
         if not is_serving(core, core.vllm_config):
-            raise VLLMValidationError(NOT_SERVING)
+            raise VLLMValidationError(NO_WEIGHTS)
         return admit(core, request)
 
     # `LLM.generate` would turn the core's refusal into an empty completion.
     @functools.wraps(add_request)
     def add_if_serving(engine: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_serving(engine.engine_core, engine.vllm_config):
-            raise ReplicaError(NOT_SERVING)
+            raise ReplicaError(NO_WEIGHTS)
+        if refusal := _refusal(engine.engine_core):
+            raise ReplicaError(refusal)
         return add_request(engine, *args, **kwargs)
 
     # Data-parallel MoE engines run one to agree on a pause, and a half-written model could crash in it. They
@@ -68,24 +69,47 @@ def guard_admission() -> None:
         if is_serving(core, core.vllm_config):
             dummy_batch(core)
 
-    def await_halt(core: Any) -> Future[None] | None:
-        """The core replies once the future is done, and goes on working meanwhile."""
-        return vars(core).setdefault("ckptsync_halt", Future()) if is_serving(core, core.vllm_config) else None
-
     def set_serving(core: Any, serving: bool, label: str | None) -> None:
         mark_serving(core, serving)
         if label is not None:
             core.set_weight_version(label)
-        if not serving and (halt := vars(core).pop("ckptsync_halt", None)):
-            halt.set_result(None)
         if serving:
             pause.release(core)
 
     EngineCore.preprocess_add_request, LLMEngine.add_request = admit_if_serving, add_if_serving
     EngineCoreProc.execute_dummy_batch = dummy_batch_if_serving
     setattr(EngineCore, SERVING_CALL, set_serving)
-    setattr(EngineCore, IS_SERVING_CALL, lambda core: is_serving(core, core.vllm_config))
-    setattr(EngineCore, AWAIT_HALT_CALL, await_halt)
+    _guard_async_admission()
+
+
+def _guard_async_admission() -> None:
+    from vllm.exceptions import GracefulHTTPError
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    class RefusalError(GracefulHTTPError, ReplicaError):
+        """`generate` hides the cause of any error but a few of vLLM's own."""
+
+        def __reduce__(self) -> tuple[Any, ...]:  # so that it can leave a Ray actor
+            return ReplicaError, self.args
+
+    add_request = AsyncLLM.add_request
+
+    @functools.wraps(add_request)
+    async def add_unless_refused(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if refusal := _refusal(engine.engine_core):
+            raise RefusalError(refusal, HTTPStatus.SERVICE_UNAVAILABLE)
+        return await add_request(engine, *args, **kwargs)
+
+    AsyncLLM.add_request = add_unless_refused
+
+
+def refuse_requests(client: Any, reason: str | None) -> None:
+    """In a front end. Requests that it has admitted go on."""
+    client.ckptsync_refusal = reason
+
+
+def _refusal(client: Any) -> str | None:
+    return getattr(client, "ckptsync_refusal", None)
 
 
 def guard_reloading() -> None:
@@ -141,6 +165,10 @@ def workers_on_this_host(config: Any) -> int:
     engines = parallel.data_parallel_size_local if parallel.data_parallel_size > 1 else parallel.elastic_ep_max_dp_size
     workers = max(engines, 1) * parallel.local_world_size
     return int(min(workers, torch.cuda.device_count() or workers))
+
+
+def api_servers(config: Any) -> int:
+    return int(config.parallel_config._api_process_count)
 
 
 def is_first_api_server(config: Any) -> bool:

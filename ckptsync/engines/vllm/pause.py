@@ -11,14 +11,17 @@ from typing import Any
 
 from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.prefix_cache import forget_cache
+from ckptsync.engines.vllm.turns import begin_turn, watch_turns
 
 PAUSE_CALL = "ckptsync_pause"
+DRAIN_CALL = "ckptsync_drain"
 TIMED_RPC_CALL = "ckptsync_timed_rpc"
 
 
 class _Hold:
     def __init__(self, core: Any) -> None:
         self.pause, self.resume_after = core.pause_scheduler, not core.is_scheduler_paused()
+        self.recomputes = False
 
         @functools.wraps(self.pause)
         def pause_for_longer(*args: Any, **kwargs: Any) -> Any:
@@ -31,9 +34,21 @@ class _Hold:
         vars(core).update(ckptsync_hold=self, pause_scheduler=pause_for_longer, resume_scheduler=resume_later)
 
 
+def _drain(core: Any) -> bool:
+    """Queues new requests, and says whether any still runs. Unlike vLLM's pause in mode "wait", it can be given up."""
+    from vllm.v1.core.sched.interface import PauseState
+
+    if "ckptsync_hold" not in vars(core) and _Hold(core).resume_after:
+        core.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    return bool(vars(core)["ckptsync_hold"].resume_after and core.scheduler.has_unfinished_requests())
+
+
 def hold(core: Any, in_flight: str) -> Any:
     """Unlike pause_generation, it queues new requests in every mode, and does not sleep for 20 ms."""
-    was_paused, pause = core.is_scheduler_paused(), (vars(core).get("ckptsync_hold") or _Hold(core)).pause
+    was_paused, held = core.is_scheduler_paused(), vars(core).get("ckptsync_hold") or _Hold(core)
+    pause, held.recomputes = held.pause, in_flight == "recompute"
+    if in_flight == "still":
+        return pause("keep", clear_cache=False)
     if core.batch_queue and _is_in_process(core):
         pause("keep", clear_cache=False)
         _collect_batches(core)
@@ -41,8 +56,8 @@ def hold(core: Any, in_flight: str) -> Any:
         paused = pause("keep", clear_cache=False)
         forget_cache(core.scheduler)
         return paused
-    mode = {"halt": "abort", "recompute": "keep"}.get(in_flight, "keep" if was_paused else in_flight)
-    return pause(mode, clear_cache=True, **keeping_input_cache())
+    aborts = in_flight == "halt" or (in_flight == "abort" and not was_paused)
+    return pause("abort" if aborts else "keep", clear_cache=True, **keeping_input_cache())
 
 
 def _is_in_process(core: Any) -> bool:
@@ -88,6 +103,8 @@ def release(core: Any) -> None:
         del core.pause_scheduler, core.resume_scheduler
         if held.resume_after:
             core.resume_scheduler()
+            if held.recomputes:
+                begin_turn(core)
 
 
 def _timed_rpc(core: Any, method: str, args: Any) -> tuple[list[Any], float]:
@@ -102,5 +119,7 @@ def add_pause_call() -> None:
     from vllm.v1.engine.core import EngineCore
 
     setattr(EngineCore, PAUSE_CALL, hold)
+    setattr(EngineCore, DRAIN_CALL, _drain)
     setattr(EngineCore, TIMED_RPC_CALL, _timed_rpc)
     _hand_out_collected_batches()
+    watch_turns()

@@ -78,7 +78,8 @@ class Planner:
         self._checksums = Checksums([storage_bytes(t) for _, t in spans.values()], arena.stream if arena else None)
 
         self._refusal: str | None = None  # why this model never takes a patch
-        if not can_patch(device) or any(form.device != device for form in forms.values()):
+        self._can_check = can_patch(device) and all(form.device == device for form in forms.values())
+        if not self._can_check:
             self._refusal = "the weights are not all on one device that takes patches"
         elif placement.computed is None:
             self._refusal = f"vLLM's loader does not say what it computes from {placement.untraced[0].name}"
@@ -158,16 +159,16 @@ class Planner:
 
     def plan(self) -> Work:
         """It only reads the live model."""
+        if not self._mirror.touched and self._can_check:
+            self._check_kv_drift()
+            self._check_drift()
+            return Work(Patch([], self._arena), [], False, Hooks(False, {}), {})
         if isinstance(hooks := self._refusal or self._hooks, str):
             raise NoPatchError(hooks)
         rising, slices = merged(self._changed_positions()), self._mirror.touched
         if self._kv_slices.intersection(slices):
             raise NoPatchError("a kv scale changed")
-        if self._kv_scales.state() != self._kv_state:
-            raise NoPatchError("the live kv scales are not those of the last commit")
-        if not slices:
-            self._check_drift()
-            return Work(Patch([], self._arena), [], False, Hooks(False, {}), {})
+        self._check_kv_drift()
 
         touched = self._translator.touched(slices)
         due = dict.fromkeys([*touched, *self._computed, *self._hooked])
@@ -182,6 +183,10 @@ class Planner:
         self._tell(alone)
         loads = bool(alone or self._placement.untraced)
         return Work(Patch(edits, self._arena), list(alone), loads, hooks, state)
+
+    def _check_kv_drift(self) -> None:
+        if self._kv_scales.state() != self._kv_state:
+            raise NoPatchError("the live kv scales are not those of the last commit")
 
     def _check_drift(self) -> None:
         if drifted := self._drifted():

@@ -14,6 +14,7 @@ from ckptsync.engines.vllm.backports import choose_direct_reload
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
 from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, is_target
+from ckptsync.engines.vllm.launch import guard_launch
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.engines.vllm.settings import NAME
@@ -40,6 +41,8 @@ def register() -> None:
     guard_block_pool()
     guard_reloading()
     add_pause_call()
+    if os.environ.get("CKPTSYNC_FROM"):
+        guard_launch()
     choose_direct_reload(_has_receiver)
 
     @register_model_loader(NAME)

@@ -1,30 +1,34 @@
 """The endpoint plugin, which attaches `vllm serve` to the publisher that CKPTSYNC_FROM names.
 
-Where there are several API servers, the first runs the agent, and the others ask the engines whether they serve.
+Where there are several API servers, the first runs the agent, and posts its standing for the others.
 """
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm.v1.engine.exceptions import EngineDeadError
 
-from ckptsync.engines import check_in_flight_name, commit_setting
+from ckptsync.engines import check_in_flight_name, commit_setting, serves_startup_weights
+from ckptsync.engines.vllm import launch
 from ckptsync.engines.vllm.engine import VllmEngine
-from ckptsync.engines.vllm.internals import NOT_SERVING, is_first_api_server, is_target
-from ckptsync.engines.vllm.metrics import Metrics
-from ckptsync.engines.vllm.readiness import Readiness
+from ckptsync.engines.vllm.internals import api_servers, is_first_api_server, is_target
+from ckptsync.engines.vllm.metrics import Metrics, export_standing
+from ckptsync.engines.vllm.notice import Notice, SharedNotice
 from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
 from ckptsync.receive.agent import verify
 from ckptsync.receive.identity import Identity
 from ckptsync.receive.replica import Replica
+from ckptsync.receive.standing import Standing
 from ckptsync.transport import Endpoint
 
 READINESS_ROUTES = ("/health", "/health_generate", "/ping")
+VERIFY_ROUTE, STATUS_ROUTE = "/v1/ckptsync/verify", "/v1/ckptsync/status"  # vLLM's API key guards all of /v1
+WORD_S = 0.5  # for a publisher's answer to a hello. Its trainer may send a request as soon as it has the hello.
 
 
 class ServerPlugin:
@@ -33,20 +37,35 @@ class ServerPlugin:
 
     def __init__(self) -> None:
         self._engine: VllmEngine | None = None
+        self._notice: Notice | SharedNotice = Notice()
         self._attach: Callable[[], Replica] | None = None  # in the first API server
         self._replica: Replica | None = None
-        self._readiness: Readiness | None = None  # in the others
+        self._asked_to_end = False
 
     def attach_router(self, app: Any) -> None:
         app.add_middleware(self._middleware)
-        app.post("/v1/ckptsync/verify")(self._verify)  # vLLM's API key guards all of /v1
+        app.post(VERIFY_ROUTE)(self._verify)
+        app.get(STATUS_ROUTE)(self._status)
 
     async def _verify(self) -> JSONResponse:
-        """Checks the live weights against the version last committed, and writes nothing."""
+        """Checks that the live weights are those of the newest version that the server knows of. Writes nothing."""
         if self._engine is None:
-            return JSONResponse({"version": None, "problem": "This server does not follow a publisher."}, 404)
-        check = await asyncio.to_thread(verify, self._engine)
-        return JSONResponse({"version": check.version, "problem": check.problem}, 409 if check.problem else 200)
+            return _follows_nothing()
+        await self._refusal()
+        view = self._notice.read()
+        version, problem = view.version, view.problem
+        if not view.refusal:  # also when it is behind, since a check has the next sync repair what it finds
+            check = await asyncio.to_thread(verify, self._engine)
+            version, problem = check.version, check.problem or self._notice.read().problem
+        return JSONResponse({"version": version, "problem": problem}, 409 if problem else 200)
+
+    async def _status(self) -> JSONResponse:
+        """What the server holds and knows. It never waits for the engine."""
+        if self._engine is None:
+            return _follows_nothing()
+        view = self._notice.read()
+        fields = ("version", "newest", "connected", "last_error", "refusal")
+        return JSONResponse({field: getattr(view, field) for field in fields})
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if engine_client is None:  # a render server
@@ -56,22 +75,38 @@ class ServerPlugin:
             if is_target(config):
                 raise InputError("Set CKPTSYNC_FROM to the publisher's address, such as tcp://127.0.0.1:5557.")
             return  # VLLM_PLUGINS names ckptsync only for its CPU platform
+        launch.log_as_vllm()
         in_flight = check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
         self._engine = engine = VllmEngine(engine_client, in_flight)
-        if is_first_api_server(config):
-            endpoint, commit = Endpoint.parse(address), commit_setting()
-            identity = Identity.of_server(args.host, args.port, args.uds)
-            self._attach = lambda: Replica(engine, endpoint, commit, Metrics().observe, identity)
-        else:
-            self._readiness = Readiness(engine_client.engine_core)
+        has_siblings = api_servers(config) > 1
+        self._notice = SharedNotice() if has_siblings else Notice()
+        export_standing(self._notice.read)
+        if not is_first_api_server(config):
+            return
+        endpoint, commit, needs_word = Endpoint.parse(address), commit_setting(), not serves_startup_weights()
+        identity = Identity.of_server(args.host, args.port, args.uds)
 
-    async def _lacks_weights(self) -> bool:
-        if self._readiness is None:
-            return self._engine is not None and not self._engine.serving
-        try:
-            return not await self._readiness.serving()
-        except EngineDeadError:  # which vLLM's own routes report
-            return False
+        def attach() -> Replica:
+            launch.on_orderly_end(self._leave, has_siblings)
+            standing = Standing(endpoint.address, self._notice.post, needs_word, valid=engine.serving)
+            return Replica(engine, endpoint, commit, Metrics().observe, identity, standing, lambda: self._asked_to_end)
+
+        self._attach = attach
+
+    def _leave(self) -> None:
+        """Before vLLM stops the engine, which would fail a commit that is under way."""
+        if self._engine and self._replica and not self._engine.has_died:
+            self._asked_to_end = True
+            self._replica.close()
+
+    async def _refusal(self) -> str | None:
+        if self._engine is None:
+            return None
+        view, deadline = self._notice.read(), time.monotonic() + WORD_S
+        while view.refusal and view.connected and not view.told and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+            view = self._notice.read()
+        return view.refusal
 
     def _middleware(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -85,8 +120,8 @@ class ServerPlugin:
 
             if scope["type"] == "lifespan":
                 await app(scope, receive, follow_lifespan)
-            elif _needs_weights(scope) and await self._lacks_weights():
-                error = {"message": NOT_SERVING, "type": "ServiceUnavailableError", "code": 503}
+            elif _needs_weights(scope) and (refusal := await self._refusal()):
+                error = {"message": refusal, "type": "ServiceUnavailableError", "code": 503}
                 await JSONResponse({"error": error}, 503, {"Retry-After": "1"})(scope, receive, send)
             else:
                 await app(scope, receive, send)
@@ -94,5 +129,12 @@ class ServerPlugin:
         return guarded
 
 
+def _follows_nothing() -> JSONResponse:
+    return JSONResponse({"version": None, "problem": "This server does not follow a publisher."}, 404)
+
+
 def _needs_weights(scope: Scope) -> bool:
-    return scope["type"] == "http" and (scope["method"] == "POST" or scope["path"].endswith(READINESS_ROUTES))
+    if scope["type"] == "websocket":
+        return True
+    path = scope["path"].rstrip("/")
+    return path.endswith(READINESS_ROUTES) or (scope["method"] == "POST" and not path.endswith(VERIFY_ROUTE))

@@ -48,7 +48,7 @@ def run_engine(loop, zoo, **settings):
 
 @pytest.fixture(scope="module")
 def engine(loop, zoo):
-    yield from run_engine(loop, zoo, enable_prefix_caching=False)
+    yield from run_engine(loop, zoo, enable_prefix_caching=False, max_num_batched_tokens=192)
 
 
 @pytest.fixture
@@ -127,6 +127,81 @@ def test_abort_ends_a_request_and_queues_new_ones(loop, engine, zoo):
     running, late = across_a_sync(loop, engine, zoo, "abort")
     assert running.finish_reason == "abort"
     assert [(span.version, span.end) for span in late.weight_versions] == [("B", 2)]
+
+
+@pytest.mark.parametrize("in_flight", ["recompute", "wait", "abort"])
+def test_a_version_with_the_same_bytes_only_changes_a_running_requests_label(loop, engine, zoo, in_flight):
+    async def run():
+        async with attached(engine, in_flight) as publisher:
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "A"), "A")
+            undisturbed = await generate(engine, "alone", PROMPT, TOKENS)
+            started = asyncio.Event()
+            running = asyncio.create_task(generate(engine, "running", PROMPT, TOKENS, started))
+            await started.wait()
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "A"), "again")
+            return undisturbed, await running
+
+    undisturbed, output = loop.run(run())
+    assert [span.version for span in output.weight_versions] == ["A", "again"]
+    assert output.logprobs == undisturbed.logprobs  # a recompute would round otherwise
+
+
+@contextlib.asynccontextmanager
+async def slowed(engine, seconds):
+    await engine.collective_rpc("slow_down", args=(seconds,))
+    try:
+        yield
+    finally:
+        await engine.collective_rpc("slow_down", args=(0,))
+
+
+def test_a_prefill_that_outlasts_the_time_between_syncs_finishes_and_stays_exact(loop, engine, zoo):
+    prompt, tokens = (PROMPT * 7)[:990], 20
+
+    async def run():
+        async with attached(engine) as publisher, slowed(engine, 0.1):
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "A"), "A0")
+            running = asyncio.create_task(generate(engine, "long", prompt, tokens))
+            for step in range(1, tokens):  # one token for each sync would not be enough
+                name = "AB"[step % 2]
+                await asyncio.to_thread(publisher.publish, zoo.tensors(SETUP, name), f"{name}{step}")
+                if running.done():
+                    break
+            assert running.done()
+            output = running.result()
+            last = output.weight_versions[-1]
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, last.version[0]), "last")
+            fresh = await generate(engine, "fresh", prompt + list(output.token_ids[: last.start]), 1)
+            return output, last.start, fresh
+
+    output, at, fresh = loop.run(run())
+    assert (len(output.token_ids), len(output.weight_versions) > 1) == (tokens, True)
+    token = output.token_ids[at]
+    assert output.logprobs[at][token].logprob == pytest.approx(fresh.logprobs[0][token].logprob, abs=0.05)
+
+
+@pytest.mark.parametrize("end", ["timeout", "close"])
+def test_under_wait_the_pause_ends_when_the_publisher_gives_up(loop, engine, zoo, end):
+    async def run():
+        async with attached(engine, "wait") as publisher, slowed(engine, 0.1):
+            await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "A"), "A")
+            started = asyncio.Event()
+            running = asyncio.create_task(generate(engine, "running", PROMPT, 800, started))
+            await started.wait()
+            options = dict(wait=False, timeout=3 if end == "timeout" else 600)
+            pending = await asyncio.to_thread(publisher.publish, zoo.bf16(SETUP, "B"), "B", **options)
+            while not (await engine.is_paused() or pending.done()):
+                await asyncio.sleep(0.01)
+            if end == "close":
+                await asyncio.to_thread(publisher._stop)
+            queued = await generate(engine, "queued", PROMPT, 2)
+            assert not running.done()
+            await engine.abort("running")
+            await running
+            assert isinstance(pending.exception(60), ckptsync.SyncError)
+            return queued, await generate(engine, "later", PROMPT, 2)
+
+    assert [span.version for output in loop.run(run()) for span in output.weight_versions] == ["A", "A"]
 
 
 def test_blocking_the_engines_own_loop_is_an_error_and_not_a_deadlock(loop, engine, zoo):
@@ -258,6 +333,7 @@ def keep_step_by_step(a, b):
         cold = complete()
 
         publisher.publish(a)
+        publisher.publish(b)
         request = begin("two commits in its prefill")
         for chunks, version in enumerate([a, b], start=1):
             publisher.publish(version)

@@ -186,6 +186,26 @@ def test_engines_that_step_together_pause_while_only_one_has_a_request(engine, z
 
 
 @cases(LOCKSTEP)
+def test_engines_that_step_together_serve_on_when_the_publisher_gives_up_waiting(engine, zoo):
+    def request(tokens, number, started=None):
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        return rig.llm.submit(rig.llm.complete({"prompt_token_ids": PROMPT}, sampling, number, started))
+
+    with attached(engine, zoo, in_flight="wait") as rig:
+        rig.llm.collective_rpc("slow_down", args=(0.2,))
+        try:
+            running = request(800, 1, started := threading.Event())
+            assert started.wait(60)
+            with pytest.raises(TimeoutError):
+                rig.publish(rig.b, timeout=6)
+            later = [request(2, number).result(60).outputs[0] for number in (0, 1)]
+            assert [span.version for output in later for span in output.weight_versions] == ["1", "1"]
+            assert running.cancel()
+        finally:
+            rig.llm.collective_rpc("slow_down", args=(0,))
+
+
+@cases(LOCKSTEP)
 def test_if_the_second_engine_cannot_undo_neither_serves_until_both_are_repaired(engine, zoo):
     sampling = SamplingParams(max_tokens=1, detokenize=False)
     with attached(engine, zoo) as rig:
