@@ -96,6 +96,15 @@ def assert_small_steps_are_patches(llm, zoo, setup):
             assert llm.collective_rpc("addresses") == addresses
 
 
+def counting(publisher, replica):
+    """`publish`, with the label after the replica's. A default label would depend on the tests that ran before."""
+
+    def publish(source, version=None, **options):
+        return publisher.publish(source, (replica.version or 1) + 1 if version is None else version, **options)
+
+    return publish
+
+
 def use_fork_server():
     """Engines made in this process fork from one that has imported vLLM. Servers still spawn theirs."""
     forks.use_fork_server("tests.support.preloaded")

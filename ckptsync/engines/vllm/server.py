@@ -28,7 +28,9 @@ from ckptsync.transport import Endpoint
 
 READINESS_ROUTES = ("/health", "/health_generate", "/ping")
 VERIFY_ROUTE, STATUS_ROUTE = "/v1/ckptsync/verify", "/v1/ckptsync/status"  # vLLM's API key guards all of /v1
-WORD_S = 0.5  # for a publisher's answer to a hello. Its trainer may send a request as soon as it has the hello.
+# A new publisher says what is current only once other replicas have had time to dial. Its trainer may send a request
+# before that, which waits this long.
+WORD_S = 7.0
 
 
 class ServerPlugin:
@@ -51,7 +53,7 @@ class ServerPlugin:
         """Checks that the live weights are those of the newest version that the server knows of. Writes nothing."""
         if self._engine is None:
             return _follows_nothing()
-        await self._refusal()
+        await self._refusal(WORD_S)
         view = self._notice.read()
         version, problem = view.version, view.problem
         if not view.refusal:  # also when it is behind, since a check has the next sync repair what it finds
@@ -99,10 +101,10 @@ class ServerPlugin:
             self._asked_to_end = True
             self._replica.close()
 
-    async def _refusal(self) -> str | None:
+    async def _refusal(self, wait_s: float) -> str | None:
         if self._engine is None:
             return None
-        view, deadline = self._notice.read(), time.monotonic() + WORD_S
+        view, deadline = self._notice.read(), time.monotonic() + wait_s
         while view.refusal and view.connected and not view.told and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
             view = self._notice.read()
@@ -120,7 +122,9 @@ class ServerPlugin:
 
             if scope["type"] == "lifespan":
                 await app(scope, receive, follow_lifespan)
-            elif _needs_weights(scope) and (refusal := await self._refusal()):
+            elif _needs_weights(scope) and (
+                refusal := await self._refusal(WORD_S if scope.get("method") == "POST" else 0)
+            ):
                 error = {"message": refusal, "type": "ServiceUnavailableError", "code": 503}
                 await JSONResponse({"error": error}, 503, {"Retry-After": "1"})(scope, receive, send)
             else:

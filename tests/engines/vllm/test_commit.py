@@ -12,7 +12,7 @@ from vllm.config import MultiModalConfig
 
 import ckptsync
 from ckptsync.vllm_release import installed_release
-from tests.support.engines import PROMPT, Setup, assert_same, observe
+from tests.support.engines import PROMPT, Setup, assert_same, counting, observe
 
 MULTIMODAL_REFUSAL = "Install vLLM 0.35" if installed_release() == "0.34" else "encoder cache"
 SETUP = Setup("dense", tp=2, fp8_kv=True)
@@ -40,7 +40,9 @@ def rig(llm, zoo):
             assert llm.collective_rpc("addresses") == addresses
 
         a, b = (zoo.tensors(SETUP, version) for version in "AB")
-        yield SimpleNamespace(publish=publisher.publish, replica=replica, assert_serves=assert_serves, a=a, b=b)
+        yield SimpleNamespace(
+            publish=counting(publisher, replica), replica=replica, assert_serves=assert_serves, a=a, b=b
+        )
 
 
 def without_kv_scales(tensors):

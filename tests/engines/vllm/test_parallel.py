@@ -9,7 +9,15 @@ import torch
 from vllm import SamplingParams
 
 import ckptsync
-from tests.support.engines import PROMPT, Setup, assert_same, assert_small_steps_are_patches, observe, target_of
+from tests.support.engines import (
+    PROMPT,
+    Setup,
+    assert_same,
+    assert_small_steps_are_patches,
+    counting,
+    observe,
+    target_of,
+)
 
 PIPELINE = Setup("tied", pp=2)
 LOCKSTEP = Setup("moe", dp=2, ep=True, relayout=True)  # its engines step together
@@ -67,7 +75,7 @@ def attached(engine, zoo, encoding="auto", in_flight="recompute"):
 
         a, b = (zoo.tensors(setup, version) for version in "AB")
         publisher.publish(a, version=1)
-        yield SimpleNamespace(llm=llm, publish=publisher.publish, assert_serves=assert_serves, a=a, b=b)
+        yield SimpleNamespace(llm=llm, publish=counting(publisher, replica), assert_serves=assert_serves, a=a, b=b)
 
 
 @cases()

@@ -8,7 +8,7 @@ import pytest
 import ckptsync
 from ckptsync.receive.agent import verify
 from ckptsync.vllm_release import installed_release
-from tests.support.engines import Setup, assert_same, observe, target_of
+from tests.support.engines import Setup, assert_same, counting, observe, target_of
 
 SETUPS = [
     Setup("dense", tp=2, fp8_kv=True),
@@ -38,7 +38,9 @@ def rig(engine, zoo):
 
         def publish(version):
             tensors = zoo.tensors(setup, version).items()
-            return publisher.publish({n: t for n, t in tensors if version == "B" or not n.endswith("_scale")})
+            return counting(publisher, replica)(
+                {n: t for n, t in tensors if version == "B" or not n.endswith("_scale")}
+            )
 
         def assert_serves(label, version):
             assert not llm.llm_engine.is_sleeping()
