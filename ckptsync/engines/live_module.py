@@ -13,7 +13,10 @@ from ckptsync.device.arena import arena_for
 from ckptsync.device.patch import can_patch, flat_bytes
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.patcher import Patcher
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, ReplicaError, listed
+from ckptsync.publish.sources.configs import accepting, module_settings
+from ckptsync.publish.sources.ignore import Ignore
+from ckptsync.publish.sources.storage import check_memory, reach
 from ckptsync.quant.scaling import PER_CHANNEL, PER_TENSOR, Scaling
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.receive.mirror import Mirror
@@ -24,8 +27,36 @@ State = dict[str, torch.Tensor]
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+    return tensor.data_ptr(), tensor.data_ptr() + reach(tensor)
+
+
+def _state_of(model: nn.Module) -> State:
+    state = {name: t for name, t in model.state_dict(keep_vars=True).items() if not name.endswith("_extra_state")}
+    for name, tensor in state.items():
+        if tensor.is_meta:
+            raise InputError(f"{name} is on the meta device. Give the module memory first, with to_empty().")
+        check_memory(name, tensor)
+    return {name: tensor.detach() for name, tensor in state.items()}
+
+
+class _Memory:
+    """Where the module's tensors lay at first. Holding a tensor does not keep its storage from being resized."""
+
+    def __init__(self, state: State) -> None:
+        self._names, self._storages = list(state), [tensor.untyped_storage() for tensor in state.values()]
+        self._first = self._now()
+
+    def _now(self) -> tuple[list[int], list[int]]:
+        kind = torch.UntypedStorage
+        return list(map(kind.data_ptr, self._storages)), list(map(kind.nbytes, self._storages))
+
+    def check(self) -> None:
+        if (now := self._now()) != self._first:
+            places = zip(self._names, zip(*now, strict=True), zip(*self._first, strict=True), strict=True)
+            raise ReplicaError(
+                f"The storage of {listed([name for name, new, old in places if new != old])} was freed or resized "
+                "after the replica attached. Close the replica before offloading, and attach again afterwards."
+            )
 
 
 def _sort_out_sharing(state: State, parameters: set[str]) -> tuple[State, dict[str, str], list[str]]:
@@ -94,10 +125,9 @@ class LiveModule:
 
     def __init__(self, model: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
         self.model = model
-        state = {name: value for name, value in model.state_dict().items() if not name.endswith("_extra_state")}
-        for name, tensor in state.items():
-            if tensor.is_meta:
-                raise InputError(f"{name} is on the meta device. Give the module memory first, with to_empty().")
+        state = _state_of(model)
+        self._memory = _Memory(state)
+        for name in state:
             if name.endswith(SCALE_SUFFIX) and getattr(state.get(name.removesuffix(SCALE_SUFFIX)), "dtype", FP8) != FP8:
                 raise InputError(f"{name} stands beside a weight that is not float8_e4m3fn. Did .to() convert it?")
         dtypes = {tensor.dtype for tensor in state.values()}
@@ -134,7 +164,9 @@ class LiveModule:
             )
             for name, tensor in own.items()
         ]
-        self.mirror = Mirror(Needs(tuple(slices), aliases, tuple(ignored)))
+        config = accepting(module_settings(model, Ignore()))
+        empty = tuple(name for name in ignored if not state[name].numel())
+        self.mirror = Mirror(Needs(tuple(slices), aliases, tuple(ignored), config=config, empty=empty))
 
         self._copies: list[Copy] = []
         for number, piece in enumerate(slices):
@@ -159,12 +191,14 @@ class LiveModule:
             self._patcher = Patcher(self.mirror, self._copies, self._uploader, arenas[device])
 
     def review(self) -> bool:
+        self._memory.check()
         return False
 
     def reload(self) -> None:
         self._write(self._uploader.upload)
 
     def settle(self) -> None:
+        self._memory.check()
         if self._patcher:
             self._patcher.settle(patched=False)
 
@@ -173,6 +207,7 @@ class LiveModule:
 
     def audit(self) -> list[str]:
         """Forward passes may change a buffer, so only weights count."""
+        self._memory.check()
         needs, origin = self.mirror.needs, self.mirror.data.ctypes.data
         wrong = []
         for live, mirrored in self._copies:
@@ -184,7 +219,12 @@ class LiveModule:
     def plan(self) -> Plan | str:
         if not (patcher := self._patcher):
             return "the weights are not all on one device that takes patches"
-        return Plan(partial(self._write, patcher.write), partial(patcher.settle, patched=True), patcher.stage())
+        self._memory.check()
+        return Plan(partial(self._write, patcher.write), partial(self._settle_patch, patcher), patcher.stage())
+
+    def _settle_patch(self, patcher: Patcher) -> None:
+        self._memory.check()
+        patcher.settle(patched=True)
 
     @torch.inference_mode()
     def _write(self, write: Callable[[], None]) -> None:
@@ -192,4 +232,5 @@ class LiveModule:
             if device.type != "cpu":
                 with selected(device):
                     torch.accelerator.synchronize(device)
+        self._memory.check()
         write()

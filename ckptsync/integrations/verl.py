@@ -21,6 +21,7 @@ from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegist
 from ckptsync.errors import DeadlineError, InputError, ReplicaError, describe, printable
 from ckptsync.integrations.host_copy import POLL_S, HostCopy, Spec
 from ckptsync.publish.publisher import Publisher
+from ckptsync.publish.sources.dtensors import awaited, check_local_memory
 from ckptsync.publish.update import Report
 from ckptsync.transport import Endpoint
 from ckptsync.transport.endpoint import RAY_SCHEME
@@ -120,6 +121,7 @@ class CkptsyncCheckpointEngine(CheckpointEngine):
 
     def _rounded(self, weights: Weights) -> Weights:
         for name, tensor in weights:
+            check_local_memory(name, awaited(tensor))  # it is converted or copied before the publisher sees it
             rounds = tensor.dtype == torch.float32 and tensor.dim() > 1 and not _STAYS_FP32.search(name)
             yield name, tensor.detach().to(self._rounding if self._rounding and rounds else tensor.dtype)
 

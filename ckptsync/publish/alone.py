@@ -8,7 +8,7 @@ from ckptsync.publish.encode import Encoder
 from ckptsync.publish.history import History
 from ckptsync.publish.lead import Lead
 from ckptsync.publish.snapshot import Division, Snapshot
-from ckptsync.publish.sources import Stream, shards
+from ckptsync.publish.sources import Stream, first_fit, fitted, read
 from ckptsync.publish.sources.calibration import Readings
 from ckptsync.publish.tools import Tools
 from ckptsync.publish.update import Report
@@ -25,20 +25,22 @@ class Alone:
         self, source: Stream, call: Call, request: Request, snapshot: Snapshot, offer: Callable[[], object]
     ) -> Future[None] | None:
         """Calls `offer` once workers may begin to fetch, if that is before the end. Returns the work that is left."""
-        catalog, quantize = call.catalog, request.encoding != "bf16"
+        hub = self._lead._hub
+        replicas, base = call.catalog.group(replica.workers for replica in hub.roster.values()), hub.head
+        fit = first_fit(source, call.catalog, replicas, base.snapshot if base and request.partial else None)
         if not request.partial:  # so every slice is a part, though kv scales may turn out to be left as they are
-            snapshot.divide({piece: (piece,) for pieces in catalog.wanted.values() for piece in pieces}, call.previous)
+            wanted = fit.catalog.wanted
+            snapshot.divide({piece: (piece,) for pieces in wanted.values() for piece in pieces}, call.previous)
             offer()
-        encoder = Encoder(catalog, quantize, self._tools, keep=snapshot.add, defer=not request.wait)
-        names = encoder.take_all(shards(source, catalog))
-        encoder.check()
-        kept = snapshot.build_on(call.previous, names, request.partial)
+        encoder = Encoder(fit, request.encoding != "bf16", self._tools, keep=snapshot.add, defer=not request.wait)
+        names = encoder.take_all(fitted(read(source, fit.catalog), source.stable, fit), request.partial)
+        kept = snapshot.build_on(call.previous, names, request.partial, fit.catalog)
         if request.partial:
-            given: Division = {piece: (piece,) for name in names for piece in catalog.wanted.get(name, ())}
+            given: Division = {piece: (piece,) for name in names for piece in fit.catalog.wanted.get(name, ())}
             snapshot.divide(kept | given, call.previous)
-        else:
-            catalog.check_complete(names)
-        return encoder.finish()
+        rest = encoder.finish()
+        snapshot.unfit = fit.unfit
+        return rest
 
     def conclude(self, future: Future[Report]) -> None:
         pass

@@ -1,5 +1,6 @@
 """What the connected workers want of a source, by tensor name."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -9,7 +10,9 @@ from ckptsync.checkpoint.layers import is_unquantized
 from ckptsync.errors import InputError, listed
 from ckptsync.publish.names import nearest
 from ckptsync.quant.scheme import SCALE_SUFFIX
-from ckptsync.wire.slices import Format, Needs, Slice, overlap
+from ckptsync.wire.slices import Accepted, Format, Needs, Slice, overlap
+
+Group = tuple[bytes, ...]  # the layouts of one replica's workers
 
 
 class Catalog:
@@ -33,6 +36,50 @@ class Catalog:
         for form in filter(None, dict.fromkeys(piece.format for piece in members)):
             self.formats.setdefault(form.weight, []).append(form)
         self.names = self.names.union(self.formats) if self.formats else self.names
+        self.empty = {name for needs in self.layouts.values() for name in needs.empty}
+        self._groups: list[Group] = []
+        self._models: tuple[tuple[Group, ...], list[Catalog]] | None = None
+        self._narrowed: dict[frozenset[bytes], Catalog] = {}
+
+    def group(self, replicas: Iterable[Iterable[Needs]]) -> list[Group]:
+        """Which layouts work together. For replicas that have left, it goes by what it has seen before."""
+        present = {tuple(sorted({needs.key for needs in workers})) for workers in replicas}
+        groups = {group for group in present if self.layouts.keys() >= set(group)}
+        for fallback in (self._groups, [(key,) for key in self.layouts]):
+            covered = {key for group in groups for key in group}
+            groups.update(group for group in fallback if not covered.issuperset(group))
+        self._groups = sorted(groups)
+        return self._groups
+
+    def models(self, replicas: tuple[Group, ...]) -> list["Catalog"]:
+        """A catalog for each set of replicas that take the same sources, however they divide the model."""
+        if len(replicas) < 2:
+            return [self]
+        if self._models is None or self._models[0] != replicas:
+            alike: dict[object, list[bytes]] = defaultdict(list)
+            for group in replicas:
+                alike[Catalog(self.layouts[key] for key in group)._demands()] += group
+            self._models = replicas, [self.narrowed(keys) for keys in alike.values()]
+        return self._models[1]
+
+    def _demands(self) -> object:
+        wanted = ((name, piece) for name, pieces in self.wanted.items() for piece in pieces)
+        tensors = frozenset((name, p.name, p.shape, p.dtype, p.scheme, p.role, p.short_format) for name, p in wanted)
+        configs = frozenset(tuple(config.items()) for config in self.configs)
+        return tensors, configs, self._common, frozenset(self.empty)
+
+    def narrowed(self, layouts: Iterable[bytes]) -> "Catalog":
+        """The same object at every step, so that what was worked out for it still holds."""
+        if (keys := frozenset(layouts)) == self.layouts.keys():
+            return self
+        if keys not in self._narrowed:
+            self._narrowed[keys] = Catalog(self.layouts[key] for key in keys)
+        return self._narrowed[keys]
+
+    @functools.cached_property
+    def configs(self) -> list[Accepted]:
+        """The distinct ones."""
+        return list({tuple(n.config.items()): n.config for n in self.layouts.values() if n.config}.values())
 
     def converts(self, name: str, dtype: torch.dtype) -> bool:
         """Whether the tensor is a weight that the publisher must bring into a `Format`."""
@@ -40,7 +87,7 @@ class Catalog:
 
     def scales_of(self, weight: str) -> list[Slice]:
         """The slices that converting it fills, apart from its own."""
-        names = dict.fromkeys(name for form in self.formats[weight] for name in form.tensors[1:])
+        names = dict.fromkeys(name for form in self.formats.get(weight, ()) for name in form.tensors[1:])
         return [piece for name in names for piece in self.wanted[name] if piece.format]
 
     def check_format(self, given: str, name: str, dtype: torch.dtype) -> None:
@@ -74,9 +121,11 @@ class Catalog:
         """None if no worker has a use for the tensor."""
         return self.wanted[name][0].shape if name in self.wanted else None
 
-    def wants(self, part: Slice) -> bool:
-        pieces = (piece for piece in self.wanted.get(part.name, ()) if piece.shape == part.shape)
-        alike = (piece for piece in pieces if (piece.dtype, piece.scheme) == (part.dtype, part.scheme))
+    def wants(self, part: Slice, name: str | None = None) -> bool:
+        """`name` is the one that it comes under, if not its own."""
+        kind = part.name, part.shape, part.dtype, part.scheme, part.short_format
+        pieces = self.wanted.get(name or part.name, ())
+        alike = (p for p in pieces if (p.name, p.shape, p.dtype, p.scheme, p.short_format) == kind)
         return any(overlap(piece.box, part.box) == part.box for piece in alike)
 
     def check_known(self, given: str, name: str) -> None:
@@ -88,12 +137,25 @@ class Catalog:
         if (weight := name.removesuffix(SCALE_SUFFIX)) in self._common:
             raise held_unquantized(weight)
         if name in self.names:
-            raise InputError(f"Only some replicas have {given}. Stop those that serve a different model.")
+            raise InputError(f"Only some workers of a replica know {given}. Start them all from the same model.")
         hint = f" The nearest name is {near}." if (near := nearest(given, self.names)) else ""
-        raise InputError(f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out.")
+        raise InputError(
+            f"{given} is not a tensor of the served model.{hint} Rename it, or leave it out with "
+            f'ignore=["{given}"], which also takes patterns.'
+        )
 
     def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if name in self.empty and all(shape):
+            raise InputError(
+                f"{name} has shape {list(shape)}, but is empty in the served model, as when it is offloaded. Give it "
+                "its memory there, and attach again."
+            )
         for piece in self.wanted.get(name, ()):
+            if shape != piece.shape and not all(shape):
+                raise InputError(
+                    f"{name} is empty, but the served model's has shape {list(piece.shape)}. If it is offloaded or "
+                    "partitioned, as by DeepSpeed ZeRO-3, bring its values back first."
+                )
             if shape != piece.shape and piece.format and name != piece.format.weight:
                 raise InputError(
                     f"{name} has shape {list(shape)}, but in the served model's format it has {list(piece.shape)}. "

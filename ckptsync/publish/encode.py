@@ -9,9 +9,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, SyncError
 from ckptsync.publish.catalog import Catalog, held_unquantized, stray_scales
 from ckptsync.publish.entry import Entries, Entry
+from ckptsync.publish.fit import Fit
 from ckptsync.publish.peaks import Peaks
 from ckptsync.publish.shard import Shard
 from ckptsync.publish.tools import Tools
@@ -41,7 +42,7 @@ class Encoder:
 
     def __init__(
         self,
-        catalog: Catalog,
+        models: Catalog | Fit,
         quantize: bool = True,
         tools: Tools | None = None,
         *,
@@ -53,22 +54,28 @@ class Encoder:
 
         With `defer`, host tensors are only copied and checked, which is quicker, and quantized in the background.
         """
-        self._catalog, self._quantize, self._keep = catalog, quantize, keep
+        self._fit = models if isinstance(models, Fit) else Fit(models)
+        self._quantize, self._keep = quantize, keep
         self._tools = tools = tools or Tools()
         self._allocate = allocate or (lambda piece: piece.allocate(tools.pool))
         self.entries: Entries = {}
         self._origins: dict[Slice, str] = {}
         self._halves: dict[tuple[str, Slice], _Halves] = {}
-        self.peaks = Peaks(catalog)
+        self.peaks = Peaks(self._fit)
         self._unscaled: dict[str, Shard] = {}  # weights that wait for others under the same scale
         self._views: set[tuple[object, ...]] = set()
         self._deferred: deque[tuple[str, Slice, np.ndarray]] = deque()
         self._room = available_bytes() * DEFER_SHARE + tools.pool.idle_bytes if defer else 0
         self._residents = tools.residents
-        self._residents.begin(catalog.wants)
+        self._residents.begin(self._catalog.wants)
 
-    def take_all(self, shards: Iterable[Shard]) -> set[str]:
-        """For a source that this process holds all of. Returns the names that it covers."""
+    @property
+    def _catalog(self) -> Catalog:
+        """It narrows as models drop out."""
+        return self._fit.catalog
+
+    def take_all(self, shards: Iterable[Shard], partial: bool = True) -> set[str]:
+        """For a source that this process holds all of. Checks it, and returns the names that it covers."""
         names, converted = set(), set()
         for shard in shards:
             if shard.box != whole(shard.shape):
@@ -80,10 +87,13 @@ class Encoder:
             names.add(shard.name)
             if self._catalog.converts(shard.name, shard.tensor.dtype):
                 converted.add(shard.name)
-        return self._catalog.covered_by(names, converted)
+        covered = self._fit.cover(names, converted)
+        self.check()
+        self._fit.check_complete(covered, partial)
+        return set().union(*(covered[model] for model in self._fit.models))
 
     def take_whole(self, shard: Shard) -> None:
-        self._catalog.check_shape(shard.name, shard.shape)
+        self._fit.check_shape(shard)
         if self._catalog.converts(shard.name, shard.tensor.dtype):
             self.peaks.measure(shard := shard.merged())
             ready = shard.lasting or self.peaks.cover(shard.name)
@@ -93,12 +103,12 @@ class Encoder:
         if shard.name.endswith(SCALE_SUFFIX):
             for piece in self._catalog.wanted.get(weight := shard.name.removesuffix(SCALE_SUFFIX), ()):
                 if not piece.format:
-                    self._take_scales(weight, piece, shard.tensor)
+                    self._attempt(weight, piece, self._take_scales, weight, piece, shard.tensor)
 
     def take_measured(self) -> None:
         """The whole weights whose scales are known by now."""
         for name in [name for name in self._unscaled if self.peaks.cover(name)]:
-            self.take(self._unscaled.pop(name), [*self._catalog.wanted[name], *self._catalog.scales_of(name)])
+            self.take(self._unscaled.pop(name), [*self._catalog.wanted.get(name, ()), *self._catalog.scales_of(name)])
 
     def take(self, shard: Shard, pieces: Iterable[Slice]) -> None:
         """Each of `pieces` lies within the shard, or holds scales that are made of its weight."""
@@ -108,19 +118,24 @@ class Encoder:
                 if (view := (piece, tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype)) in self._views:
                     continue  # tied, and done already
                 self._views.add(view)
-            self._take_values(piece, shard)
+            self._attempt(shard.name, piece, self._take_values, piece, shard)
+
+    def _attempt(self, name: str, piece: Slice, work: Callable[..., object], *args: object) -> None:
+        """What cannot be made into `piece` may still fit the models that do not want that."""
+        try:
+            if self._fit.wants(piece):
+                work(*args)
+        except SyncError as error:
+            self._fit.blame(name, piece, error)
 
     def check(self) -> None:
         """Once all is taken. After this, the source's tensors may change."""
+        self.take_measured()  # some may have waited on behalf of a model that has dropped out
         self._residents.drain()
         self._residents.check()
-        for (name, _), halves in self._halves.items():
-            if halves.values:
-                raise InputError(
-                    f"{name} is FP8 but comes without its scales. Add {name}{SCALE_SUFFIX}, "
-                    "or publish the weight unquantized."
-                )
-            raise stray_scales(name + SCALE_SUFFIX, name)
+        for (name, piece), halves in self._halves.items():
+            error = _without_scales(name) if halves.values else stray_scales(name + SCALE_SUFFIX, name)
+            self._fit.blame(name, piece, error)
 
     def finish(self) -> Future[None] | None:
         """Call it after `check`. Leaves to the background what does not need the source."""
@@ -248,8 +263,17 @@ class Encoder:
         if piece not in self.entries:
             self.entries[piece], self._origins[piece] = self._keep(piece, entry), name
         elif self.entries[piece].digest != entry.digest:
-            raise stray_scales(piece.name, piece.format.weight) if piece.format else untied(name, self._origins[piece])
+            error = (
+                stray_scales(piece.name, piece.format.weight) if piece.format else untied(name, self._origins[piece])
+            )
+            self._fit.blame(name, piece, error)
         return self.entries[piece]
+
+
+def _without_scales(name: str) -> InputError:
+    return InputError(
+        f"{name} is FP8 but comes without its scales. Add {name}{SCALE_SUFFIX}, or publish the weight unquantized."
+    )
 
 
 def untied(name: str, other: str) -> InputError:

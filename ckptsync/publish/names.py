@@ -66,9 +66,9 @@ class Speller:
         return next(iter(found), None)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)
 def speller(known: frozenset[str]) -> Speller:
-    """The same one for every publish to the same model."""
+    """The same one for every publish to the same model. A fleet seldom has more than one."""
     return Speller(known)
 
 

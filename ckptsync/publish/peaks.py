@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from ckptsync.errors import InputError
-from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.fit import Fit
 from ckptsync.publish.shard import Shard
 from ckptsync.quant.checks import is_finite
 from ckptsync.quant.scaling import Scaling, raise_peaks, scales_for
@@ -15,13 +15,13 @@ POOLED_BYTES = 16 << 20  # for each call of a reduction
 
 
 class Peaks:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
         self._grids: dict[tuple[str, Scaling], torch.Tensor] = {}
 
     def _grids_of(self, name: str) -> dict[Scaling, torch.Tensor]:
-        shape, grids = self._catalog.wanted[name][0].shape, {}
-        for scaling in (form.scaling for form in self._catalog.formats[name]):
+        shape, grids = self._fit.catalog.wanted[name][0].shape, {}
+        for scaling in (form.scaling for form in self._fit.catalog.formats[name]):
             assert scaling
             zeros = torch.zeros(scaling.grid(shape), dtype=torch.float32)
             grids[scaling] = self._grids.setdefault((name, scaling), zeros)
@@ -47,7 +47,8 @@ class Peaks:
 
     def cover(self, name: str) -> bool:
         """Whether every weight that shares a scale with this one has been measured."""
-        return all((other, form.scaling) in self._grids for form in self._catalog.formats[name] for other in form.fused)
+        forms = self._fit.catalog.formats.get(name, ())
+        return all((other, form.scaling) in self._grids for form in forms for other in form.fused)
 
     def scales(self, form: Format) -> torch.Tensor:
         assert form.scaling

@@ -74,17 +74,22 @@ class Snapshot:
             self._parts[layout] = Parts(needs, listing)
         return self._parts[layout]
 
-    def build_on(self, previous: "Snapshot | None", given: Collection[str], partial: bool) -> Division:
-        """Takes over what no rank was `given` this time: the kv scales, and in a partial update all the rest."""
+    def build_on(
+        self, previous: "Snapshot | None", given: Collection[str], partial: bool, fitting: Catalog | None = None
+    ) -> Division:
+        """Takes over what no rank was `given` this time: the kv scales, and in a partial update all the rest.
+
+        `fitting` has the layouts that can take this version, if not all can.
+        """
         self.given = given
-        wanted, division = self.catalog.wanted, Division()
+        wanted, division = (fitting or self.catalog).wanted, Division()
         if previous is None:
             return division
         absent = (piece for name in wanted if name not in given for piece in wanted[name])
         kept = [piece for piece in absent if (partial or piece.optional) and piece in previous.division]
         renewed = {piece for name in given for piece in wanted.get(name, ())} if kept else ()  # if tied
         for piece in kept:
-            if piece in renewed or previous.division[piece][0] not in previous.entries:
+            if piece in renewed or any(part not in previous.entries for part in previous.division[piece]):
                 continue
             division[piece] = previous.division[piece]
             for part in division[piece]:

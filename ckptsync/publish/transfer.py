@@ -62,6 +62,8 @@ class Transfer:
         snapshot, bases = self._source
         if (done := snapshot.done.done()) and (failure := snapshot.done.exception()):
             raise ReplicaError(str(failure))
+        if reason := snapshot.unfit.get(self._parts.needs.key):
+            raise ReplicaError(reason)
         made = snapshot.made[self._seen :]
         self._seen += len(made)
         for part in made:

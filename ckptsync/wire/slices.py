@@ -23,6 +23,15 @@ ALIGNMENT = 16  # every part starts on it, so kernels can move whole words
 Bytes = np.ndarray | torch.Tensor  # flat uint8
 Box = Annotated[tuple[tuple[int, int], ...], limits.DIMENSIONS.length]  # (start, stop) for each dimension
 Names = Annotated[tuple[str, ...], limits.TENSORS.length]
+MOST_SETTINGS = 500  # of a config
+MOST_VALUES = 500  # in one setting, and characters in one of those
+_Scalar = bool | float | Annotated[str, msgspec.Meta(max_length=MOST_VALUES)] | None
+Setting = _Scalar | Annotated[tuple[_Scalar, ...], msgspec.Meta(max_length=MOST_VALUES)]
+# a setting -> its served value, and the one that an override has replaced
+Accepted = Annotated[
+    dict[Annotated[str, limits.NAME.length], Annotated[tuple[Setting, ...], msgspec.Meta(min_length=1, max_length=2)]],
+    msgspec.Meta(max_length=MOST_SETTINGS),
+]
 Role = Literal[
     "weight",
     "buffer",  # may hold infinities, as attention masks do
@@ -185,6 +194,8 @@ class Needs(msgspec.Struct, frozen=True, dict=True, weakref=True):
     aliases: Annotated[dict[str, str], limits.TENSORS.length] = {}
     ignored: Names = ()  # in the model, but of no use to this worker
     kv_scales_fixed: bool = False  # it would refuse a change, since a captured graph holds them
+    config: Accepted = {}  # what the model computes, where no tensor shows it
+    empty: Names = ()  # of the ignored, those that have no room for a value
 
     def __post_init__(self) -> None:
         self._check_limits()

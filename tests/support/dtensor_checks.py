@@ -49,7 +49,7 @@ def every_placement_gives_views_of_the_right_boxes():
         assert traffic.get_total_counts() == 0
         assert sum(part.tensor.numel() for part in parts) == tensor.to_local().numel()
         for part in parts:
-            assert part.lasting
+            assert not part.lasting  # an iterator may reuse its buffer
             assert part.tensor.numel()
             assert part.tensor.untyped_storage().data_ptr() == tensor.to_local().untyped_storage().data_ptr()
 

@@ -26,6 +26,7 @@ from ckptsync.engines.vllm.loader import Loader
 from ckptsync.engines.vllm.placement import checkpoint_forms, place
 from ckptsync.engines.vllm.planner import Planner, Work
 from ckptsync.engines.vllm.probe import probe
+from ckptsync.engines.vllm.served_config import served_config
 from ckptsync.engines.vllm.translator import Translator
 from ckptsync.engines.vllm.units import find_units, storage_of
 from ckptsync.errors import SyncError, UnsupportedError
@@ -74,7 +75,8 @@ class LiveVllm:
 
         self.start()
         placement = place(model, config, headers, schemes)
-        needs = msgspec.structs.replace(placement.needs, kv_scales_fixed=self._kv_scales.are_fixed())
+        fixed = self._kv_scales.are_fixed()
+        needs = msgspec.structs.replace(placement.needs, kv_scales_fixed=fixed, config=served_config(settings))
         self.mirror = Mirror(needs, internals.workers_on_this_host(config))
         numbers = {piece: number for number, piece in enumerate(placement.needs.slices)}
         self.arena = arena_for(device, len(self.mirror.data))  # held from now on, so vLLM sizes its cache without it
@@ -116,11 +118,8 @@ class LiveVllm:
         tensors = (pair for pair in read_tensors(files, mapped=True) if not dummy or canonical(pair[0]) in optional)
         catalog = Catalog([mirror.needs])
         encoder = Encoder(catalog, allocate=lambda piece: mirror.bytes_of(numbers[piece]))
-        names = encoder.take_all(shards(stream(tensors), catalog))
-        encoder.check()
+        encoder.take_all(shards(stream(tensors), catalog), partial=dummy)
         entries = encoder.entries
-        if not dummy:
-            catalog.check_complete(names)
         for piece, number in numbers.items():
             if piece in entries:
                 mirror.trust(number, entries[piece].digest)

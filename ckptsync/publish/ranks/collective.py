@@ -8,7 +8,7 @@ import msgspec
 
 from ckptsync.errors import InputError
 from ckptsync.publish.call import Call, Request, Terms
-from ckptsync.publish.catalog import Catalog
+from ckptsync.publish.catalog import Catalog, Group
 from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entry
 from ckptsync.publish.history import History
@@ -18,7 +18,7 @@ from ckptsync.publish.ranks.follower import Follower
 from ckptsync.publish.ranks.share import Checksums, Share
 from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.sources import Stream, shards
+from ckptsync.publish.sources import Stream, first_fit
 from ckptsync.publish.sources.calibration import Readings
 from ckptsync.publish.tools import Tools
 from ckptsync.publish.update import Report
@@ -30,6 +30,7 @@ class _Opening(NamedTuple):
     address: str
     terms: Terms | None  # from the lead
     layouts: bytes
+    replicas: list[Group]  # from the lead
     kv_readings: Readings
 
 
@@ -38,6 +39,7 @@ class Collective:
         self._team, self._role, self._hub, self._tools = team, role, hub, tools
         self._share, self.history = Share(team), History()
         self._catalog, self._layouts = Catalog(()), b""
+        self._replicas: list[Group] = []
 
     def open_call(self, request: Request, kv_readings: Readings) -> Call:
         team, role = self._team, self._role
@@ -47,8 +49,11 @@ class Collective:
             self._catalog = call.catalog
             self._layouts = team.share("layouts", msgspec.msgpack.encode(list(call.catalog.layouts.values())))
         arguments = f"version={request.version!r}, partial={request.partial}, encoding={request.encoding!r}"
-        own = _Opening(arguments, team.listener.address, call.terms if call else None, self._layouts, kv_readings)
+        replicas = call.catalog.group(replica.workers for replica in self._hub.roster.values()) if call else []
+        terms = call.terms if call else None
+        own = _Opening(arguments, team.listener.address, terms, self._layouts, replicas, kv_readings)
         openings = team.gather("opening", own, _Opening)
+        self._replicas = [group for opening in openings for group in opening.replicas]
 
         for rank, opening in enumerate(openings):
             if opening.arguments != openings[0].arguments:
@@ -71,18 +76,18 @@ class Collective:
         self, source: Stream, call: Call, request: Request, snapshot: Snapshot, offer: Callable[[], object]
     ) -> Future[None] | None:
         """Calls `offer` once workers may begin to fetch. Returns the work that is left."""
-        team, catalog, history = self._team, call.catalog, self.history
+        team, history = self._team, self.history
+        fit = first_fit(source, call.catalog, self._replicas, call.previous if request.partial else None)
         own: set[Slice] | None = None
 
         def keep(part: Slice, entry: Entry) -> Entry:
             return snapshot.add(part, history.keep(part, entry)) if own is None or part in own else entry
 
         history.begin()
-        encoder = Encoder(catalog, request.encoding != "bf16", self._tools, keep=keep)
-        plan = self._share.plan(shards(source, catalog), encoder, catalog)
-        if not request.partial:
-            catalog.check_complete(plan.names)
-        snapshot.divide(snapshot.build_on(call.previous, plan.names, request.partial) | plan.division, call.previous)
+        encoder = Encoder(fit, request.encoding != "bf16", self._tools, keep=keep)
+        plan = self._share.plan(source, encoder, fit, request.partial)
+        kept = snapshot.build_on(call.previous, plan.names, request.partial, fit.catalog)
+        snapshot.divide(kept | plan.division, call.previous)
         own = {part for parts in snapshot.division.values() for part in parts}
         snapshot.drop_all_but(own)  # copies that were encoded before it was known that another rank sends them
         history.keep_only(own)
@@ -93,8 +98,13 @@ class Collective:
             offer()
         checksums = self._share.encode(encoder)
         encoder.check()
-        self._share.compare(team.gather("encoded", checksums, Checksums))
-        return encoder.finish()
+        outcomes = team.gather("encoded", (checksums, fit.unfit), tuple[Checksums, dict[bytes, str]])
+        for _, unfit in outcomes:
+            fit.take_over(unfit)
+        self._share.compare([sums for sums, _ in outcomes])
+        rest = encoder.finish()
+        snapshot.unfit = fit.unfit
+        return rest
 
     def conclude(self, future: Future[Report]) -> None:
         team, number = self._team, self._team.call

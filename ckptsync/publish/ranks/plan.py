@@ -18,7 +18,7 @@ import xxhash
 from ckptsync.errors import InputError
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.snapshot import Division
-from ckptsync.wire.slices import Box, Slice, extent, overlap
+from ckptsync.wire.slices import Box, Slice, extent, overlap, whole
 
 PART_BYTES = 8 << 20  # larger parts are cut, so that little is ever held twice and copies share the work evenly
 ROUND_BYTES = 16 << 20  # about the most that a rank sends or receives in one exchange
@@ -31,7 +31,7 @@ class Holding(NamedTuple):
     shape: tuple[int, ...]
     box: Box
     dtype: str
-    encoded: bool  # its rank could not wait for the plan, and has encoded all of it
+    encoded: bool  # its rank could not wait for the plan, and has encoded all of it: a whole tensor, or whole blocks
     buffer: bool
 
 
@@ -96,22 +96,51 @@ class _Tiling:
         return list(dict.fromkeys(self._boxes[cell] for cell in self._cells(box)))
 
 
-def _parts(piece: Slice, tiling: _Tiling) -> Iterator[Slice]:
+def _units(piece: Slice) -> list[int]:
     units = [1] * len(piece.box)
     if piece.scheme:
         units[-2:] = piece.scheme.block
+    return units
+
+
+def _parts(piece: Slice, tiling: _Tiling) -> Iterator[Slice]:
     spans = []
-    for edges, (start, stop), unit in zip(tiling.edges, piece.box, units, strict=True):
+    for edges, (start, stop), unit in zip(tiling.edges, piece.box, _units(piece), strict=True):
         aligned = {cut for edge in edges[1:-1] for cut in (edge // unit * unit, -(-edge // unit) * unit)}
         spans.append(list(itertools.pairwise([start, *sorted(cut for cut in aligned if start < cut < stop), stop])))
     for box in itertools.product(*spans):
-        if not box:
-            yield piece
-            continue
-        (top, bottom), row_bytes = box[0], math.prod(extent(box[1:])) * piece.torch_dtype.itemsize
-        rows = max(1, PART_BYTES // (row_bytes * units[0])) * units[0]
-        for start in range(top, bottom, rows):
-            yield piece.narrowed(((start, min(start + rows, bottom)), *box[1:]))
+        yield from _in_bands(piece, box)
+
+
+def _in_bands(piece: Slice, box: Box) -> Iterator[Slice]:
+    if not box:
+        yield piece
+        return
+    (top, bottom), row_bytes = box[0], math.prod(extent(box[1:])) * piece.torch_dtype.itemsize
+    unit = _units(piece)[0]
+    rows = max(1, PART_BYTES // (row_bytes * unit)) * unit
+    for start in range(top, bottom, rows):
+        yield piece.narrowed(((start, min(start + rows, bottom)), *box[1:]))
+
+
+def core_of(box: Box, shape: tuple[int, ...], pieces: Sequence[Slice]) -> Box | None:
+    """The most of `box` that can be encoded with nothing from other ranks, which a `Format`'s scales may need."""
+    if any(piece.format and piece.format.scaling for piece in pieces):
+        return None
+    units = map(math.lcm, *(_units(piece) for piece in pieces if piece.shape == shape))
+    core = tuple(
+        (-(-start // unit) * unit, stop if stop == size else stop // unit * unit)
+        for (start, stop), size, unit in zip(box, shape, units, strict=True)
+    )
+    return overlap(core, box)
+
+
+def parts_within(piece: Slice, box: Box) -> list[Slice]:
+    """What a rank makes of a holding that it encodes before there is a plan."""
+    if box == whole(piece.shape):
+        return [piece]
+    shared = overlap(piece.box, box)
+    return list(_in_bands(piece, shared)) if shared else []
 
 
 def _lot(part: Slice) -> int:
@@ -133,7 +162,8 @@ def make_plan(catalog: Catalog, holdings: Sequence[Sequence[Holding]], rank: int
     by_name: dict[str, list[tuple[Holder, Holding]]] = defaultdict(list)
     for other, own in enumerate(holdings):
         for number, holding in enumerate(own):
-            by_name[holding.name].append((Holder(other, number), holding))
+            if holding.encoded or holding.name in catalog.wanted:  # or it was for a model that has dropped out
+                by_name[holding.name].append((Holder(other, number), holding))
     names_of: dict[Slice, tuple[str, ...]] = defaultdict(tuple)  # several where tensors are tied
     for name in sorted(by_name):
         for piece in catalog.wanted.get(name, ()):
@@ -146,6 +176,8 @@ def make_plan(catalog: Catalog, holdings: Sequence[Sequence[Holding]], rank: int
     plan, joins = Plan(catalog.covered_by(set(by_name), converted), converted), dict[Slice, Join]()
     for names, pieces in tensors.items():
         shards = sorted(shard for name in names for shard in by_name[name])
+        if not pieces and any(holding.box != whole(holding.shape) for _, holding in shards):
+            continue
         tiling = _Tiling(shards)
         is_buffer = shards[0][1].buffer or any(piece.role == "buffer" for piece in pieces)
         for box, holders in tiling.holders.items():
@@ -153,16 +185,23 @@ def make_plan(catalog: Catalog, holdings: Sequence[Sequence[Holding]], rank: int
                 tiling.holders[box] = holders[:1]
             elif len(holders) > 1:
                 plan.copies.append(holders)
-        encoded = [holder for holder, holding in shards if holding.encoded and holder in tiling.holders[holding.box]]
+        encoded: dict[Box, list[Holder]] = defaultdict(list)
+        for holder, holding in shards:
+            if holding.encoded and holder in tiling.holders[holding.box]:
+                encoded[holding.box].append(holder)
         for piece in pieces:
             own_parts = []
-            for part in [piece] if encoded else _parts(piece, tiling):
+            for box, holders in encoded.items():
+                own_parts += [p for p in parts_within(piece, box) if holders[_lot(p) % len(holders)].rank == rank]
+            for part in () if whole(piece.shape) in encoded else _parts(piece, tiling):
                 if len(within := tiling.shards_in(part.box)) > 1:
                     owner = joins.setdefault(part, _join(part, tiling, within)).owner
+                elif within[0] in encoded:
+                    continue
                 else:
-                    holders = encoded or tiling.holders[within[0]]
+                    holders = tiling.holders[within[0]]
                     owner, shard = holders[_lot(part) % len(holders)]
-                    if owner == rank and not encoded and part not in plan.local[shard]:
+                    if owner == rank and part not in plan.local[shard]:
                         plan.local[shard].append(part)
                 own_parts += [part] * (owner == rank)
             if own_parts:

@@ -1,8 +1,10 @@
 """Whatever a trainer hands over, as shards under the served model's names."""
 
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,21 +12,23 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors, weight_files
-from ckptsync.errors import InputError, UnsupportedError
-from ckptsync.publish.catalog import Catalog
-from ckptsync.publish.names import speller
+from ckptsync.errors import InputError
+from ckptsync.publish.catalog import Catalog, Group
+from ckptsync.publish.fit import Fit
 from ckptsync.publish.shard import Shard
-from ckptsync.publish.sources import dtensors, lora
-from ckptsync.publish.sources.adapters import refuse_factor
-from ckptsync.publish.sources.experts import Experts
-from ckptsync.publish.sources.leftovers import Leftovers
+from ckptsync.publish.snapshot import Snapshot
+from ckptsync.publish.sources import configs, dtensors, storage
+from ckptsync.publish.sources.ignore import Ignore
 from ckptsync.publish.sources.modules import read_module
 from ckptsync.publish.sources.named import Named
+from ckptsync.publish.sources.naming import Naming
 from ckptsync.wire import limits
 
 Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
 _KINDS = "an nn.Module, a mapping or iterable of (name, tensor), or a safetensors path"
+# All of their tensors exist at once. Any other source may make each in the memory of the one before.
+_AT_ONCE: tuple[type, ...] = (list, tuple, type({}.items()), type(OrderedDict().items()))
 
 
 class Stream(NamedTuple):
@@ -33,91 +37,113 @@ class Stream(NamedTuple):
     sharded: bool = False  # known to hold DTensors
     module: nn.Module | None = None  # whose state dict it is
     kv_scales: Iterable[Named] = ()  # calibrated on that module
+    ignore: Ignore = Ignore()
+    settings: Callable[[], configs.Settings] = dict  # reads its config
 
 
 def stream(source: Source, ignore: Iterable[str] = ()) -> Stream:
+    ignored = Ignore(ignore)
     if isinstance(source, nn.Module):
         state = source.state_dict(keep_vars=True)  # includes trained buffers, such as a router's bias
-        state = {name: value for name, value in state.items() if not name.endswith("_extra_state")}
-        return stream(state)._replace(module=source)
+        if not isinstance(state, Mapping):
+            raise InputError(f"The module's state_dict() must return a mapping, not {type(state).__name__}.")
+        items = [item for item in state.items() if not str(item[0]).endswith("_extra_state")]
+        settings = functools.partial(configs.module_settings, source, ignored)
+        return Stream(_checked(items, ignored), True, _is_sharded(state), source, ignore=ignored, settings=settings)
     if isinstance(source, str | os.PathLike):
-        if (Path(source) / "adapter_config.json").exists():
-            raise UnsupportedError(
-                f"{source} holds a peft adapter, which is not merged into any weights there. Publish the peft model "
-                "itself, or the folder that merge_and_unload().save_pretrained() writes."
-            )
-        return Stream(read_tensors(weight_files(Path(source))))
-    if isinstance(source, Mapping):
-        sharded = dtensors.may_exist() and any(map(dtensors.is_dtensor, source.values()))
-        return Stream(_checked(source.items()), isinstance(source, dict), sharded)
-    if isinstance(source, Iterable) and not isinstance(source, torch.Tensor):
-        return Stream(_checked(source))
-    raise InputError(f"A source must be {_KINDS}, not {type(source).__name__}.")
+        path = _as_path(source)
+        settings = functools.partial(configs.folder_settings, path)
+        return Stream(read_tensors(weight_files(path)), ignore=ignored, settings=settings)
+    pairs = source.items() if isinstance(source, Mapping) else source
+    try:
+        iterator = None if isinstance(pairs, torch.Tensor) else iter(pairs)
+    except TypeError:
+        iterator = None
+    if iterator is None:
+        raise InputError(f"A source must be {_KINDS}, not {type(source).__name__}.")
+    sharded = isinstance(source, Mapping) and _is_sharded(source)
+    return Stream(_checked(iterator, ignored), type(pairs) in _AT_ONCE, sharded, ignore=ignored)
+
+
+def _as_path(source: str | os.PathLike[str]) -> Path:
+    try:
+        text = str.__str__(os.fsdecode(source))
+        os.stat(text)
+    except (FileNotFoundError, NotADirectoryError):
+        pass  # the reader names it
+    except (TypeError, ValueError, OSError) as error:
+        raise InputError(f"The source is not a path that can be read: {error}.") from error
+    if not text:
+        raise InputError(f"A source must be {_KINDS}, not an empty string.")
+    return Path(text)
+
+
+def _is_sharded(state: Mapping[str, Any]) -> bool:
+    return dtensors.may_exist() and any(map(dtensors.is_dtensor, state.values()))
+
+
+def _checked(items: Iterable[Any], ignore: Ignore) -> Iterator[tuple[str, torch.Tensor]]:
+    for count, item in enumerate(items, 1):
+        limits.TENSORS.check(count, "The source")
+        pair = tuple(itertools.islice(item, 3)) if isinstance(item, tuple | list) else ()
+        if len(pair) != 2 or not isinstance(pair[0], str):
+            raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
+        name, tensor = str.__str__(pair[0]), pair[1]  # a subclass may compare, hash or print in its own way
+        if isinstance(tensor, torch.Tensor):
+            yield name, storage.without_hooks(dtensors.awaited(tensor))
+        elif not ignore.tensor(name):
+            raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor. Convert it, or leave it out.")
+
+
+def first_fit(source: Stream, catalog: Catalog, replicas: Iterable[Group], base: Snapshot | None) -> Fit:
+    """The models that are left before any tensor is read. `base` is the version that a partial update builds on."""
+    fit = Fit(catalog, replicas)
+    if base:
+        fit.take_over(base.unfit, "The version that this partial update builds on did not fit: ")
+    if fit.catalog.configs and not source.ignore.whole_config:
+        settings = source.settings()
+        fit.check(lambda model: configs.check_config(settings, model.configs, source.ignore))
+    fit.start_reading()
+    return fit
+
+
+def read(source: Stream, catalog: Catalog) -> Iterator[Named]:
+    """It may run collectives, so all ranks must go through it together, and to its end."""
+    ignored = source.ignore.tensor
+    if source.module is None:
+        return (Named(name, tensor) for name, tensor in source.tensors if not ignored(name))
+    scales = (named for named in source.kv_scales if not ignored(named.name))
+    return itertools.chain(read_module(source.module, source.tensors, catalog.names, source.ignore), scales)
 
 
 def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
-    """What this process holds of the source, under the served model's names.
+    """What this process holds of the source, under the names of one served model."""
+    return fitted(read(source, catalog), source.stable, Fit(catalog))
 
-    It gathers LoRA factors that are DTensors, so all ranks must go through it together. Some faults show only at
-    its end, so nothing may be committed before then.
-    """
-    seen: dict[str, str] = {}
 
-    def claim(named: Named, name: str) -> None:
-        given = named.name
-        if name in seen:
-            other = "" if seen[name] == given else f", the first time as {seen[name]}"
-            raise InputError(f"{given} comes twice in the source{other}. Give each tensor once.")
-        seen[name] = given
-        catalog.check_format(given, name, named.tensor.dtype)
-        catalog.check_known(given, name)
-
-    names = speller(catalog.names)
-    experts, leftovers = Experts(catalog, names, claim), Leftovers(catalog, names)
-    for count, named in enumerate(_read(source, catalog), 1):
-        limits.TENSORS.check(count, "The source")
+def fitted(tensors: Iterable[Named], lasting: bool, fit: Fit) -> Iterator[Shard]:
+    """Under the names of every model that they fit. Some faults show only at the end, so commit nothing before."""
+    namings = {model: Naming(model, lasting) for model in fit.models}
+    for named in tensors:
         limits.NAME.check(len(named.name), named.name)
+        storage.check_initialized(named.name, named.tensor)
         limits.DIMENSIONS.check(named.tensor.dim(), named.name)
-        if named.converted and named.saved and names.find(named.saved):
-            raise UnsupportedError(
-                f"transformers rearranges the values of {named.name} when it saves them as {named.saved}. "
-                "Publish the folder that save_pretrained() writes."
-            )
-        name = names.find(named.name, named.saved)
-        if not named.persistent and (name in seen or name not in catalog.wanted):
-            continue
-        lasting = source.stable or dtensors.is_dtensor(named.tensor)
-        if name is None:
-            refuse_factor(named.name)
-            if stack := experts.recognize(named, lasting):
-                yield from experts.split(stack)
-                continue
-            if leftovers.takes(named):
-                continue
-            name = named.name
-        claim(named, name)
-        tensor = named.values()
-        if (served := catalog.shape_of(name)) in ((), (1,)) and tensor.numel() == 1:  # tools differ on scalars
-            tensor = tensor if tensor.shape == served else tensor.reshape(served)
-        shape = tuple(tensor.shape)
-        merger = lora.mergers(named.adapters, shape)
-        for box, part in dtensors.local_parts(named.name, tensor):
-            yield Shard(name, shape, box, part, lasting, named.buffer, merger(box))
-    experts.finish()
-    leftovers.finish(seen.keys())
+        if len(namings) == 1:
+            yield from namings[fit.models[0]].shards(named)
+        else:
+            yield from _for_several(named, namings, fit)
+    fit.check(lambda model: namings[model].finish())
 
 
-def _read(source: Stream, catalog: Catalog) -> Iterator[Named]:
-    if source.module is None:
-        return itertools.starmap(Named, source.tensors)
-    return itertools.chain(read_module(source.module, source.tensors, catalog.names), source.kv_scales)
+def _for_several(named: Named, namings: Mapping[Catalog, Naming], fit: Fit) -> Iterable[Shard]:
+    """Each shard once, however many models want it."""
+    found: dict[Catalog, list[Shard]] = {}
 
+    def find(model: Catalog) -> None:
+        found[model] = list(namings[model].shards(named))
+        for shard in found[model]:
+            model.check_shape(shard.name, shard.shape)
 
-def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for item in items:
-        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
-            raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
-        name, tensor = item
-        if not isinstance(tensor, torch.Tensor):
-            raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor. Convert it, or leave it out.")
-        yield name, tensor
+    fit.check(find)
+    distinct = {(shard.name, shard.box): shard for model in fit.models for shard in found[model]}
+    return distinct.values()

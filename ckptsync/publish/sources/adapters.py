@@ -12,6 +12,7 @@ from torch import nn
 
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.sources.lora import Adapter
+from ckptsync.publish.sources.storage import check_memory
 from ckptsync.quant.scheme import FLOATS
 
 log = logging.getLogger("ckptsync")
@@ -77,24 +78,29 @@ class Adapters:
         for name in _unmerged(path, layer):
             scaling = layer.scaling[name]
             if kind.endswith("Embedding"):
-                a, b = (self._tensor(f"{path}lora_embedding_{side}.{name}") for side in "AB")
-                self._add(weight, Adapter(a, b, scaling, transposed=True, rounded=True))
+                keys = f"{path}lora_embedding_A.{name}", f"{path}lora_embedding_B.{name}"
+                a, b = map(self._tensor, keys)
+                self._add(weight, Adapter(a, b, scaling, transposed=True, rounded=True, names=keys))
                 continue
-            a, b = (self._tensor(f"{path}lora_{side}.{name}.weight") for side in "AB")
+            keys = f"{path}lora_A.{name}.weight", f"{path}lora_B.{name}.weight"
+            a, b = map(self._tensor, keys)
             swapped = getattr(layer, "_did_swap_in_out_features", False)
             transposed = not swapped if self._tensor(weight).dim() == 3 else layer.fan_in_fan_out
-            self._add(weight, Adapter(a, b, scaling, transposed, rounded=kind.endswith("ParamWrapper")))
-            if (bias := self._state.get(f"{path}lora_B.{name}.bias")) is not None:
+            self._add(weight, Adapter(a, b, scaling, transposed, rounded=kind.endswith("ParamWrapper"), names=keys))
+            bias_key = f"{path}lora_B.{name}.bias"
+            if (bias := self._state.get(bias_key)) is not None:
                 if f"{base}bias" not in self._state:
                     raise UnsupportedError(
                         f"{path[:-1]} has a LoRA bias, but its base layer has no bias to add it to. "
                         "Train with lora_bias=False."
                     )
-                self._add(f"{base}bias", Adapter(None, bias, scaling))
+                self._add(f"{base}bias", Adapter(None, bias, scaling, names=("", bias_key)))
 
     def _tensor(self, key: str) -> torch.Tensor:
         if not isinstance(tensor := self._state.get(key), torch.Tensor) or tensor.is_meta:
             raise InputError(f"{key} is needed to merge LoRA, but state_dict() has no values for it. {_MERGE_FIRST}")
+        if hasattr(tensor, "ds_numel"):  # its shape would only mislead
+            check_memory(key, tensor)
         return tensor
 
     def _add(self, key: str, adapter: Adapter) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.publish.sources.storage import check_memory
 from ckptsync.wire.slices import Box, index, whole
 
 Span = tuple[int, int]
@@ -31,6 +32,23 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def awaited(tensor: Any) -> torch.Tensor:
+    """It may be the result of a collective that is still running."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def check_local_memory(name: str, tensor: Any) -> None:
+    check_memory(name, awaited(tensor._local_tensor) if is_dtensor(tensor) else tensor)
+
+
+def blank(tensor: Any) -> torch.Tensor:
+    """Takes part in a collective in place of a DTensor whose memory is gone."""
+    local = torch.zeros(tensor._local_tensor.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
+    return type(tensor).from_local(
+        local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
+
+
 def gathered(tensor: Any) -> torch.Tensor:
     """A collective, for small tensors only."""
     if not is_dtensor(tensor):
@@ -46,8 +64,7 @@ def local_parts(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     if tensor.device_mesh.get_coordinate() is None:
         return []
     spans = [_spans(size, dividers) for size, dividers in zip(tensor.shape, splits, strict=True)]
-    local = tensor.to_local()
-    local = local.wait() if hasattr(local, "wait") else local  # the result of a collective that is still running
+    local = awaited(tensor.to_local())
     edges = [[0, *itertools.accumulate(stop - start for start, stop in runs)] for runs in spans]
     expected = [edge[-1] for edge in edges]
     if list(local.shape) != expected and (local.numel() or math.prod(expected)):

@@ -91,7 +91,6 @@ class Experts:
     def _views(self, stack: Stack, transposed: bool) -> Iterator[Shard]:
         named, shape = stack.named, stack.shape
         assert shape
-        merger = lora.mergers(named.adapters, tuple(named.tensor.shape))
         for held, local in dtensors.local_parts(named.name, named.values()):
             outputs, inputs = held[:0:-1] if transposed else held[1:]
             for expert in range(*held[0]):
@@ -102,7 +101,7 @@ class Experts:
                         continue
                     [(start, stop)] = shared
                     box = ((expert, expert + 1), *((inputs, *shared) if transposed else (*shared, inputs)))
-                    view, merge = local[index(box, held)][0], merger(box)
+                    view, merge = local[index(box, held)][0], lora.merger(named.adapters, named.tensor.shape, box)
                     yield Shard(
                         name,
                         shape,

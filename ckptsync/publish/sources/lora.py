@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ckptsync.errors import InputError
 from ckptsync.publish.sources import dtensors
 from ckptsync.wire.slices import Box, index
 
@@ -24,6 +25,8 @@ class Adapter(NamedTuple):
     scaling: float
     transposed: bool = False  # the weight is [in, out]
     rounded: bool = False  # the product is rounded to the weight's dtype before it is added
+    names: tuple[str, str] = ("lora_A", "lora_B")
+    gathered: bool = False  # the factors are copies
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         if self.a is None:
@@ -40,23 +43,38 @@ class _Term(NamedTuple):
     stacked: bool
 
 
-def mergers(adapters: Sequence[Adapter], shape: tuple[int, ...]) -> Callable[[Box], Merge | None]:
-    """Gathers factors that are DTensors, so every rank must call it, even one that holds none of the weight."""
-    if not adapters:
-        return lambda box: None
-    # A caller may keep every merge until the end, and must not keep every gathered factor with it.
-    own = [dtensors.is_dtensor(adapter.a) or dtensors.is_dtensor(adapter.b) for adapter in adapters]
-    gathered = [one._replace(a=None if one.a is None else _whole(one.a), b=_whole(one.b)) for one in adapters]
-    return lambda box: functools.partial(
-        _merge, [_cut(adapter, shape, box, copy) for adapter, copy in zip(gathered, own, strict=True)]
+def gather(adapters: Sequence[Adapter]) -> tuple[tuple[Adapter, ...], str | None]:
+    """Makes whole the factors that are DTensors, so every rank must call it, even one that holds none of the weight.
+
+    A factor without memory is not read. That fault is returned, since the other ranks would wait for one that raised.
+    """
+    faults = []
+
+    def whole(name: str, factor: torch.Tensor) -> torch.Tensor:
+        try:
+            dtensors.check_local_memory(name, factor)
+        except InputError as error:
+            faults.append(str(error))
+            return dtensors.gathered(dtensors.blank(factor)) if dtensors.is_dtensor(factor) else factor
+        return dtensors.gathered(factor.detach())
+
+    result = tuple(
+        one._replace(
+            a=None if one.a is None else whole(one.names[0], one.a),
+            b=whole(one.names[1], one.b),
+            gathered=dtensors.is_dtensor(one.a) or dtensors.is_dtensor(one.b),
+        )
+        for one in adapters
     )
+    return result, faults[0] if faults else None
 
 
-def _whole(factor: torch.Tensor) -> torch.Tensor:
-    return dtensors.gathered(factor.detach())
+def merger(adapters: Sequence[Adapter], shape: tuple[int, ...], box: Box) -> Merge | None:
+    """For adapters that have been through `gather`."""
+    return functools.partial(_merge, [_cut(adapter, shape, box) for adapter in adapters]) if adapters else None
 
 
-def _cut(adapter: Adapter, shape: tuple[int, ...], box: Box, copy: bool) -> _Term:
+def _cut(adapter: Adapter, shape: tuple[int, ...], box: Box) -> _Term:
     if adapter.a is None:
         return _Term(adapter._replace(b=adapter.b[index(box)]), (), False)
     stacked = len(shape) == 3
@@ -65,7 +83,7 @@ def _cut(adapter: Adapter, shape: tuple[int, ...], box: Box, copy: bool) -> _Ter
     outputs, inputs = index(tiles[::-1] if adapter.transposed else tiles)
     a = adapter.a.unflatten(0, (count, -1))[experts, :, inputs]
     b = adapter.b.unflatten(1, (-1, count)).permute(2, 0, 1)[experts, outputs]
-    if copy:
+    if adapter.gathered:  # a caller may keep every merge until the end, and must not keep every whole factor with it
         a, b = a.clone(), b.clone()
     return _Term(adapter._replace(a=a, b=b), index(box[-2:], tiles), stacked)
 

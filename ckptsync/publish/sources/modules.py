@@ -6,15 +6,18 @@ import torch
 from torch import nn
 
 from ckptsync.publish.names import without_torch_wrappers, without_wrappers
+from ckptsync.publish.sources import lora
 from ckptsync.publish.sources.adapters import Adapters
 from ckptsync.publish.sources.conversions import find_conversions
+from ckptsync.publish.sources.ignore import Ignore
 from ckptsync.publish.sources.named import Named
+from ckptsync.publish.sources.storage import check_initialized
 
 
 def read_module(
-    root: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]], served: Collection[str]
+    root: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]], served: Collection[str], ignore: Ignore
 ) -> Iterator[Named]:
-    """`tensors` is its state dict. Buffers that are not in it come last."""
+    """`tensors` is its state dict. Buffers that are not in it come last. It gathers LoRA factors that are DTensors."""
     paths = [(_path(name), module) for name, module in root.named_modules(remove_duplicate=False)]
     modules = dict(paths)  # a wrapper and the module inside it have one path, and the inner one wins
     buffers = {path + name: t for path, module in paths for name, t in module._buffers.items() if t is not None}
@@ -25,10 +28,17 @@ def read_module(
     top, conversions = find_conversions(modules)
 
     for given, key, tensor in entries:
-        if adapters.hides(key):
+        if adapters.hides(key) or ignore.tensor(given):
             continue
-        name, pending = adapters.renamed(key), tuple(adapters.pending.get(key, ()))
-        named = Named(given if name == key else name, tensor, key in buffers, key in state, pending)
+        name = adapters.renamed(key)
+        named = Named(given if name == key else name, tensor, key in buffers, key in state)
+        if key in state:
+            check_initialized(given, tensor)
+        elif nn.parameter.is_lazy(tensor):
+            continue
+        if key in adapters.pending:
+            pending, fault = lora.gather(adapters.pending[key])
+            named = named._replace(adapters=pending, fault=fault)
         if conversions and key.startswith(top):
             inner = without_wrappers(name.removeprefix(top))
             saved, converted = conversions.saved(inner, tensor.shape)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ckptsync.errors import InputError
+from ckptsync.publish.sources import dtensors
 from ckptsync.publish.sources.lora import Adapter
 
 
@@ -20,8 +21,10 @@ class Named(NamedTuple):
     converted: bool = False  # transformers rearranges its values when it saves them
     transposed: bool | None = None  # fused experts: [expert, in, out] rather than [expert, out, in]
     interleaved: bool = False  # fused experts: gate and up alternate
+    fault: str | None = None  # why its adapters cannot be read
 
     def values(self) -> torch.Tensor:
-        if self.tensor.is_meta or self.tensor.layout != torch.strided:
-            raise InputError(f"{self.name} is a meta or sparse tensor. Publish it dense, with its values loaded.")
+        if self.fault:
+            raise InputError(self.fault)
+        dtensors.check_local_memory(self.name, self.tensor)
         return self.tensor.detach()
