@@ -59,6 +59,7 @@ def assert_refuses_requests(llm):
         generate(llm)
     with pytest.MonkeyPatch.context() as patch:  # as a front end would that knows nothing of ckptsync
         patch.setattr(llm.llm_engine.engine_core, "ckptsync_serving", True, raising=False)
+        patch.setattr(llm.llm_engine.engine_core, "ckptsync_refusal", None, raising=False)
         output = generate(llm)
     assert (output.finish_reason, list(output.token_ids)) == ("error", [])
 
