@@ -17,6 +17,7 @@ from ckptsync.cli.doctor import SkipChecks, check_first
 from ckptsync.cli.terminal import console, say
 from ckptsync.doctor.examination import Options
 from ckptsync.publish.publisher import Publisher
+from ckptsync.publish.sources.ignore import Ignore
 from ckptsync.publish.transfer import Encoding
 
 # A sync quantizes what is not quantized, and a replica keeps the static scales that it is not sent.
@@ -59,7 +60,7 @@ def push(
     with _Bar("Checking") as bar:
         weight_files(path)  # a damaged checkpoint is refused before anyone waits
         if not skip_checks:
-            check_first(path, Options(ignore=patterns), TOLERATED | ({INCOMPLETE} if partial else set()))
+            check_first(path, Options(ignore=Ignore(patterns)), TOLERATED | ({INCOMPLETE} if partial else set()))
         bar.finish()
     label = int(version) if version and re.fullmatch(r"0|[1-9][0-9]{0,17}", version) else version
 

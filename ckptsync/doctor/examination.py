@@ -1,8 +1,7 @@
 """Running every check."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ckptsync.checkpoint.findings import Finding, merged
@@ -16,6 +15,7 @@ from ckptsync.doctor.scheme import Scheme
 from ckptsync.doctor.settings import check_settings
 from ckptsync.doctor.tensors import check_tensors
 from ckptsync.doctor.values import Progress, check_stretches, check_values
+from ckptsync.publish.sources.ignore import Ignore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Options:
     deep: bool = False
     weights: bool = True  # or else only the config is read
     overrides: dict[str, Any] = field(default_factory=dict)  # of the config's keys
-    ignore: Sequence[str] = ()  # patterns of tensors, and of keys as config.KEY, whose faults do not count
+    ignore: Ignore = field(default_factory=Ignore)  # what a sync will leave out, so that its faults do not count
     progress: Progress = lambda done, total: None
 
 
@@ -67,10 +67,9 @@ def examine(source: Source, options: Options) -> Diagnosis:
     return Diagnosis(checkpoint.scheme, findings, read, reason)
 
 
-def _is_ignored(name: str, patterns: Sequence[str]) -> bool:
+def _is_ignored(name: str, ignore: Ignore) -> bool:
     """`name` is that of a tensor, a module or a key."""
-    spellings = (name, f"{name}.weight", f"config.{name}")
-    return any(fnmatchcase(spelling, pattern) for pattern in patterns for spelling in spellings)
+    return ignore.tensor(name) or ignore.tensor(f"{name}.weight") or ignore.setting(name)
 
 
 def _findings(checkpoint: Checkpoint, scales: Ranges, options: Options) -> Iterator[Finding]:
