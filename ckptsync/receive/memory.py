@@ -1,6 +1,7 @@
 """Large host buffers that do not get the process killed."""
 
 import contextlib
+import errno
 import logging
 import mmap
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ckptsync.errors import ReplicaError
+from ckptsync.transport import descriptors
 
 HEADROOM = 0.9  # of the available memory, the share that buffers may take
 
@@ -42,7 +44,12 @@ def _rooms(root: Path) -> Iterator[int]:
 
 def available_bytes(root: Path = Path("/")) -> int:
     """What this process can still take, within the machine's memory and its cgroups' limits."""
-    return min(_rooms(root))
+    try:
+        return min(_rooms(root))
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise ReplicaError(descriptors.shortage("it cannot find out how much memory is free")) from error
 
 
 def allocate(nbytes: int, sharers: int = 1) -> np.ndarray:

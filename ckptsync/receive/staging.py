@@ -74,7 +74,7 @@ class Staging:
         return [(sender, Fetch(self.attempt, self._serial, mirror.needs.key, key, held, shared))]
 
     def hear(self, sender: str) -> None:
-        """A sign that the rank lives, though it has nothing to send yet."""
+        """A sign that the rank lives, though it has nothing to send yet. The transport gives one for a busy rank."""
         if intake := self.pending.get(sender):
             intake.quiet_since = None
 

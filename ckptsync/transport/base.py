@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from ckptsync.wire.messages import Frames
 
+PULSE_S = 5.0  # between the pings that a dialer makes up
+
 Peer = bytes  # names one connection: whoever reconnects is a new peer
 
 
@@ -53,7 +55,10 @@ class Dialer(Protocol):
         """As far as the last `receive` has shown."""
 
     def receive(self, timeout: float) -> tuple[str, Frames] | None:
-        """The next message from any listener, with the address that it was dialled by."""
+        """The next message from any listener, with the address that it was dialled by.
+
+        It may make up a ping for any but the first listener, if it knows that the listener's process is there.
+        """
 
     def send(self, address: str, head: bytes) -> None:
         """Never waits for the listener. Drops the message while there is no connection."""

@@ -1,9 +1,12 @@
 """Staying clear of the limit on open files, at which libzmq aborts the process in several places."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import resource
+import threading
+from collections.abc import Iterator
 
 from ckptsync.errors import ReplicaError
 
@@ -34,3 +37,18 @@ def shortage(consequence: str) -> str:
 def require(wanted: int, consequence: str) -> None:
     if not has_room(wanted):
         raise ReplicaError(shortage(consequence))
+
+
+@contextlib.contextmanager
+def opening(consequence: str) -> Iterator[None]:
+    """Around starting a ZMQ context. One thread does so at a time, or several would count on the same room."""
+    with _turn():
+        require(TO_OPEN + SPARE, consequence)
+        yield
+
+
+_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+
+
+def _turn() -> threading.Lock:
+    return _locks.setdefault(os.getpid(), threading.Lock())

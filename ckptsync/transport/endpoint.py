@@ -3,14 +3,16 @@
 import ipaddress
 import os
 import re
+import socket
 from dataclasses import dataclass, field
 
 import zmq
 
 from ckptsync.errors import InputError
-from ckptsync.transport import ray_session
+from ckptsync.transport import gate, ray_session, users
 
 RAY_SCHEME = "ray+actor://"
+SHORTEST_TOKEN = 16  # beyond loopback, where a recorded handshake lets anyone try guesses at leisure
 
 _RAY_NAME = re.compile(r"\w[\w.-]{0,199}", re.ASCII)
 _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|\w[\w.-]*|\*):(\d{1,5})", re.ASCII)
@@ -27,6 +29,8 @@ class Endpoint:
     def parse(cls, address: str, token: str | None = None, *, listening: bool = False) -> "Endpoint":
         """Checks what a user gave. The token defaults to CKPTSYNC_TOKEN. For a Ray address, joins the cluster."""
         token = _check_token(token)
+        if isinstance(address, str):
+            address = _plain(address)
 
         if isinstance(address, str) and address.startswith(RAY_SCHEME):
             if not _RAY_NAME.fullmatch(address.removeprefix(RAY_SCHEME)):
@@ -42,24 +46,33 @@ class Endpoint:
         if isinstance(address, str) and (path := address.removeprefix("ipc://")) not in ("", address):
             if path.startswith("@") or "*" in path or not path.isprintable():
                 raise InputError(f"{address!r} must name a plain file, such as ipc:///tmp/weights.sock.")
-            if len(os.fsencode(path := os.path.abspath(path))) > zmq.IPC_PATH_MAX_LEN:
-                raise InputError(f"{path} is over the {zmq.IPC_PATH_MAX_LEN} bytes that a socket's path may take.")
+            longest = zmq.IPC_PATH_MAX_LEN - len(gate.SUFFIX)
+            if len(os.fsencode(path := _absolute(path))) > longest:
+                raise InputError(f"{path} is over the {longest} bytes that a socket's path may take.")
             return cls(f"ipc://{path}", token)
 
         match = _TCP.fullmatch(address) if isinstance(address, str) else None
         if not match or int(match[2]) > 65535:
             raise InputError(
-                f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH, or {RAY_SCHEME}NAME."
+                f"{address!r:.300} is not an address. Write tcp://HOST:PORT or ipc://PATH, or {RAY_SCHEME}NAME."
             )
-        host, port = "127.0.0.1" if match[1] == "localhost" else match[1], int(match[2])
+        host, port = _spelled_out(match[1]), int(match[2])
         if not listening and (host == "*" or port == 0):
             raise InputError(f"Cannot dial {address}. Give the publisher's host and port (Publisher.address).")
-        if not (token or is_loopback(host) or os.environ.get("CKPTSYNC_INSECURE") == "1"):
+        if not (token or is_loopback(host) or _is_insecure()):
             raise InputError(
                 f"{address} reaches beyond this machine, where anyone could read or replace the weights. Set the "
                 "same CKPTSYNC_TOKEN on both sides, or CKPTSYNC_INSECURE=1 on a network that you trust."
             )
-        return cls(f"tcp://{host}:{port}", token)
+        if token and len(token) < SHORTEST_TOKEN and not is_loopback(host):
+            raise InputError(
+                f"{address} reaches beyond this machine, where a token of under {SHORTEST_TOKEN} characters can be "
+                "guessed. Make one with `openssl rand -hex 32`."
+            )
+        endpoint = cls(f"tcp://{host}:{port}", token)
+        if endpoint.is_private:
+            users.check_distinct()
+        return endpoint
 
     def beside(self, address: str, *, listening: bool = False) -> "Endpoint":
         """Another address of the same kind, under the same guard."""
@@ -68,6 +81,12 @@ class Endpoint:
     @property
     def is_ray(self) -> bool:
         return self.address.startswith(RAY_SCHEME)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is for this user's processes alone, as one on this machine is that no token guards."""
+        is_local = bool(self.socket_file) or is_loopback(host_of(self.address) or "")
+        return is_local and not self.token and not _is_insecure()
 
     @property
     def socket_file(self) -> str | None:
@@ -83,11 +102,37 @@ def is_name(host: str | None) -> bool:
     return host is not None and host != "*" and not host.startswith("[") and not host.replace(".", "").isdigit()
 
 
+def _is_insecure() -> bool:
+    return os.environ.get("CKPTSYNC_INSECURE") == "1"
+
+
+def _plain(text: str) -> str:
+    """A subclass, such as an enum's member, may format and compare in ways of its own."""
+    return str.__str__(text)
+
+
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except OSError as error:
+        raise InputError(f"The working folder is gone, so {path} leads nowhere. Give an absolute path.") from error
+
+
+def _spelled_out(host: str) -> str:
+    """Other spellings of loopback, such as 127.1, in the usual one."""
+    if host.lower() == "localhost":
+        return "127.0.0.1"
+    try:
+        return socket.inet_ntoa(socket.inet_aton(host)) if host.startswith("127.") else host
+    except OSError:
+        return host
+
+
 def _check_token(token: str | None) -> str | None:
     """One that was read from a file has that file's line ending, and perhaps a byte-order mark."""
     if token is None and not (token := os.environ.get("CKPTSYNC_TOKEN")):
         return None
-    token = token.removeprefix("\ufeff").strip() if isinstance(token, str) else ""
+    token = _plain(token).removeprefix("\ufeff").strip() if isinstance(token, str) else ""
     if not (token and token.isprintable()):
         raise InputError("A token (token= or CKPTSYNC_TOKEN) must be one line of printable text that is not empty.")
     return token

@@ -10,11 +10,15 @@ import time
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from ckptsync.transport import users
+
 LOOK_S = 0.25
 REPEAT_S = 60.0  # a peer that is turned away comes back several times a second
 CUTS = 3  # of handshakes in a row, before a dialer speaks up: one may have met a publisher that was closing
 
 CURE = "Give both sides the same token= or CKPTSYNC_TOKEN."
+
+ADMITTED, STRANGER, FULL = 200, 400, 500  # ZAP's status codes, which the dialer gets to see
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _PROGRESS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -35,12 +39,13 @@ class _Watch:
         self._events = sock.context.socket(zmq.PAIR)
         self._events.linger = self._events.rcvhwm = 0  # a full queue would stop ZMQ's own thread
         self._events.connect(name)
-        self._looked = self._logged = -math.inf
+        self._looked = -math.inf
+        self._logged: dict[str, float] = {}
         self.complaint: str | None = None
 
-    def _news(self) -> list[tuple[int, int]] | None:
+    def _news(self, every: float = LOOK_S) -> list[tuple[int, int]] | None:
         """Each event with its value. None if the last look was a moment ago."""
-        if (now := time.monotonic()) < self._looked + LOOK_S:
+        if (now := time.monotonic()) < self._looked + every:
             return None
         self._looked, news = now, []
         with contextlib.suppress(zmq.Again):
@@ -50,6 +55,10 @@ class _Watch:
         return news
 
     def _cause(self, event: int, value: int) -> str:
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and value == FULL:
+            return "is at its limit of open files. Raise its `ulimit -n`."
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and not self._has_token:
+            return f"does not take this side for a process of its own user. {users.CURE}"
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH or value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:
             return f"has another token. {CURE}"
         if value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
@@ -57,10 +66,10 @@ class _Watch:
             return f"{tokens}. {CURE}"
         return "does not speak ckptsync's protocol. Check the address."
 
-    def _complain(self, complaint: str) -> None:
+    def complain(self, complaint: str) -> None:
         self.complaint = complaint
-        if self._looked >= self._logged + REPEAT_S:
-            self._logged = self._looked
+        if (now := time.monotonic()) >= self._logged.get(complaint, -math.inf) + REPEAT_S:
+            self._logged[complaint] = now
             log.error("%s", complaint)
 
     def close(self) -> None:
@@ -71,37 +80,52 @@ class _Watch:
 
 class ListenerWatch(_Watch):
     def __init__(self, sock: zmq.Socket, has_token: bool) -> None:
-        super().__init__(sock, _REFUSALS, has_token)
+        super().__init__(sock, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, has_token)  # its ZAP handler knows the rest
 
     def look(self, address: str) -> None:
         for event, value in self._news() or ():
-            self._complain(f"A peer was turned away from {address}, because it {self._cause(event, value)}")
+            self.complain(f"A peer was turned away from {address}, because it {self._cause(event, value)}")
 
 
 class DialerWatch(_Watch):
     def __init__(self, sock: zmq.Socket, has_token: bool) -> None:
         super().__init__(sock, _REFUSALS | _PROGRESS | _ENDINGS | zmq.EVENT_CONNECTED, has_token)
-        self._cuts, self._ended = 0, False
+        self._cuts, self._ended, self._failed = 0, False, False
+        self.is_connected = False  # as far as the kernel goes. The handshake may be waiting for a busy listener.
 
     def look(self, address: str) -> Trouble | None:
         if (news := self._news()) is None:
             return None
-        for event, value in news:
-            if event & _ENDINGS:
-                self._ended = event == zmq.EVENT_DISCONNECTED
-            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._cuts, self._logged = 0, -math.inf
-            elif event & _REFUSALS:
-                self._complain(f"The publisher at {address} {self._cause(event, value)}")
-            elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # CURVE gives no reason to a peer that lacks the key
-                self._cuts += 1
-                if self._cuts >= CUTS:
-                    self._complain(
-                        f"{address} keeps breaking off the handshake, as a publisher with another token does. {CURE}"
-                    )
+        self._digest(news, address)
         if {event for event, _ in news} == {zmq.EVENT_CONNECT_RETRIED}:
             return Trouble.UNANSWERED
         if not self._ended or news:
             return None
         self._ended = False
         return Trouble.GIVEN_UP
+
+    def start_over(self, address: str) -> None:
+        self.has_ended(address)
+        self._failed = self.is_connected = False
+
+    def has_ended(self, address: str) -> bool:
+        """Whether the try since `start_over` has failed, or its connection has ended."""
+        self._digest(self._news(every=0) or [], address)
+        return self._failed
+
+    def _digest(self, news: list[tuple[int, int]], address: str) -> None:
+        for event, value in news:
+            if event & _ENDINGS:
+                self._ended, self._failed, self.is_connected = event == zmq.EVENT_DISCONNECTED, True, False
+            elif event == zmq.EVENT_CONNECTED:
+                self.is_connected = True
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._cuts = 0
+            elif event & _REFUSALS:
+                self.complain(f"The publisher at {address} {self._cause(event, value)}")
+            else:  # CURVE gives no reason to a peer that lacks the key
+                self._cuts += 1
+                if self._cuts >= CUTS:
+                    self.complain(
+                        f"{address} keeps breaking off the handshake, as a publisher with another token does. {CURE}"
+                    )

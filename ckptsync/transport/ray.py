@@ -23,7 +23,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ckptsync.errors import InputError, ReplicaError, describe
-from ckptsync.transport import ray_mailbox
+from ckptsync.transport import base, ray_mailbox
 from ckptsync.transport.base import Payload, Peer
 from ckptsync.transport.endpoint import RAY_SCHEME, Endpoint
 from ckptsync.transport.ray_mailbox import SPREAD_BYTES, Mailbox, News
@@ -244,12 +244,14 @@ class RayDialer:
         join(cluster)
         self._session, self._outcomes = Session(), _Outcomes()
         self._connections: dict[str, _Connection | None] = {}  # whoever was heard longest ago comes first
-        self._next_round = 0.0
+        self._next_round, self._pulsed = 0.0, time.monotonic()
+        self._lead: str | None = None
         self._farewells: list[Future[Any]] = []
         self._complaint: str | None = None
 
     def dial(self, address: str) -> None:
         self._connections.setdefault(address, None)
+        self._lead = self._lead or address
         self._next_round = 0.0
 
     def hang_up(self, address: str) -> None:
@@ -273,6 +275,7 @@ class RayDialer:
                 self._outcomes.run(wait)
             if time.monotonic() >= self._next_round:
                 self._redial()
+                self._pulse()
                 self._next_round = time.monotonic() + REDIAL_S
             for address, connection in self._connections.items():
                 if connection and connection.has_message:
@@ -293,6 +296,14 @@ class RayDialer:
         if self._session.is_open:
             futures.wait(self._farewells, LINGER_S)
         self._outcomes.close()
+
+    def _pulse(self) -> None:
+        """A mailbox ends with its rank's process, so a connection to it shows that the rank lives."""
+        if (now := time.monotonic()) >= self._pulsed + base.PULSE_S:
+            self._pulsed = now
+            for address, connection in self._connections.items():
+                if address != self._lead and connection and connection.is_open:
+                    connection.arrivals.append(_Arrival([_PING], complete=True))
 
     def _redial(self) -> None:
         if not self._session.is_open:

@@ -75,7 +75,7 @@ def test_a_rank_without_the_token_does_not_listen(ranks, folder):
     ranks[0].call(actors.open_publisher, address := f"ipc://{folder}/w", token="secret")
     with pytest.raises(ckptsync.SyncError, match="only one has a token"):
         ranks[1].call(actors.open_publisher, address)
-    assert os.listdir(folder) == ["w"]
+    assert sorted(os.listdir(folder)) == ["w", "w.gate"]
 
 
 @pytest.mark.parametrize("address", ["tcp://127.0.0.1:0", "ipc://{}/w"])

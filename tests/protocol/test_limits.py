@@ -187,7 +187,7 @@ def test_zmq_hangs_up_on_a_frame_that_is_far_too_large():
             link.dial(listener.address)
             peer = accept(listener, link)
             frame = np.zeros(limits.SOCKET_FRAME_BYTES + 1, np.uint8)
-            link._sockets[listener.address].send(frame, copy=False)
+            link._lines[listener.address].socket.send(frame, copy=False)
 
             def is_gone():
                 assert not (event := listener.receive(0.01)) or not event[1]

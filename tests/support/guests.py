@@ -1,7 +1,13 @@
 """What the forked processes of tests/safety do, beyond the actors of tests/faults."""
 
+import atexit
+import contextlib
 import ctypes
+import io
+import logging
 import os
+import resource
+import socket
 import time
 
 import torch.distributed as dist
@@ -28,3 +34,72 @@ def fork_an_idler():
         time.sleep(120)
         os._exit(0)
     return child
+
+
+def become(user):
+    """Python itself may lie where that user cannot read, so this suits a process that has imported all it needs."""
+    os.setgroups([])
+    os.setgid(user)
+    os.setuid(user)
+
+
+def set_environment(**variables):
+    os.environ.update(variables)
+
+
+def keep_log():
+    logging.getLogger("ckptsync").addHandler(logging.StreamHandler(text := io.StringIO()))
+    here.log = text
+
+
+def logged():
+    return here.log.getvalue()
+
+
+def wait_for(replicas, timeout):
+    here.publisher.wait_for(replicas, timeout)
+
+
+def leave_descriptors(count):
+    """Lowers the limit and fills the table, so that only `count` more files can be opened."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    here.ballast = getattr(here, "ballast", [])
+    with contextlib.suppress(OSError):
+        while True:
+            here.ballast.append(os.open(os.devnull, os.O_RDONLY))
+    for _ in range(count):
+        os.close(here.ballast.pop())
+
+
+def sockets():
+    found = set()
+    for entry in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(f"/proc/self/fd/{entry}"))
+    return {name for name in found if name.startswith("socket:")}
+
+
+def sockets_of_a_child():
+    """The child goes through the exit handlers, as one that ends with sys.exit does."""
+    ours, theirs = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.write(theirs, " ".join(sockets()).encode())
+            atexit._run_exitfuncs()
+        finally:
+            os._exit(0)
+    os.close(theirs)
+    os.waitpid(child, 0)
+    with open(ours) as answer:
+        return set(answer.read().split())
+
+
+def open_own_sockets():
+    """The user's, with a default timeout under which wrapping a descriptor would make it non-blocking."""
+    server = socket.create_server(("127.0.0.1", 0))
+    here.own = [server, socket.create_connection(server.getsockname()), *socket.socketpair()]
+    socket.setdefaulttimeout(60)
+
+
+def own_sockets_block():
+    return all(os.get_blocking(sock.fileno()) for sock in here.own)

@@ -16,7 +16,7 @@ from tests.chaos import network
 from tests.support.modules import Served, assert_holds, wait_until, weights
 
 CLONE_NEWNS, CLONE_NEWUTS = 0x20000, 0x4000000
-TOKEN, PORT = "secret", 5557
+TOKEN, PORT = "long enough to cross a network", 5557
 IPV4, IPV6 = "10.0.0.1 trainer\n", "fd00::1 trainer\n"
 DEBIAN = "127.0.1.1 trainer.example trainer\n"
 

@@ -28,7 +28,9 @@ def test_an_address_beyond_loopback_needs_a_token_or_an_opt_out(monkeypatch):
     address = "tcp://*:5557"  # only parsed
     with pytest.raises(ckptsync.SyncError, match="CKPTSYNC_TOKEN"):
         Endpoint.parse(address, listening=True)
-    assert "secret" not in repr(Endpoint.parse(address, "secret", listening=True))
+    with pytest.raises(ckptsync.SyncError, match=r"under 16 characters.*openssl rand"):
+        Endpoint.parse(address, "secret", listening=True)
+    assert "secret" not in repr(Endpoint.parse(address, "secret" * 3, listening=True))
     monkeypatch.setenv("CKPTSYNC_INSECURE", "1")
     assert Endpoint.parse(address, listening=True).address == address
 
@@ -45,7 +47,7 @@ def test_a_socket_file_is_private_replaces_a_stale_one_and_is_removed(path):
         stale.bind(str(path))
     with ckptsync.Publisher(f"ipc://{path}"):
         assert stat.S_IMODE(os.stat(path).st_mode) == 0o600
-    assert not path.exists()
+    assert not list(path.parent.iterdir())
 
 
 def test_a_users_file_is_never_replaced_by_a_socket(path):
@@ -57,18 +59,21 @@ def test_a_users_file_is_never_replaced_by_a_socket(path):
 
 def test_a_socket_file_is_private_from_the_start_whatever_the_umask(path, monkeypatch):
     modes, listen = [], socket.socket.listen
-    monkeypatch.setattr(socket.socket, "listen", lambda *args: (modes.append(path.stat().st_mode), listen(*args)))
+    monkeypatch.setattr(
+        socket.socket, "listen", lambda s, n: (modes.append(os.stat(s.getsockname()).st_mode), listen(s, n))
+    )
     umask = os.umask(0)
     try:
         ckptsync.Publisher(f"ipc://{path}").close()
     finally:
         os.umask(umask)
-    assert list(map(stat.S_IMODE, modes)) == [0o600]
+    assert list(map(stat.S_IMODE, modes)) == [0o600, 0o600]
 
 
 def test_closing_leaves_a_successors_socket_file_alone(path):
     with ckptsync.Publisher(f"ipc://{path}") as first:
-        path.unlink()
+        for file in path.parent.iterdir():
+            file.unlink()
         with ckptsync.Publisher(f"ipc://{path}"):
             first.close()
             assert path.exists()
@@ -125,8 +130,8 @@ def test_the_publishers_public_key_alone_does_not_get_in(knows_token):
             assert bool(peer.poll(10_000 if knows_token else 1000)) == knows_token
 
 
-def test_a_peer_of_another_protocol_is_named_and_does_no_harm():
-    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, zmq.Context() as context:
+def test_a_peer_of_another_protocol_is_named_and_does_no_harm(path):
+    with ckptsync.Publisher(f"ipc://{path}") as publisher, zmq.Context() as context:
         with context.socket(zmq.DEALER) as peer:
             peer.connect(publisher.address)
             peer.send(b"CKS\x01")
