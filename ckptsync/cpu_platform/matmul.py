@@ -12,9 +12,11 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import njit, prange, types
+from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from ckptsync.device.jit import cached_njit
 
 from .floats import bits, widen
 
@@ -110,7 +112,7 @@ def _tile(tokens: int) -> Any:
 _full_tile, _single_tile = _tile(TILE_TOKENS), _tile(1)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def _multiply(
     out_MN: np.ndarray,
     x_MK: np.ndarray,
@@ -153,7 +155,7 @@ def _multiply(
                         out_MN[m, n + r] = single[r]
 
 
-@njit(nogil=True, cache=True, parallel=True)
+@cached_njit(nogil=True, parallel=True)
 def _multiply_in_parallel(
     out_MN: np.ndarray,
     x_MK: np.ndarray,

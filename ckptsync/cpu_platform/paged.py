@@ -2,7 +2,8 @@
 
 import numpy as np
 import torch
-from numba import njit
+
+from ckptsync.device.jit import cached_njit
 
 from .floats import bits, widen
 
@@ -47,7 +48,7 @@ def attend(
     return torch.from_numpy(out)
 
 
-@njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@cached_njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 def _attend(
     out_THV: np.ndarray,
     query_THK: np.ndarray,

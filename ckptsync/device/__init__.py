@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ckptsync.device.jit import find_room_for_triton
 from ckptsync.errors import InputError
 
 KERNEL_DEVICES = {"cuda"}  # tests add "cpu", where Triton's interpreter stands in for a GPU
@@ -18,7 +19,7 @@ KERNEL_DEVICES = {"cuda"}  # tests add "cpu", where Triton's interpreter stands 
 
 @functools.cache
 def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.version.hip is None
+    return importlib.util.find_spec("triton") is not None and torch.version.hip is None and find_room_for_triton()
 
 
 def has_kernels(device: torch.device) -> bool:

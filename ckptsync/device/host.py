@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 from numpy import uint32 as u32
 from numpy import uint64 as u64
 
+from ckptsync.device.jit import cached_njit
+
 AHEAD = 32  # nearly every byte of a patch misses the cache, so this many are asked for at once
 STEP, START = 0x9E3779B2, 0x85EBCA6B  # of the weights in a checksum
 
@@ -33,7 +35,7 @@ def _prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), emit
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def exchange(addresses: Any, values: Any, replaced: Any) -> None:
     """Writes a byte to each address, and notes the one that was there."""
     last = len(addresses) - 1
@@ -58,7 +60,7 @@ def _term(offset: Any, byte: Any) -> Any:
     return (u64(byte) << u64(8 * (offset % 4))) * _weight(offset // 4)
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def weighted_sums(starts: Any, sizes: Any, sums: Any) -> None:
     """Of each span's 32-bit words."""
     for span in range(len(starts)):
@@ -71,7 +73,7 @@ def weighted_sums(starts: Any, sizes: Any, sums: Any) -> None:
         sums[span] = total
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def adjust_sums(starts: Any, sizes: Any, sums: Any, addresses: Any, replaced: Any, values: Any) -> None:
     """Makes them what `weighted_sums` would give after an `exchange`. `starts` must rise."""
     span = 0

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from ckptsync.device.jit import cached_njit
 from ckptsync.device.patch import Edits
 from ckptsync.device.upload import Copy
 from ckptsync.receive.mirror import Mirror
@@ -25,7 +25,7 @@ def _rows(live: Any, mirrored: Any) -> tuple[int, int, int, int] | None:
     return (rows, width, pitch, live_pitch) if len(outer) <= 1 and min(pitch, live_pitch) >= width else None
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def _follow(routes: Any, firsts: Any, lasts: Any, positions: Any, data: Any, addresses: Any, values: Any) -> int:
     count = 0
     for number in range(len(routes)):

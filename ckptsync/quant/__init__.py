@@ -6,8 +6,8 @@ from ckptsync.device import has_kernels
 from ckptsync.errors import InputError
 from ckptsync.quant import cpu, reference
 from ckptsync.quant.buffers import COMMON
-from ckptsync.quant.checks import is_finite, refuse_non_finite
-from ckptsync.quant.scheme import FLOATS, FP8, ScaleFormat, Scheme, as_block
+from ckptsync.quant.checks import check_has_values, is_finite, refuse_non_finite
+from ckptsync.quant.scheme import FLOATS, FP8, ScaleFormat, Scheme, as_block, as_scale_format
 
 
 def quantize(
@@ -18,12 +18,13 @@ def quantize(
     Returns e4m3 values of the weight's shape, and a float32 scale for each block: the weight is about
     `values * scale`. `scale="ue8m0"` rounds scales up to powers of two. NaN or infinity is an error.
     """
-    return quantize_named("weight", weight, Scheme(as_block(block), scale))
+    return quantize_named("weight", weight, Scheme(as_block(block), as_scale_format(scale)))
 
 
 def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(weight, torch.Tensor):
         raise InputError(f"{name} must be a torch.Tensor, not {type(weight).__name__}.")
+    check_has_values(name, weight)
     if weight.dtype not in FLOATS:
         raise InputError(f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it.")
     if weight.dim() < 2:
@@ -47,7 +48,7 @@ def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, sc
     """Fills contiguous outputs, on the weight's device or the host. Returns whether the weight is finite."""
     if weight.numel() == 0:
         return True
-    weight = weight.detach()
+    weight = weight.detach().resolve_neg()
     if uses_triton(weight.device, scheme):
         from ckptsync.quant import gpu
 

@@ -13,6 +13,7 @@ from numba import njit
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
+from ckptsync.device.jit import cached_njit
 from ckptsync.device.threads import run_split
 from ckptsync.quant.checks import is_finite
 from ckptsync.quant.scheme import AMAX_FLOOR, FP8_MAX, Scheme
@@ -46,7 +47,7 @@ def _e4m3(y: Any) -> Any:
 def _kernel(shift: int, to_bf16: bool) -> Any:
     word, magnitude_mask = (np.uint16, 0x7FFF) if shift else (np.uint32, 0x7FFFFFFF)
 
-    @njit(nogil=True, cache=True, error_model="numpy")
+    @cached_njit(nogil=True, error_model="numpy")
     def quantize_bands(
         src: Any,
         pitch: int,
@@ -99,7 +100,7 @@ _from_fp32 = _kernel(0, to_bf16=True)
 _from_rounded_fp32 = _kernel(0, to_bf16=False)
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def _copy_words(src: Any, out: Any, peaks: Any, first: int, last: int) -> None:
     for row in range(first, last):
         words, copies, peak = src[row], out[row], np.uint16(0)

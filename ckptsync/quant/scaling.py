@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numba import njit
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
+from ckptsync.device.jit import cached_njit
 from ckptsync.device.threads import run_split
 from ckptsync.quant.cpu import _e4m3, _magnitude
 from ckptsync.quant.scheme import AMAX_FLOOR, FP8, FP8_MAX, Rounding
@@ -104,7 +104,7 @@ def apply_scales_in_torch(
 
 
 def _kernel(divide: bool) -> Any:
-    @njit(nogil=True, cache=True, error_model="numpy")
+    @cached_njit(nogil=True, error_model="numpy")
     def scale_rows(
         src: Any, out: Any, scales: Any, top: int, left: int, height: int, width: int, first: int, last: int
     ) -> None:

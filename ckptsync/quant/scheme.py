@@ -1,6 +1,7 @@
 """What block FP8 means for one tensor."""
 
-from typing import Literal
+import numbers
+from typing import Literal, cast
 
 import msgspec
 import torch
@@ -36,9 +37,20 @@ class Scheme(msgspec.Struct, frozen=True, array_like=True):
 
 def as_block(block: object) -> tuple[int, int]:
     """A user's block size, which may be a list as in config.json."""
-    if not isinstance(block, tuple | list):
-        raise InputError(f"block must be two positive integers, such as (128, 128), not {block!r}.")
-    return Scheme(tuple(block)).block
+    if not isinstance(block, tuple | list) or not all(map(_is_integer, block)):
+        raise InputError(f"block must be two positive integers, such as (128, 128), not {block!r:.80}.")
+    return Scheme(cast(tuple[int, int], tuple(map(int, block)))).block
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_scale_format(scale: object) -> ScaleFormat:
+    """A user's, as a plain string."""
+    if not isinstance(scale, str):
+        raise InputError(f"scale must be 'float' or 'ue8m0', not {scale!r:.80}.")
+    return Scheme(scale=cast(ScaleFormat, str.__str__(scale))).scale
 
 
 def rounding_for(engine_dtype: torch.dtype) -> Rounding:

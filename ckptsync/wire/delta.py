@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import zstandard
-from numba import njit
 
+from ckptsync.device.jit import cached_njit
 from ckptsync.errors import ReplicaError
 from ckptsync.wire import limits
 
@@ -21,7 +21,7 @@ SAMPLE_STRIDE = 4099  # a prime, so that a sample falls on all columns
 Changes = tuple[np.ndarray, np.ndarray]  # rising int64 positions, uint8 differences
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def _scan(old: Any, new: Any, origin: int, positions: Any, differences: Any) -> int:
     old_words, new_words, count = old.view(np.uint64), new.view(np.uint64), 0
     for word in range(len(old_words)):

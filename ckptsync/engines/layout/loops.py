@@ -12,6 +12,7 @@ from numba import njit
 from numpy import float32 as f32
 from numpy import uint8 as u8
 
+from ckptsync.device.jit import cached_njit
 from ckptsync.quant.cpu import _e4m3
 from ckptsync.quant.scheme import FP8
 
@@ -58,7 +59,7 @@ def _requantized(code: Any, scale: Any, live_scale: Any) -> Any:
     return u8(u8(_e4m3(number)) | (code & SIGN))
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def locate(geometry: Any, offsets: Any, origin: int, places: Any, blocks: Any) -> None:
     """Fills in the place, plus `origin`, and the block of each offset."""
     columns = len(geometry.columns)
@@ -72,7 +73,7 @@ def locate(geometry: Any, offsets: Any, origin: int, places: Any, blocks: Any) -
         places[i], blocks[i] = origin + place + geometry.columns[column], block + geometry.block_columns[column]
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def raise_peaks(
     geometry: Any, offsets: Any, codes: Any, blocks: Any, corners: Any, pitches: Any, peaks: Any, witnesses: Any
 ) -> None:
@@ -83,7 +84,7 @@ def raise_peaks(
             peaks[block], witnesses[block] = codes[i] & MAGNITUDE, corners[block] + row * pitches[block] + column
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def find_peaks(geometry: Any, data: Any, blocks: Any, corners: Any, pitches: Any, peaks: Any, witnesses: Any) -> None:
     """Reads these blocks whole."""
     for block in blocks:
@@ -101,7 +102,7 @@ def find_peaks(geometry: Any, data: Any, blocks: Any, corners: Any, pitches: Any
         peaks[block], witnesses[block] = peak, start
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def spell_out(geometry: Any, data: Any, blocks: Any, corners: Any, pitches: Any, offsets: Any, codes: Any) -> int:
     """Fills in the offset and code of every byte of these blocks, and returns their number."""
     count = 0
@@ -115,7 +116,7 @@ def spell_out(geometry: Any, data: Any, blocks: Any, corners: Any, pitches: Any,
     return count
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def requantize(codes: Any, blocks: Any, scales: Any, live_scales: Any) -> None:
     for i in range(len(codes)):
         if scales[blocks[i]] != live_scales[blocks[i]]:
@@ -141,7 +142,7 @@ def _holds_run(geometry: Any, codes: Any, offset: int, scales: Any, live_scales:
     return True
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@cached_njit(nogil=True, error_model="numpy")
 def holds(geometry: Any, data: Any, routes: Any, scales: Any, live_scales: Any, storage: Any) -> bool:
     """Whether live `storage` has the codes that `routes` lead to. Without scales, no block is requantized."""
     for start, offset, rows, width, pitch, live_pitch in routes:

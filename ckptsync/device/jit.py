@@ -1,0 +1,61 @@
+"""Compiled kernels are kept on disk where that can be done, and work where it cannot."""
+
+import atexit
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit
+from numba.core.caching import FunctionCache
+
+log = logging.getLogger("ckptsync")
+
+
+class _Cache(FunctionCache):
+    """A full disk, or a full table of open files, only costs a compilation."""
+
+    def load_overload(self, *args: Any) -> Any:
+        with contextlib.suppress(OSError):
+            return super().load_overload(*args)
+
+    def save_overload(self, *args: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(*args)
+
+
+def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """As numba's `njit` with `cache=True`, which raises at import if it finds no folder to write to."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        kernel = njit(**options)(function)
+        with contextlib.suppress(RuntimeError):
+            kernel._cache = _Cache(function)
+        return kernel
+
+    return decorate
+
+
+def find_room_for_triton() -> bool:
+    """Triton runs nothing without a folder to compile into. If its own is read-only, it gets a temporary one."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    folder = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return True
+    try:
+        os.environ["TRITON_CACHE_DIR"] = temporary = tempfile.mkdtemp(prefix="ckptsync-triton-")
+    except OSError:
+        log.warning("Triton cannot write to %s, so plain torch does its work, slowly. Set TRITON_CACHE_DIR.", folder)
+        return False
+    atexit.register(_remove, temporary, os.getpid())
+    return True
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
