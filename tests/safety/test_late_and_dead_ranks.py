@@ -7,10 +7,12 @@ import time
 import pytest
 
 import ckptsync
+from ckptsync.receive import staging
+from ckptsync.transport import base
 from tests.faults import actors
 from tests.faults.actors import state
 from tests.faults.conftest import folder, fork, nursery  # noqa: F401
-from tests.support import guests
+from tests.support import guests, traps
 from tests.support.modules import Served, assert_holds, wait_until
 
 NOTICED_S = 30  # where each call has a timeout of 600 s
@@ -152,3 +154,21 @@ def test_ranks_that_are_stopped_or_hold_the_gil_are_waited_for(ranks, address, s
     time.sleep(2)
     ranks[1].thaw()
     assert [rank.result().version for rank in ranks] == ["A"] * 3
+
+
+@pytest.mark.parametrize(("token", "point"), [(None, "chunk"), ("secret", "Welcome")], ids=["Unix socket", "TCP"])
+def test_a_worker_waits_for_a_rank_that_stands_still_while_it_sends(ranks, monkeypatch, token, point):
+    for limit in ("CONNECT_S", "SILENCE_S"):
+        monkeypatch.setattr(staging, limit, 1.0)
+    monkeypatch.setattr(base, "PULSE_S", 0.1)
+    [address] = {rank.call(actors.open_publisher, "tcp://127.0.0.1:0", token=token) for rank in ranks}
+    ranks[1].call(traps.arm, point)
+    with ckptsync.attach(module := Served(), address, token=token):
+        ranks[1].call(actors.publish_in_background, "A")
+        for rank in ranks[::2]:
+            rank.start(actors.publish, "A")
+        assert ranks[1].call(traps.sprung, 60)
+        ranks[1].call(guests.hold_the_gil, 2)
+        ranks[1].call(traps.release)
+        assert [rank.result().replicas for rank in ranks[::2]] == [1, 1]
+    assert_holds(module, state("A"))
