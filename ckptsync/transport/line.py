@@ -190,6 +190,6 @@ class LocalLine(Line):
 
 def _peer_address(frame: zmq.Frame) -> str:
     try:
-        return str(frame.get("Peer-Address"))  # type: ignore[call-overload]
+        return str(frame.get("Peer-Address"))
     except zmq.ZMQError:  # an early version of ZMQ's protocol
         return ""

@@ -57,7 +57,7 @@ def test_a_rank_that_dies_while_it_sends_is_named_and_nothing_lands(ranks, monke
         for limit in ("CONNECT_S", "SILENCE_S"):
             monkeypatch.setattr(staging, limit, 0.5)
         # Which of the two depends on whether it had finished encoding.
-        with pytest.raises(ckptsync.SyncError, match=f"rank at {address} sent nothing|Rank 1 of the trainer did not"):
+        with pytest.raises(ckptsync.SyncError, match=f"rank at {address} sent nothing|rank 1 has died"):
             ranks[0].result()
     assert_holds(module, state("A"))
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ckptsync
-from ckptsync.transport import Endpoint, dialer, listen
+from ckptsync.transport import Endpoint, base, dialer, listen
 from ckptsync.transport.base import Payload
 from ckptsync.wire.messages import Ping, pack
 from tests.support.modules import Served, assert_holds, nudged, weights
@@ -130,6 +130,16 @@ def test_one_dialer_hears_several_listeners_in_turn_and_hangs_up_on_one(ends):
     assert listeners[0].receive(0.1) is None
     link.send(listeners[1].address, b"still here")
     assert heard(listeners[1]) == (peers[1], [b"still here"])
+
+
+def test_a_dialer_vouches_for_a_silent_rank_until_it_is_gone(ends, monkeypatch):
+    _, link, _ = ends.pair()
+    link.dial((rank := ends.listener()).address)
+    accept(rank, link)
+    monkeypatch.setattr(base, "PULSE_S", 0.05)
+    assert [heard(link) for _ in range(3)] == [(rank.address, [PING])] * 3
+    ends.close(rank)
+    eventually(lambda: link.receive(1) is None)
 
 
 def test_receive_times_out_and_wake_ends_it_early(ends):
