@@ -44,7 +44,7 @@ def export_standing(read: Callable[[], View]) -> None:
     def collect_with_standing(files: Any) -> list[Metric]:
         return [*collect(files), *collector.collect()]
 
-    multiprocess.MultiProcessCollector.collect = collect_with_standing  # type: ignore[method-assign,assignment]
+    multiprocess.MultiProcessCollector.collect = collect_with_standing  # type: ignore[method-assign]
 
 
 class Metrics:
