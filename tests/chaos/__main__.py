@@ -1,4 +1,4 @@
-"""`make chaos`: kills, freezes and cuts off trainers and replicas. docs/guarantees.md gives the method.
+"""`make chaos`: kills, freezes, cuts off and puts to sleep. docs/chaos.md gives the method.
 
 The run has network, mount and process namespaces of its own. However it ends, the kernel removes all that it made.
 """
@@ -16,6 +16,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="decides the faults, though not the timing")
     parser.add_argument("--faults", type=int, default=200, help="at least this many")
+    parser.add_argument("--workers", type=int, choices=[1, 2], default=2, help="of the vLLM server")
     parser.add_argument("--no-vllm", action="store_true", help="plain modules only")
     parser.add_argument("--out", type=Path, default=Path("out/chaos"), help="for the logs and the summary")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -23,7 +24,7 @@ def main():
     if args.inside and os.getpid() == 1:
         from tests.chaos.run import run
 
-        return run(args.seed, args.faults, not args.no_vllm, args.out.absolute())
+        return run(args.seed, args.faults, 0 if args.no_vllm else args.workers, args.out.absolute())
     if reason := why_not():
         return reason
     try:

@@ -1,9 +1,8 @@
 """What stock vLLM computes after a cold start from each content."""
 
-import os
-
+from ckptsync.checkpoint.convert import quantize_checkpoint
 from tests.chaos.record import checkpoint_of
-from tests.support.engines import ENGINE, PROMPT
+from tests.support.engines import ENGINE, PROMPT, running, use_fork_server
 
 TOKEN = 7
 # Every version is made to say the same, so a stream can be checked token by token, across commits.
@@ -17,20 +16,18 @@ def signature(logprobs):
 
 
 def warm_up():
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    import tests.support.preloaded  # noqa: F401
+    use_fork_server()
 
 
-def cold_start(content):
-    from vllm import LLM, SamplingParams
-
-    from ckptsync.checkpoint.convert import quantize_checkpoint
+def cold_start(content, workers):
+    from vllm import SamplingParams
 
     quantize_checkpoint(checkpoint_of(content), folder := checkpoint_of(content).with_suffix(".fp8"))
-    llm, traces = LLM(model=str(folder), **ENGINE), {}
-    for kind, (prompt, tokens) in REQUESTS.items():
-        sampling = SamplingParams(max_tokens=tokens, detokenize=False, **SAMPLING)
-        [output] = llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False)
-        steps = output.outputs[0].logprobs
-        traces[kind] = [signature({token: entry.logprob for token, entry in step.items()}) for step in steps]
+    traces = {}
+    with running(model=str(folder), tensor_parallel_size=workers, **ENGINE) as llm:
+        for kind, (prompt, tokens) in REQUESTS.items():
+            sampling = SamplingParams(max_tokens=tokens, detokenize=False, **SAMPLING)
+            [output] = llm.generate([{"prompt_token_ids": prompt}], sampling, use_tqdm=False)
+            steps = output.outputs[0].logprobs
+            traces[kind] = [signature({token: entry.logprob for token, entry in step.items()}) for step in steps]
     return traces

@@ -30,6 +30,8 @@ def test_a_short_run_finds_nothing_but_what_was_planted(command, tmp_path):
         "mixed version",
         "failed request",
         "hang",
+        "stale answer",
+        "reused label",
     }
 
 
