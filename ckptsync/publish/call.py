@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -87,10 +87,10 @@ def check_count(replicas: object) -> int:
     return int(replicas)
 
 
-def check_timeout(timeout: Any) -> float:
-    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+def check_timeout(timeout: object) -> float:
+    if not isinstance(timeout, numbers.Real) or not cast(float, timeout) >= 0:
         raise InputError(f"timeout must be a number of seconds, not {shown(timeout)}.")
-    return float(timeout) if timeout < FOREVER_S else FOREVER_S
+    return float(min(cast(float, timeout), FOREVER_S))
 
 
 def refuse_deadlock(address: str) -> None:

@@ -80,8 +80,10 @@ class Members(dict[str, Member]):
         if member.agent == peer:
             member.agent = None
         member.workers = {rank: worker for rank, worker in member.workers.items() if worker.peer != peer}
-        if member.presence is Presence.PRESENT or (member.presence is Presence.JOINING and member.version is not None):
+        if member.presence is Presence.PRESENT:
             member.presence = Presence.LOST
+        elif member.presence is Presence.JOINING and member.last_agent:
+            member.presence = Presence.LOST if member.may_answer else Presence.MISSED
         if not member.connected:
             member.serves = None
         self._forget_if_gone(member)

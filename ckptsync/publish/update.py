@@ -76,19 +76,19 @@ class Update:
         if failure := self.encoded.exception():
             return ReplicaError(f"Version {self.version!r} was not sent, because {failure}")
         if self.min_replicas is None:
-            if self.served and not self.waiting and not self.failures:
+            if not self.waiting and not self.failures:
                 return self._report(now, doing)
         elif len(self.served) >= self.min_replicas:
             return self._report(now, doing)
 
         lines = [f"Replica {name}: {reason}" for name, reason in self.failures.items()]
         others = f" {len(self.served)} other replica(s) serve it." if self.served else ""
-        if not self.waiting:
-            causes = "\n".join(lines) or "Replicas left before they took it."
+        if self.failures and not self.waiting:
+            causes = "\n".join(lines)
             return ReplicaError(f"Version {self.version!r} failed. {causes}{others}")
         if now >= self.started + self.timeout:
             lines += [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)]
-            causes = "\n".join(lines)
+            causes = "\n".join(lines) or f"Fewer than {self.min_replicas} replica(s) are left."
             return DeadlineError(
                 f"Version {self.version!r} timed out after {self.timeout:g} s. {causes}{others} "
                 "Check the replicas' logs, raise timeout, or pass min_replicas to go on without the slow ones."

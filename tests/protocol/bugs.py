@@ -6,9 +6,13 @@ import msgspec
 
 from ckptsync.publish import fleet
 from ckptsync.publish.fleet import Fleet
+from ckptsync.publish.labels import Labels
+from ckptsync.publish.members import Members
+from ckptsync.publish.update import Update
 from ckptsync.receive import agent, mirror, staging
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.receiver import Receiver
+from ckptsync.receive.standing import Standing
 from ckptsync.wire import delta
 from ckptsync.wire.messages import Ping, Welcome
 from ckptsync.wire.slices import Slice
@@ -59,6 +63,30 @@ def a_broken_commit_counts_as_not_made(patch):
     patch(Fleet, "_lose_track", Fleet._abandon)
 
 
+def a_vanished_replica_is_forgotten(patch):
+    patch(Members, "_forget_if_gone", lambda self, member: member.connected or self.pop(member.name))
+
+
+def a_replica_that_joins_during_a_publish_is_not_waited_for(patch):
+    patch(Update, "expect", lambda self, replica: None)
+
+
+def start_up_weights_are_never_withdrawn(patch):
+    patch(Standing, "hear", lambda self, current, real=Standing.hear: real(self, None))
+
+
+def a_label_that_timed_out_is_used_again(patch):
+    patch(Labels, "use", lambda self, label, encoded: None)
+
+
+def a_new_publisher_counts_from_its_own_labels(patch):
+    patch(Labels, "next", lambda self, current, heard, real=Labels.next: real(self, current, 0))
+
+
+def waking_restores_nothing(patch):
+    patch(Receiver, "_wake", lambda self, serving: setattr(self, "_asleep", False))
+
+
 def pieces_are_not_checked(patch):
     patch(staging._Intake, "check", lambda *args: None)
 
@@ -77,6 +105,12 @@ COMMON = [
     undo_leaves_the_live_bytes,
     only_the_first_workers_vote_counts,
     a_worker_ignores_that_a_rank_is_back,
+    a_vanished_replica_is_forgotten,
+    a_replica_that_joins_during_a_publish_is_not_waited_for,
+    start_up_weights_are_never_withdrawn,
+    a_label_that_timed_out_is_used_again,
+    a_new_publisher_counts_from_its_own_labels,
+    waking_restores_nothing,
 ]
 RARE = [  # these show only in some orders of events
     digests_are_not_compared,

@@ -30,8 +30,19 @@ from tests.protocol.replicas import INJECTED
 from tests.protocol.world import World, require
 
 STORMS, TURNS = 3, 130
-FAULTS = ("cut", "stall", "delay", "verify", "replica crash", "replica leaves", "trainer restart", "rank crash")
-WEIGHTS = (5, 3, 3, 1, 1, 0.5, 0.7, 0.7)
+WEIGHTS = {
+    "cut": 5,
+    "partition": 2,
+    "stall": 3,
+    "delay": 3,
+    "verify": 1,
+    "sleep": 2,
+    "replica crash": 1,
+    "replica leaves": 0.5,
+    "trainer restart": 0.7,
+    "rank crash": 0.7,
+}
+FAULTS = tuple(WEIGHTS)
 UNRULY_FAULTS = ("loss", "duplicate", "echo", "reorder")  # no transport does these to a connection that lasts
 COMMIT_FAULTS = {
     "refused commit": 0.15,
@@ -42,8 +53,12 @@ COMMIT_FAULTS = {
 }
 MOMENTS = (AgentHello, WorkerHello, Begin, Fetch, Pieces, Patch, Ack, End, End, Staged, *[Commit, Serving] * 2, Failed)
 
-TRUE_CAUSES = (INJECTED, "sent nothing for")  # a replica is not given the same version again after these
-PASSING_CAUSES = ("dropped when the connection broke", "that rank has ended")
+TRUE_CAUSES = (
+    INJECTED,
+    "sent nothing for",
+    "publisher gave up",
+)  # a replica is not given the same version again after these
+PASSING_CAUSES = ("dropped when the connection broke", "that rank has ended", "publisher was lost")
 
 
 def _kind(frames):
@@ -62,7 +77,9 @@ class Schedule(World):
             self.storm()
             self.calm()
             self.come_to_rest()
+            self.wake_all()
             self.check_converged()
+        self.miss_the_dead()
         self.pass_time(1000)
         self.come_to_rest()
         require(not self.trainer.fleet.open, "an update has outlived its deadline")
@@ -71,10 +88,18 @@ class Schedule(World):
         self.come_to_rest()
         self.check_all_serve(last)
 
+    def miss_the_dead(self):
+        """A replacement that came before the loss showed does not count as one, so one publish may fail."""
+        self.pass_time(1000)
+        self.come_to_rest()
+        if any(member.awaited and not member.connected for member in self.trainer.fleet.members.values()):
+            self.publish()
+            self.come_to_rest()
+
     def storm(self):
         """Some faults come at any step. Others lie in wait for a kind of message, and strike its connection."""
         rng = self.rng
-        self.faults = rng.choices(FAULTS, WEIGHTS, k=rng.randint(1, 4))
+        self.faults = rng.choices(FAULTS, WEIGHTS.values(), k=rng.randint(1, 4))
         self.faults += rng.choices(UNRULY_FAULTS, k=6) if self.unruly else []
         self.ambushes = {kind: rng.choices(self.faults, k=rng.randint(1, 2)) for kind in rng.sample(MOMENTS, 3)}
         self.odds = {fault: odds for fault, odds in COMMIT_FAULTS.items() if rng.random() < 0.25}
@@ -90,6 +115,12 @@ class Schedule(World):
                 self.cut(link)
         if not self.trainer.is_whole:
             self.restart_trainer()
+
+    def wake_all(self):
+        for replica in self.replicas:
+            if replica.asleep:
+                replica.wake()
+        self.check()
 
     def turn(self):
         rng = self.rng
@@ -131,6 +162,13 @@ class Schedule(World):
         match fault:
             case "cut":
                 self.cut(link)
+            case "partition":
+                replica = link.line.party.replica
+                replica.cut_off_until = self.steps + rng.randrange(20, 150)
+                for own in [own for own in self.links if own.line.party.replica is replica]:
+                    self.cut(own)
+            case "sleep" if not (replica := rng.choice(self.replicas)).in_step:
+                replica.wake() if replica.asleep and rng.random() < 0.7 else replica.sleep(rng.choice([1, 2]))
             case "stall":  # a frozen process or a slow path. It may outlast its connection.
                 queue.stalled_until = self.steps + rng.randrange(10, 80)
                 if rng.random() < 0.3:
@@ -141,7 +179,7 @@ class Schedule(World):
                 self.ask(verify=True)
             case "replica crash" | "replica leaves":
                 self.stop_replica(replica := rng.choice(self.replicas), on_purpose=fault == "replica leaves")
-                self.start_replica(replica.size if rng.random() < 0.8 else 1)
+                self.start_replica(replica.size if rng.random() < 0.8 else 1, rng.choice([replica.place, None]))
             case "rank crash" if trainer.is_whole and len(trainer.ranks) > 1:
                 self.stop_rank(rng.choice(trainer.ranks[1:]))
             case "trainer restart":
@@ -172,7 +210,8 @@ class Schedule(World):
     def check_converged(self):
         """With no further publish: all serve the version on offer, but for those that have said why they cannot."""
         trainer, head = self.trainer, self.trainer.fleet.head
-        require(trainer.roster.keys() == trainer.fleet.members.keys(), "the lead remembers part of a replica")
+        connected = {name for name, member in trainer.fleet.members.items() if member.connected}
+        require(trainer.roster.keys() == connected, "the lead remembers part of a replica")
         require(trainer.roster.keys() == {replica.name for replica in self.replicas}, "the lead has lost a replica")
         done = [version.serial for version in trainer.publications.values() if isinstance(version.verdict, Report)]
         require(not done or (head and head.update.serial >= max(done)), "a version was withdrawn after its report")
@@ -181,6 +220,8 @@ class Schedule(World):
             require(not member.attempt and not replica.paused, "an attempt hangs")
             require(replica.agent.version == label, "the agent names a version that is not served")
             require(member.version == label, "the lead names a version that is not served")
+            if replica.label is None and done:
+                require(not replica.answers, "a replica answers from start-up weights after a version was published")
             if head and (replica.halted or trainer.publications[head.update.serial] not in self.versions_held(replica)):
                 require(member.refused == head.update.serial, "a replica is stale, and the lead does not know")
                 require(self._has_cause(replica, head), f"a replica is left stale for no reason: {replica.refusal}")

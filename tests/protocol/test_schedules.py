@@ -4,6 +4,7 @@ from tests.protocol import bugs, schedules
 from tests.protocol.world import Violation
 
 OUTCOMES = ("commit", "halt", "partial update", "delta sync", "fp8 sync", "bf16 sync", "DeadlineError", "ReplicaError")
+OUTCOMES += ("commit in sleep", "default label", "straggler")
 
 
 def test_under_any_faults_each_replica_holds_one_published_version_and_all_converge():

@@ -13,6 +13,8 @@ from ckptsync.publish.encode import Encoder
 from ckptsync.publish.entry import Entry
 from ckptsync.publish.fleet import Fleet
 from ckptsync.publish.history import History
+from ckptsync.publish.labels import Labels
+from ckptsync.publish.members import Members
 from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.overview import Overview
 from ckptsync.publish.ranks.plan import Holding, make_plan
@@ -54,7 +56,6 @@ class Publication:
     serial: int
     label: int
     content: tuple[int, ...]
-    expected: set[str] = field(default_factory=set)  # the replicas that its verdict is about
     served: set[str] = field(default_factory=set)  # those that have committed it, or a later one
     verdict: object = None
 
@@ -79,7 +80,9 @@ class Trainer:
         port = rng.randrange(2)  # the other ranks may or may not come back at their old addresses
         addresses = [LEAD, *(f"rank{rank}:{port}" for rank in range(1, rng.choice([1, 2, 2, 3])))]
         self.ranks = [Rank(address, self.encoding, chunk_bytes, shared) for address in addresses]
-        self.fleet = Fleet(self.ranks[0].send)
+        self.fleet = Fleet(self.ranks[0].send, Members(has_ended=lambda process: False))
+        self.labels = Labels() if world.default_labels else None
+        self.known, self.met_all_at = set(), world.steps + rng.choice([0, 30])
         self.overview = Overview(self.fleet, self.ranks[0].send)
         self.publications, self.job, self.awake = {}, None, False
         self._inbox, self._catalog, self._awaited = deque(), Catalog(()), None
@@ -107,7 +110,8 @@ class Trainer:
         partial, roster = len(names) < len(model.SHAPES), self.roster
         previous = self._inbox[-1] if self._inbox else self.fleet.head
         before = previous.snapshot.catalog.layouts if previous else {}
-        layouts = {w.needs.key: w.needs for member in roster.values() for w in member.workers.values()} or before
+        expected = (member for member in self.fleet.members.values() if member.awaited)
+        layouts = {needs.key: needs for member in expected for needs in member.layouts} or before
         if len(roster) < (1 if min_replicas is None else min_replicas):
             return None
         if partial and (self._inbox or self.fleet.open or not previous or not layouts.keys() <= before.keys()):
@@ -116,7 +120,7 @@ class Trainer:
             self._catalog = Catalog(layouts.values())
         base = self.publications[previous.update.serial].content if partial else (None,) * len(model.SHAPES)
         content = tuple(self.state if name in names else old for name, old in zip(model.SHAPES, base, strict=True))
-        self.label += 1
+        self.label = self.labels.next([], self.fleet.highest_label) if self.labels else self.label + 1
         publication = Publication(self.world.next_number(), self.label, content)
 
         snapshots = []
@@ -144,6 +148,9 @@ class Trainer:
             encoded=snapshots[0].done,
         )
         offer = Offer(update, snapshots[0], tuple(rank.address for rank in self.ranks[1:]), Omissions())
+        if self.labels:
+            self.labels.use(publication.label, snapshots[0].done)
+            self.world.chose(publication, roster)
         self.publications[publication.serial], self._awaited = publication, publication if wait else None
         self.job = self._encode(publication, offer, snapshots, names, self.state, wait, fails)
         self.world.seen["partial update"] += partial
@@ -203,7 +210,7 @@ class Trainer:
                 continue
             lead.add(update.serial, snapshot)
             fleet.offer(offer)
-            self.publications[update.serial].expected = set(update.waiting)
+        fleet.has_met_all = self.world.steps >= self.met_all_at
         for update, verdict in fleet.settle(self.world.now):
             self._conclude(update, verdict)
         lead.keep_only(self._in_use())

@@ -9,9 +9,23 @@ from unittest import mock
 
 from ckptsync.errors import SyncError
 from ckptsync.publish.update import Report
-from ckptsync.receive import memory
+from ckptsync.receive import agent, memory
 from ckptsync.receive.connection import LEAD
-from ckptsync.wire.messages import Abort, Ack, Ask, Begin, Bye, Failed, Fetch, Gone, Welcome, pack, unpack
+from ckptsync.wire.messages import (
+    Abort,
+    Ack,
+    AgentHello,
+    Ask,
+    Begin,
+    Bye,
+    Chosen,
+    Failed,
+    Fetch,
+    Gone,
+    Welcome,
+    pack,
+    unpack,
+)
 from tests.protocol import model
 from tests.protocol.replicas import Killed, Replica
 from tests.protocol.trainers import Trainer
@@ -79,9 +93,12 @@ class _Foreign(logging.Handler):
 @contextlib.contextmanager
 def _surroundings():
     log = logging.getLogger("ckptsync")
-    with mock.patch.multiple(log, handlers=[_Foreign()], propagate=False):
-        with mock.patch.multiple(memory, available_bytes=lambda: 1 << 30):  # reading /proc would take most of the time
-            yield
+    with (
+        mock.patch.multiple(log, handlers=[_Foreign()], propagate=False),
+        mock.patch.multiple(memory, available_bytes=lambda: 1 << 30),  # reading /proc would take most of the time
+        mock.patch.multiple(agent, this_process=lambda: ""),
+    ):
+        yield
 
 
 class World:
@@ -91,7 +108,8 @@ class World:
         self.odds = {}  # of each fault that `strikes`
         self.unnoticed = {}  # broken connections, each with the step until which the listener cannot tell
         self.published = defaultdict(list)  # by label, which a resumed trainer uses again
-        self.links, self.parties, self.replicas, self.left = [], [], [], set()
+        self.links, self.parties, self.replicas = [], [], []
+        self.default_labels, self.unruly = self.rng.random() < 0.4, False
         self.trainer = Trainer(self, label=0, state=0)
 
     def run(self):
@@ -111,18 +129,24 @@ class World:
         self.seen[fault] += struck
         return struck
 
+    @contextlib.contextmanager
+    def without_faults(self):
+        odds, self.odds = self.odds, {}
+        yield
+        self.odds = odds
+
     # Processes and connections
 
-    def start_replica(self, size):
+    def start_replica(self, size, place=None):
         state, dummy = self.rng.choice([0, 0, 1, 7]), self.rng.random() < 0.15
-        self.replicas.append(replica := Replica(self, f"replica{self.next_number()}", size, state, dummy))
+        name = f"replica{self.next_number()}"
+        place = self.rng.choice(["", f"{name}:8000"]) if place is None else place
+        self.replicas.append(replica := Replica(self, name, place, size, state, dummy))
         self.parties += [Party(replica, logic) for logic in (replica.agent, *(w.receiver for w in replica.workers))]
 
     def stop_replica(self, replica, on_purpose=False):
         replica.alive = False
         self.replicas.remove(replica)
-        if on_purpose:
-            self.left.add(replica.name)
         for party in [party for party in self.parties if party.replica is replica]:
             self.parties.remove(party)
             self._post(party, [(LEAD, Bye())] if on_purpose else [])
@@ -187,12 +211,16 @@ class World:
             attempt = member and member.attempt
             self.trainer.overview.hear(link.peer, message, self.now)
             fleet.handle(link.peer, message)
+            if isinstance(message, AgentHello):
+                self.trainer.known.add(message.replica)
             if isinstance(message, Failed | Gone) and attempt and member.attempt is not attempt:
                 link.line.party.replica.refusal = message
             self.trainer.wake()
 
     def to_replica(self, line):
         party, (message, payload) = line.party, self.read(line.down.take())
+        if isinstance(message, Chosen):
+            party.replica.numbers.add(message.label)
         if message is not None:
             self._call(party, party.logic.handle, line.address, message, payload)
 
@@ -238,7 +266,7 @@ class World:
             for line in party.lines.values():
                 if line.down and line.down.stalled_until <= steps and not party.is_blocked(line):
                     actions.append((self.to_replica, line))
-                if not line.link and line.address in ranks:
+                if not line.link and line.address in ranks and party.replica.cut_off_until <= steps:
                     actions.append((self._connect, line, ranks[line.address]))
         for rank in ranks.values():
             known = (*rank.sender.feeds, *(trainer.fleet.peers if rank.address == LEAD else ()))
@@ -275,8 +303,11 @@ class World:
         for link in self.links:
             link.up.stalled_until = 0
         for party in self.parties:
+            party.replica.cut_off_until = 0
             for line in party.lines.values():
                 line.down.stalled_until = 0
+        self.trainer.met_all_at = 0
+        self.trainer.wake()
         start = self.steps
         while self.step() or self.unnoticed:
             self.unnoticed.clear()
@@ -291,12 +322,29 @@ class World:
     # Rules
 
     def versions_held(self, replica):
+        """A sleeping replica will wake with what its mirrors hold."""
+        if replica.asleep:
+            return [version for version in self.published.get(replica.label, ()) if self._mirrors(replica, version)]
         live, publications = replica.live, self.published.get(replica.label, ())
         return [version for version in publications if model.cold_start(version.content, replica.size) == live]
 
+    def _mirrors(self, replica, version):
+        live = b""
+        for worker in replica.workers:
+            for number, piece in enumerate(worker.mirror.needs.slices):
+                data = worker.mirror.bytes_of(number)
+                live += data[: piece.value_bytes].tobytes() + data[piece.scale_span].tobytes()
+        return live == model.cold_start(version.content, replica.size)
+
+    def wrote(self, replica):
+        require(not replica.asleep, "a worker wrote to memory that is asleep")
+
+    def woke(self, vote):
+        require(not vote["error"], f"a worker did not wake: {vote['error']}")
+
     def check(self):
         for replica in self.replicas:
-            if not (replica.paused or replica.halted):
+            if not (replica.paused or replica.halted or replica.asleep):
                 self.check_served(replica)
             for worker in replica.workers:
                 if worker.receiver._staging is None and worker.mirror.complete:
@@ -307,15 +355,32 @@ class World:
         require(whole, "a replica serves weights that are not the version on its label")
 
     def committed(self, replica):
-        self.seen["commit"] += 1
+        self.seen.update(["commit", *["commit in sleep"] * bool(replica.asleep)])
+        replica.numbers.add(replica.label)
         newest = max((version.serial for version in self.versions_held(replica)), default=0)
         for version in self.trainer.publications.values():
             if version.serial <= newest:
                 version.served.add(replica.name)
 
+    def chose(self, version, roster):
+        """A restarted publisher can know of earlier labels only through the replicas that it has."""
+        self.seen["default label"] += 1
+        ours = self.trainer.publications.values()
+        others = [other for other in self.published.get(version.label, ()) if other.content != version.content]
+        told = any(version.label in replica.numbers for replica in self.replicas if replica.name in roster)
+        for other in others:
+            require(other not in ours and (self.unruly or not told), "two contents carry one default label")
+
     def reported(self, version, everyone):
-        missing = version.expected - version.served - self.left if everyone else ()
-        require(not missing and len(version.served) >= version.verdict.replicas, "a report counts a stale replica")
+        report = version.verdict
+        require(len(version.served) >= report.replicas, "a report counts a stale replica")
+        for replica in self.replicas:
+            if replica.name in self.trainer.known and replica.answers and replica.name not in version.served:
+                require(replica.name in report.stragglers, "a stale replica answers, and the report does not name it")
+                self.seen["straggler"] += 1
+                excuse = self.trainer.fleet.members[replica.name]
+                waited = excuse.awaited and excuse.may_answer
+                require(not (everyone and waited), "publish did not wait for a replica that it expected")
 
     def check_all_serve(self, version):
         require(version and isinstance(version.verdict, Report), f"the last publish failed: {version}")
