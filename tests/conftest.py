@@ -1,5 +1,6 @@
 """Keeps every engine on this machine, and quiet."""
 
+import contextlib
 import importlib.util
 import os
 import signal
@@ -39,3 +40,29 @@ def zoo(tmp_path_factory):
     from tests.support.engines import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    from tests.support.nursery import Nursery
+
+    with contextlib.closing(Nursery("tests.faults.actors")) as nursery:
+        yield nursery
+
+
+@pytest.fixture
+def fork(nursery):
+    """Makes processes, which last until the test ends."""
+    with contextlib.ExitStack() as stack:
+
+        def fork():
+            stack.callback((child := nursery.fork()).kill)
+            return child
+
+        yield fork
+
+
+@pytest.fixture
+def folder(tmp_path_factory):
+    """Short enough for a socket's path."""
+    return tmp_path_factory.mktemp("s")

@@ -34,6 +34,10 @@ def attach(address):
     here.replica = ckptsync.attach(here.module, address)
 
 
+def detach():
+    here.replica.close()
+
+
 def version():
     return here.replica.version
 

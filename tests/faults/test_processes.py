@@ -47,24 +47,24 @@ def test_a_replica_that_stays_silent_is_dropped_and_comes_back_by_itself(fork, m
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(Served(), publisher.address):
         child = join(fork, publisher)
         child.freeze()
-        with pytest.raises(ckptsync.SyncError, match="connection was lost"):
-            publisher.publish(state("B"), "B")
+        with pytest.raises(ckptsync.SyncError, match="vanished without a goodbye"):
+            publisher.publish(state("B"), "B", timeout=4)
         assert publisher.publish(state("A+"), "A+").replicas == 1
         child.thaw()
         assert_catches_up(child, "A+")
 
 
 @pytest.mark.parametrize("point", traps.REPLICA_POINTS)
-def test_a_replica_that_is_killed_in_a_sync_fails_it_at_once_and_its_successor_catches_up(publisher, fork, point):
+def test_a_sync_whose_replica_is_killed_ends_with_its_successor(publisher, fork, point):
     child = join(fork, publisher)
     child.call(traps.arm, point)
     pending = publisher.publish(state("B"), "B", wait=False)
     assert child.call(traps.sprung, 60)
     child.kill()
-    with pytest.raises(ckptsync.SyncError, match=rf"-{child.process.pid}-\S+ The connection was lost"):
-        pending.result(60)
+    assert not pending.done()
     (child := fork()).call(actors.attach, publisher.address)
-    assert_catches_up(child, "B")
+    assert (pending.result(60).replicas, pending.result().stragglers) == (2, {})
+    child.call(actors.assert_serves, "B")
 
 
 @pytest.mark.parametrize("point", traps.TRAINER_POINTS)

@@ -64,7 +64,7 @@ def test_a_frozen_worker_is_reported_and_recovers_and_a_dead_core_ends_every_wai
             wait_until(lambda: core.status() == psutil.STATUS_STOPPED and llm.llm_engine.engine_core.utility_results)
         finally:
             core.kill()
-        with pytest.raises(ckptsync.SyncError, match=r"core has died|connection was lost"):
+        with pytest.raises(ckptsync.SyncError, match="core has died"):
             pending.result(60)
         replica.close()
         for worker in psutil.wait_procs(workers, 10)[1]:

@@ -53,11 +53,8 @@ COMMIT_FAULTS = {
 }
 MOMENTS = (AgentHello, WorkerHello, Begin, Fetch, Pieces, Patch, Ack, End, End, Staged, *[Commit, Serving] * 2, Failed)
 
-TRUE_CAUSES = (
-    INJECTED,
-    "sent nothing for",
-    "publisher gave up",
-)  # a replica is not given the same version again after these
+# A replica is not given the same version again after these.
+TRUE_CAUSES = (INJECTED, "sent nothing for", "publisher gave up")
 PASSING_CAUSES = ("dropped when the connection broke", "that rank has ended", "publisher was lost")
 
 

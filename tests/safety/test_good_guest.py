@@ -16,20 +16,19 @@ import torch
 import ckptsync
 from tests.faults import actors
 from tests.faults.actors import state
-from tests.faults.conftest import folder, fork, nursery  # noqa: F401
 from tests.support import guests
 from tests.support.modules import Served, assert_holds, wait_until
 
 
 @pytest.fixture(params=["loopback", "ipc", "tcp with a token"])
-def address(request, folder, monkeypatch):  # noqa: F811
+def address(request, folder, monkeypatch):
     if "token" in request.param:
         monkeypatch.setenv("CKPTSYNC_TOKEN", "secret")
     return f"ipc://{folder}/w" if request.param == "ipc" else "tcp://127.0.0.1:0"
 
 
 @pytest.fixture
-def process(fork, address):  # noqa: F811
+def process(fork, address):
     process = fork()
     process.call(guests.set_environment, CKPTSYNC_TOKEN=os.environ.get("CKPTSYNC_TOKEN", ""))
     process.call(guests.keep_log)

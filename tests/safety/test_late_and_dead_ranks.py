@@ -11,7 +11,6 @@ from ckptsync.receive import staging
 from ckptsync.transport import base
 from tests.faults import actors
 from tests.faults.actors import state
-from tests.faults.conftest import folder, fork, nursery  # noqa: F401
 from tests.support import guests, traps
 from tests.support.modules import Served, assert_holds, wait_until
 
@@ -19,7 +18,7 @@ NOTICED_S = 30  # where each call has a timeout of 600 s
 
 
 @pytest.fixture
-def ranks(fork):  # noqa: F811
+def ranks(fork):
     ranks = [fork(), fork(), fork()]
     port = ranks[0].call(actors.host_store)
     for number, rank in enumerate(ranks):
@@ -30,7 +29,7 @@ def ranks(fork):  # noqa: F811
 
 
 @pytest.fixture
-def address(folder):  # noqa: F811
+def address(folder):
     return f"ipc://{folder}/w"
 
 

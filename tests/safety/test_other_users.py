@@ -12,7 +12,6 @@ import pytest
 import ckptsync
 from tests.faults import actors
 from tests.faults.actors import state
-from tests.faults.conftest import fork, nursery  # noqa: F401
 from tests.support import guests
 from tests.support.modules import Served, assert_holds, wait_until
 
@@ -20,7 +19,7 @@ LOOPBACK, OTHER = "tcp://127.0.0.1:0", 54321
 
 
 @pytest.fixture
-def other(fork):  # noqa: F811
+def other(fork):
     """A process of another user."""
     process = fork()
     process.call(guests.keep_log)
@@ -75,7 +74,7 @@ def test_a_token_lets_two_users_work_together(other):
     assert_holds(module, state("A"))
 
 
-def test_the_same_user_needs_no_folder_in_common(fork):  # noqa: F811
+def test_the_same_user_needs_no_folder_in_common(fork):
     trainer = fork()
     trainer.call(guests.set_environment, **dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR"), "/nonexistent"))
     with ckptsync.attach(module := Served(), trainer.call(actors.open_publisher, LOOPBACK)):
