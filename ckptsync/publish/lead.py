@@ -25,6 +25,11 @@ class Lead:
         self._serials = itertools.count(secrets.randbits(31))  # unlike those of ranks left over from an earlier job
         self._catalog, self._labels, self._stamp = Catalog(()), Labels(), 0
         self._open: dict[Future[Report], Update] = {}
+        self._lost: str | None = None
+
+    def lose_rank(self, reason: str) -> None:
+        """From any thread. Versions that other ranks have a share in then fail."""
+        self._lost = reason
 
     def wait_for(self, replicas: int, timeout: float) -> dict[str, Connected]:
         self._wait_for(replicas, time.monotonic(), timeout)
@@ -83,6 +88,7 @@ class Lead:
                 stall_s=None if request.wait else time.monotonic() - request.started,
                 min_replicas=request.min_replicas,
                 encoded=snapshot.done,
+                lost=lambda: self._lost if senders else None,
             )
             self._labels.use(version, snapshot.done)
             update.future.add_done_callback(lambda done: self._open.pop(done, None))

@@ -1,6 +1,7 @@
 """The trainer's handle."""
 
 import atexit
+import errno
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, Self, cast, get_args, overload
 
 from prometheus_client import Metric
 
-from ckptsync.errors import DeadlineError, InputError, SyncError, shown
+from ckptsync.errors import DeadlineError, InputError, ReplicaError, SyncError, shown
 from ckptsync.publish import metrics
 from ckptsync.publish.alone import Alone
 from ckptsync.publish.call import Call, Request, check_count, check_timeout, refuse_deadlock
@@ -27,7 +28,7 @@ from ckptsync.publish.tools import Tools
 from ckptsync.publish.transfer import Encoding
 from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
-from ckptsync.transport import Endpoint, listen
+from ckptsync.transport import Endpoint, descriptors, listen
 from ckptsync.transport.endpoint import host_of, is_loopback
 from ckptsync.transport.siblings import resolved
 from ckptsync.wire.messages import Version
@@ -191,6 +192,8 @@ class Publisher:
         except BaseException as error:
             if team:
                 team.fail(error)
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                raise ReplicaError(descriptors.shortage("nothing was sent")) from error
             raise
         return future
 

@@ -1,5 +1,6 @@
 """One call of `publish`, from its snapshot to its report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Update:
     min_replicas: int | None
     encoded: Promise[None]  # replicas may be fetching before that is done
     stamp: int = 0
+    lost: Callable[[], str | None] = lambda: None  # why one of the ranks that send it no longer can
     future: Promise[Report] = field(default_factory=Promise)
 
     waiting: set[str] = field(default_factory=set)  # replicas that are expected and have no outcome yet
@@ -86,6 +88,9 @@ class Update:
         if self.failures and not self.waiting:
             causes = "\n".join(lines)
             return ReplicaError(f"Version {self.version!r} failed. {causes}{others}")
+        if lost := self.lost():
+            lines += [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)]
+            return ReplicaError(f"Version {self.version!r} failed. {lost} " + "\n".join(lines) + others)
         if now >= self.started + self.timeout:
             lines += [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)]
             causes = "\n".join(lines) or f"Fewer than {self.min_replicas} replica(s) are left."

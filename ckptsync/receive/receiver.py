@@ -17,6 +17,7 @@ from ckptsync.receive.connection import LEAD, Replies, converse
 from ckptsync.receive.mirror import Mirror
 from ckptsync.receive.staging import Staging
 from ckptsync.transport import Endpoint
+from ckptsync.transport.sealing import Recipient, Sealed
 from ckptsync.transport.shared import Door, View
 from ckptsync.transport.siblings import reachable
 from ckptsync.wire.messages import (
@@ -47,7 +48,7 @@ ASLEEP = "the engine was asleep"
 USE_COPY = "Update tensors with copy_(), or start anew."
 
 # Each is a method of `Receiver`, with a leading underscore.
-Step = Literal["connect", "disconnect", "prepare", "write", "undo", "accept", "verify", "sleep", "wake"]
+Step = Literal["introduce", "connect", "disconnect", "prepare", "write", "undo", "accept", "verify", "sleep", "wake"]
 CommitSetting = Literal["auto", "reload"]
 
 
@@ -65,6 +66,7 @@ class Vote(TypedDict):
     write_s: float
     held_s: float  # set by an engine that cannot serve during a step: how long this one held it
     reloaded: str | None  # why the commit is not a patch
+    key: str  # to which the token is sealed for this worker
 
 
 class Plan(NamedTuple):
@@ -121,7 +123,7 @@ def _dialable(lead: Endpoint, addresses: tuple[str, ...]) -> frozenset[str]:
 class Receiver:
     def __init__(self, live: LiveModel, rank: int = 0) -> None:
         self._live, self._mirror, self._rank = live, live.mirror, rank
-        self._replica = ""
+        self._replica, self._recipient = "", Recipient()
         self._usable = live.mirror.complete
         self._version: Version | None = None
         self._stamp = 0
@@ -267,9 +269,14 @@ class Receiver:
             write_s=self._write_s,
             held_s=0.0,
             reloaded=plan.reloaded if plan else None,
+            key=self._recipient.public,
         )
 
-    def _connect(self, address: str, token: str | None, replica: str, commit: CommitSetting) -> None:
+    def _introduce(self) -> None:
+        """Its vote is all that is wanted."""
+
+    def _connect(self, address: str, sealed: Sealed | None, replica: str, commit: CommitSetting) -> None:
+        token = self._recipient.open(sealed)
         self._disconnect()
         self.hold_pointers()
         self._may_patch = commit == "auto"

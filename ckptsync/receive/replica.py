@@ -18,6 +18,7 @@ from ckptsync.receive.identity import Identity
 from ckptsync.receive.receiver import CommitSetting
 from ckptsync.receive.standing import Standing
 from ckptsync.transport import Endpoint
+from ckptsync.transport.sealing import seal
 from ckptsync.transport.siblings import leads_to
 from ckptsync.wire import limits
 from ckptsync.wire.messages import Version
@@ -71,7 +72,8 @@ class Replica:
     def _run(self, endpoint: Endpoint) -> None:
         agent, engine = self._agent, self._agent.engine
         try:
-            votes = _patiently(engine.step, "connect", endpoint.address, endpoint.token, agent.name, self._commit)
+            sealed = seal(endpoint.token, [vote["key"] for vote in _patiently(engine.step, "introduce")])
+            votes = _patiently(engine.step, "connect", endpoint.address, sealed, agent.name, self._commit)
             if failure := errors_in(votes):
                 raise ReplicaError(failure)
             limits.WORKERS.check(len(votes), "The engine")

@@ -171,3 +171,19 @@ def test_a_worker_waits_for_a_rank_that_stands_still_while_it_sends(ranks, monke
         ranks[1].call(traps.release)
         assert [rank.result().replicas for rank in ranks[::2]] == [1, 1]
     assert_holds(module, state("A"))
+
+
+def test_a_rank_that_dies_while_it_sends_is_named_by_all_others(ranks, address, served):
+    open_in_turn(ranks, address)
+    on_all(ranks, guests.publish, "A")
+    ranks[1].call(traps.arm, "chunk")
+    ranks[1].call(actors.publish_in_background, "B")
+    for rank in ranks[::2]:
+        rank.start(guests.publish, "B")
+    assert ranks[1].call(traps.sprung, 60)
+    time.sleep(1)  # by when the ranks have had their last meeting
+    ranks[1].kill()
+    for rank in ranks[::2]:
+        with pytest.raises(ckptsync.SyncError, match="rank 1 has died"):
+            rank.result(NOTICED_S)
+    assert_holds(served, state("A"))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ckptsync
+from ckptsync.receive.receiver import Receiver
 from tests.faults import actors
 from tests.faults.actors import state
 from tests.support import guests
@@ -151,3 +152,13 @@ def test_a_server_that_only_claims_to_be_this_user_is_not_believed(caplog):
     with serving(pose) as address, ckptsync.attach(Served(), address):
         wait_until(lambda: "is reached over TCP, where its user cannot be told" in caplog.text)
     assert "Ignoring" not in caplog.text  # as it would a message that it had read
+
+
+def test_the_token_reaches_a_worker_without_crossing_the_engines_rpc(monkeypatch):
+    crossed, step, token = [], Receiver.step, "a token to look for"
+    monkeypatch.setattr(Receiver, "step", lambda self, *call: crossed.append(call) or step(self, *call))
+    with ckptsync.Publisher(LOOPBACK, token=token) as publisher:
+        with ckptsync.attach(Served(), publisher.address, token=token):
+            assert publisher.publish(state("A"), timeout=30).replicas == 1
+    assert "connect" in repr(crossed)
+    assert token not in repr(crossed)

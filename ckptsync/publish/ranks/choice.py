@@ -90,6 +90,8 @@ class Choice:
     def __init__(self, team: Team, role: Lead | Follower, hub: Hub, tools: Tools) -> None:
         self._team, self._role, self._hub, self._tools = team, role, hub, tools
         self._collective = Collective(team, role, hub, tools)
+        if isinstance(role, Lead):
+            team.on_loss(role.lose_rank)
         self._was_whole = False  # once is enough: a later source that is not is refused like any lone publisher's
 
     def choose(self, request: Request, source: Stream) -> tuple[Way, Stream]:
