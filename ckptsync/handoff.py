@@ -63,16 +63,22 @@ class Lanes:
         self._name = name
         self._jobs = queue.SimpleQueue[tuple[Promise[None], Callable[[], object]] | None]()
         self._threads: list[threading.Thread] = []
+        self._growing, self._used = threading.Lock(), False
 
     def submit(self, work: Callable[[], object], lanes: int = 1) -> Promise[None]:
         """`lanes` is how many threads there should be."""
-        while len(self._threads) < lanes:
-            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-            _thread.start_new_thread(thread.start, ())  # `start` waits on an event
-            self._threads.append(thread)
+        self._used = True
+        if len(self._threads) < lanes:
+            _thread.start_new_thread(self._grow, (lanes,))  # where no interrupt reaches
         promise = Promise[None]()
         self._jobs.put((promise, work))
         return promise
+
+    def _grow(self, lanes: int) -> None:
+        with self._growing:
+            while len(self._threads) < lanes:
+                self._threads.append(thread := threading.Thread(target=self._run, name=self._name, daemon=True))
+                thread.start()
 
     def _run(self) -> None:
         while job := self._jobs.get():
@@ -81,15 +87,17 @@ class Lanes:
 
     def drain(self) -> None:
         """With one lane, waits for every job so far and for their callbacks."""
-        if self._threads:
+        if self._used:
             self.submit(lambda: None).wait()
 
     def close(self) -> None:
         """With one lane, after its jobs."""
         self.drain()
-        while self._threads:
-            self._jobs.put(None)
-            self._threads.pop().join()
+        with self._growing:
+            self._used = False
+            while self._threads:
+                self._jobs.put(None)
+                self._threads.pop().join()
 
 
 def _fulfil(promise: Promise[None], work: Callable[[], object]) -> None:

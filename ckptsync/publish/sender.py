@@ -135,8 +135,8 @@ class Sender:
             feed.sent += 1
         if transfer.target is not None and not feed.unacknowledged:
             traffic = Traffic(feed.wire_bytes, transfer.patched, transfer.whole)
-            size = len(pack(End(feed.attempt, transfer.target, traffic)))
-            self._finish(peer, End(feed.attempt, transfer.target, traffic + Traffic(size)))
+            size = len(pack(End(feed.attempt, transfer.target, traffic, transfer.left)))
+            self._finish(peer, End(feed.attempt, transfer.target, traffic + Traffic(size), transfer.left))
 
     def _post(self, peer: Peer, feed: Feed, message: Message, payload: Payload | None = None) -> None:
         limits.FRAME_BYTES.check(len(head := pack(message)), "A header")

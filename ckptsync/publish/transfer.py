@@ -49,6 +49,7 @@ class Transfer:
         self._seen, self._digests = 0, list(held)  # a kv scale that was never given stays as it is
         self._differing: deque[tuple[int, Entry, np.ndarray | None]] = deque()
         self.target: bytes | None = None  # once the snapshot is done
+        self.left: list[int] = []  # the parts that the source turned out not to have
         self.lost = False
         self.size = self.patched = self.whole = 0  # bytes of weights: in all, and carried by each encoding so far
         self._made: list[Chunk] = []
@@ -77,7 +78,8 @@ class Transfer:
                 self._digests[number] = new.digest
                 self.size += len(new.data)
         if done:
-            if any(part not in snapshot.entries and not part.optional for part in self._parts.slices):
+            self.left = [number for number, part in enumerate(self._parts.slices) if part not in snapshot.entries]
+            if not all(self._parts.slices[number].optional for number in self.left):
                 raise ReplicaError("the version lacks some of this worker's weights.")
             self.target, self._source = combine(self._digests), None
 

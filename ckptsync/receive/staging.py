@@ -62,6 +62,7 @@ class Staging:
         self.attempt, self._serial, self._mirror, self._shares = begin.attempt, begin.serial, mirror, shares
         self.pending = {sender: _Intake() for sender in (LEAD, *senders)}
         self._traffic, self._views = Traffic(), views
+        self._left: list[int] = []
         for sender in shares.keys() - self.pending.keys():
             del shares[sender]
         for sender in views.keys() - self.pending.keys():
@@ -91,6 +92,7 @@ class Staging:
         if isinstance(message, End):
             self._mirror.verify(parts, message.target)
             self._traffic += message.traffic
+            self._left += [parts.numbers[at] for at in message.left if at < len(parts.numbers)]
             del self.pending[sender]
             return [] if self.pending else [(LEAD, Staged(self.attempt, self._traffic, self._kept()))]
         if message.chunk not in intake.chunks:
@@ -113,7 +115,7 @@ class Staging:
 
     def _kept(self) -> dict[int, bytes]:
         mirror, kept = self._mirror, {}
-        for number in left_out(mirror.needs, self._shares.values()):
+        for number in (*left_out(mirror.needs, self._shares.values()), *self._left):
             piece = mirror.needs.slices[number]
             kept[number] = mirror.held(number, piece)
             if kept[number] == BLANK and not piece.optional:

@@ -158,6 +158,7 @@ class End(_Message, frozen=True):
     attempt: int
     target: bytes  # what the sender's parts must hold now
     traffic: Traffic
+    left: Annotated[list[Count], limits.TENSORS.length] = []  # scales among them that the source did not have
 
 
 class Staged(_Message, frozen=True):
