@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import socket
-import struct
 import time
 
 import zmq
@@ -14,8 +13,7 @@ from ckptsync.transport.endpoint import host_of, is_name
 from ckptsync.transport.handshakes import DialerWatch, Trouble
 from ckptsync.wire.messages import Frames
 
-PROBE_S = 0.05
-GATELESS_TRIES = 3  # in a row, before an address is dialled as it is: its publisher may have been opening
+GATELESS_TRIES = 3  # in a row, before a path is dialled as it is: its publisher may have been opening
 SHUN_S = 1.0
 NEVER_MS = 2**30
 
@@ -110,22 +108,14 @@ class LocalLine(Line):
             self._watch.complain(descriptors.shortage(f"it cannot dial {self.address}"))
         elif code == errno.EACCES:
             self._watch.complain(f"{self.address} belongs to another user. Choose a path in a folder of your own.")
-        elif code != errno.EAGAIN and self._is_taken(code):
+        elif code != errno.EAGAIN and host_of(self.address):
+            self._connect(self.address)
+        elif code == errno.ENOENT and os.path.exists(self._path):
             self._gateless += 1
             if self._gateless >= GATELESS_TRIES:
                 self._connect(self.address)
         else:
             self._gateless = 0
-
-    def _is_taken(self, code: int | None) -> bool:
-        if (host := host_of(self.address)) is None:
-            return code == errno.ENOENT and os.path.exists(self._path)
-        try:
-            with socket.create_connection((host.strip("[]"), int(self.address.rpartition(":")[2])), PROBE_S) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # no TIME_WAIT
-        except OSError:
-            return False
-        return True
 
     def enter(self) -> None:
         """Once `knocking` is readable."""
@@ -171,7 +161,8 @@ class LocalLine(Line):
             frames = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
         except zmq.Again:
             return None
-        if self._private and (wrong := users.stranger(_peer_address(frames[0]))):
+        is_new = self._private and not self._trusted  # each connection is dialled anew, so one look is enough
+        if is_new and (wrong := users.stranger(_peer_address(frames[0]), self.address, listening=False)):
             self._watch.complain(f"The publisher at {self.address} {wrong}. {users.CURE}")
             self._disconnect()
             self._not_before = time.monotonic() + SHUN_S

@@ -1,7 +1,7 @@
 """Without a token, only processes of one user talk to each other. The kernel says whose a Unix socket's other end is.
 
-It does not say so for TCP. A loopback address therefore has a Unix socket that is named after it, and peers use that.
-The name is abstract, so it needs no file and is seen wherever that loopback is.
+A loopback address has a Unix socket that is named after it, and peers use that. The name is abstract, so it needs no
+file and is seen wherever that loopback is. A tunnel or a proxy comes over TCP, and is looked up in the kernel's tables.
 """
 
 import ipaddress
@@ -12,10 +12,12 @@ from pathlib import Path
 from ckptsync.errors import InputError
 
 CURE = (
-    "Without a token, only processes of one user on one machine connect. For another user, a container or an ssh "
-    "tunnel, set the same CKPTSYNC_TOKEN on both sides."
+    "Without a token, only processes of one user on one machine connect. For another user, or a container's published "
+    "port, set the same CKPTSYNC_TOKEN on both sides."
 )
 
+_OPEN_STATES = ("01", "08")  # established, or closed only by the other end
+_IPV4_IN_IPV6 = "0000000000000000FFFF0000"
 _UNIX_PEER = re.compile(r"localhost:(\d+):\d+:\d+")  # libzmq's Peer-Address: user, group and process
 
 
@@ -25,13 +27,29 @@ def twin_of(host: str, port: int | str) -> str:
     return f"\0ckptsync/{'127.0.0.1' if number.is_unspecified else number}:{port}"
 
 
-def stranger(peer_address: str) -> str | None:
-    """What is wrong with a peer, unless it is a process of this user."""
-    if not (match := _UNIX_PEER.fullmatch(peer_address)):
-        return "is reached over TCP, where its user cannot be told"
-    if int(match[1]) != os.geteuid():
-        return f"runs as user {match[1]}, and this side as user {os.geteuid()}"
-    return None
+def stranger(peer_address: str, address: str, listening: bool) -> str | None:
+    """What is wrong with a peer of `address`, unless it is a process of this user."""
+    match = _UNIX_PEER.fullmatch(peer_address)
+    users = {int(match[1])} if match else _users_over_tcp(address, listening)
+    if not users or None in users:
+        return "is reached over TCP, and its user cannot be told"
+    others = users - {os.geteuid()}
+    return f"runs as user {others.pop()}, and this side as user {os.geteuid()}" if others else None
+
+
+def _users_over_tcp(address: str, listening: bool) -> set[int | None]:
+    """ZMQ does not say which connection a peer has, so this gives the other ends of all that the port has."""
+    owners: dict[tuple[str, str], int | None] = {}  # None where no process holds the socket
+    accepted = []
+    port = f":{int(address.rpartition(':')[2]):04X}" if address.startswith("tcp://") else ":none"
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for row in table.read_text().splitlines()[1:]:
+            _, here, there, state, _, _, _, user, _, inode, *_ = row.replace(f" {_IPV4_IN_IPV6}", " ").split()
+            owners[here, there] = None if inode == "0" else int(user)
+            if here.endswith(port) and state in _OPEN_STATES:
+                accepted.append((here, there))
+    ends = [(there, here) if listening else (here, there) for here, there in accepted]
+    return {owners.get(end) for end in ends if end not in owners or owners[end] is not None}
 
 
 def check_distinct() -> None:

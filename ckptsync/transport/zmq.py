@@ -143,7 +143,7 @@ class ZmqListener:
         if self._replica_key and key != self._replica_key:
             self._watch.complain(f"{turned_away} has another token. {handshakes.CURE}")
             return handshakes.STRANGER
-        if self._is_private and (wrong := users.stranger(peer_address)):
+        if self._is_private and (wrong := users.stranger(peer_address, self.address, listening=True)):
             self._watch.complain(f"{turned_away} {wrong}. {users.CURE}")
             return handshakes.STRANGER
         if not descriptors.has_room(descriptors.SPARE // 2):  # over TCP, where no gate has held it back

@@ -1,10 +1,7 @@
 """Without a token, a publisher and its replicas admit only processes of their own user."""
 
-import contextlib
 import os
-import socket
 import tempfile
-import threading
 from pathlib import Path
 
 import pytest
@@ -15,6 +12,7 @@ from tests.faults import actors
 from tests.faults.actors import state
 from tests.support import guests
 from tests.support.modules import Served, assert_holds, wait_until
+from tests.support.proxies import keep_open, posing_as, tunnel_to
 
 LOOPBACK, OTHER = "tcp://127.0.0.1:0", 54321
 
@@ -83,74 +81,27 @@ def test_the_same_user_needs_no_folder_in_common(fork):
     assert_holds(module, state("A"))
 
 
-@contextlib.contextmanager
-def serving(handle):
-    """A TCP server on loopback, which passes each connection to `handle` on a thread of its own."""
-
-    def quietly(connection):
-        with contextlib.suppress(OSError), connection:
-            handle(connection)
-
-    def accept():
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=quietly, args=(server.accept()[0],), daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"tcp://127.0.0.1:{server.getsockname()[1]}"
-        server.shutdown(socket.SHUT_RDWR)
+def test_another_users_tunnel_is_refused_with_the_cure(other):
+    with ckptsync.Publisher(LOOPBACK) as publisher:
+        other.call(actors.attach, other.call(keep_open, tunnel_to, publisher.address))
+        wait_until(lambda: "does not take" in other.call(guests.logged))
+        with pytest.raises(TimeoutError, match=f"0 of 1 .* runs as user {OTHER}.* set the same CKPTSYNC_TOKEN"):
+            publisher.wait_for(1, timeout=0)
 
 
-def tunnel_to(address):
-    def copy(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
-
-    def forward(near):
-        with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as far:
-            threading.Thread(target=copy, args=(near, far), daemon=True).start()
-            copy(far, near)
-
-    return serving(forward)
-
-
-def test_a_tunnel_is_refused_on_both_sides_with_the_cure(caplog):
-    with ckptsync.Publisher(LOOPBACK) as publisher, tunnel_to(publisher.address) as near:
-        with ckptsync.attach(Served(), near):
-            wait_until(lambda: f"The publisher at {near} does not take" in caplog.text)
-            with pytest.raises(TimeoutError, match=r"0 of 1 .* over TCP.* ssh tunnel, set the same CKPTSYNC_TOKEN"):
-                publisher.wait_for(1, timeout=0)
-
-
-@pytest.mark.parametrize(("variable", "value"), [("CKPTSYNC_TOKEN", "secret"), ("CKPTSYNC_INSECURE", "1")])
-def test_a_tunnel_works_with_a_token_or_the_opt_out(monkeypatch, variable, value):
-    monkeypatch.setenv(variable, value)
+@pytest.mark.parametrize("setting", [{}, {"CKPTSYNC_TOKEN": "secret"}, {"CKPTSYNC_INSECURE": "1"}], ids=str)
+def test_a_tunnel_of_ones_own_works(monkeypatch, setting):
+    for variable, value in setting.items():
+        monkeypatch.setenv(variable, value)
     with ckptsync.Publisher(LOOPBACK) as publisher, tunnel_to(publisher.address) as near:
         with ckptsync.attach(module := Served(), near):
             publisher.publish(state("A"), timeout=30)
     assert_holds(module, state("A"))
 
 
-def test_a_server_that_only_claims_to_be_this_user_is_not_believed(caplog):
-    def field(name, value):
-        return bytes([len(name)]) + name + len(value).to_bytes(4) + value
-
-    def pose(connection):
-        claim = b"localhost:%d:0:1" % os.geteuid()
-        ready = b"\x05READY" + field(b"Socket-Type", b"ROUTER") + field(b"Peer-Address", claim)
-        connection.sendall(b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0"))
-        heard = b""
-        while b"READY" not in heard and (data := connection.recv(256)):
-            heard += data
-        connection.sendall(bytes([4, len(ready)]) + ready + b"\x00\x05hello")
-        while connection.recv(256):
-            pass
-
-    with serving(pose) as address, ckptsync.attach(Served(), address):
-        wait_until(lambda: "is reached over TCP, where its user cannot be told" in caplog.text)
+def test_a_server_that_only_claims_to_be_this_user_is_not_believed(other, caplog):
+    with ckptsync.attach(Served(), other.call(keep_open, posing_as, os.geteuid())):
+        wait_until(lambda: f"runs as user {OTHER}" in caplog.text)
     assert "Ignoring" not in caplog.text  # as it would a message that it had read
 
 
