@@ -22,9 +22,8 @@ _UNIX_PEER = re.compile(r"localhost:(\d+):\d+:\d+")  # libzmq's Peer-Address: us
 
 
 def twin_of(host: str, port: int | str) -> str:
-    """The Unix socket of a listener on loopback, or on every interface."""
-    number = ipaddress.ip_address(host.strip("[]"))
-    return f"\0ckptsync/{'127.0.0.1' if number.is_unspecified else number}:{port}"
+    """The Unix socket of a listener on loopback."""
+    return f"\0ckptsync/{ipaddress.ip_address(host.strip('[]'))}:{port}"
 
 
 def stranger(peer_address: str, address: str, listening: bool) -> str | None:

@@ -16,7 +16,7 @@ from zmq.utils import z85
 from ckptsync.errors import InputError
 from ckptsync.transport import base, descriptors, forks, handshakes, users
 from ckptsync.transport.base import Payload, Peer
-from ckptsync.transport.endpoint import Endpoint, host_of, is_loopback
+from ckptsync.transport.endpoint import Endpoint, host_of
 from ckptsync.transport.gate import Gate
 from ckptsync.transport.handshakes import DialerWatch, ListenerWatch
 from ckptsync.transport.line import Line, LocalLine, zmq_address
@@ -102,7 +102,7 @@ class ZmqListener:
         bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         host, _, port = bound.removeprefix("tcp://").rpartition(":")
         self._claim.names.add((host.strip("[]"), int(port)))
-        if not endpoint.token and (is_loopback(host) or host in ("0.0.0.0", "[::]")):
+        if self._is_private:
             self._bind_unix(users.twin_of(host, port), bound)
         return f"tcp://{host_of(endpoint.address)}:{port}" if endpoint.interface else bound
 
