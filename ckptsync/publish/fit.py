@@ -44,6 +44,8 @@ class Fit:
                 self.refuse(model, error)
 
     def check_shape(self, shard: Shard) -> None:
+        if len(self.models) == 1:
+            return self.catalog.check_shape(shard.name, shard.shape)
         self.check(lambda model: model.check_shape(shard.name, shard.shape))
 
     def wants(self, piece: Slice) -> bool:

@@ -27,6 +27,7 @@ from ckptsync.wire import limits
 Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
 _KINDS = "an nn.Module, a mapping or iterable of (name, tensor), or a safetensors path"
+_PAIRS = (tuple, list)
 # All of their tensors exist at once. Any other source may make each in the memory of the one before.
 _AT_ONCE: tuple[type, ...] = (list, tuple, type({}.items()), type(OrderedDict().items()))
 
@@ -85,11 +86,13 @@ def _is_sharded(state: Mapping[str, Any]) -> bool:
 def _checked(items: Iterable[Any], ignore: Ignore) -> Iterator[tuple[str, torch.Tensor]]:
     for count, item in enumerate(items, 1):
         limits.TENSORS.check(count, "The source")
-        pair = tuple(itertools.islice(item, 3)) if isinstance(item, tuple | list) else ()
+        pair = item if type(item) is tuple else tuple(itertools.islice(item, 3)) if isinstance(item, _PAIRS) else ()
         if len(pair) != 2 or not isinstance(pair[0], str):
             raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
         name, tensor = str.__str__(pair[0]), pair[1]  # a subclass may compare, hash or print in its own way
-        if isinstance(tensor, torch.Tensor):
+        if type(tensor) in storage.PLAIN:
+            yield name, tensor
+        elif isinstance(tensor, torch.Tensor):
             yield name, storage.without_hooks(dtensors.awaited(tensor))
         elif not ignore.tensor(name):
             raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor. Convert it, or leave it out.")

@@ -7,7 +7,7 @@ from torch.nn.parameter import is_lazy
 
 from ckptsync.errors import InputError
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def reach(tensor: torch.Tensor) -> int:
@@ -20,17 +20,17 @@ def reach(tensor: torch.Tensor) -> int:
 
 def check_initialized(name: str, tensor: torch.Tensor) -> None:
     """Such a tensor cannot even tell its shape."""
-    if is_lazy(tensor):
+    if type(tensor) not in PLAIN and is_lazy(tensor):
         raise InputError(f"{name} is uninitialized. Run a forward pass first, so that its lazy module makes it.")
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Reads none of its values."""
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         _check_subclass(name, tensor)
     if tensor.is_meta:
         raise InputError(f"{name} is a meta tensor. Load its values, to bring it off the meta device.")
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise InputError(f"{name} is a sparse or nested tensor. Make it dense.")
     if not tensor.numel():
         if getattr(tensor, "ds_numel", 0):
@@ -59,7 +59,7 @@ def _check_subclass(name: str, tensor: torch.Tensor) -> None:
 def without_hooks(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, without a subclass's own meaning for torch's functions."""
     kind: Any = type(tensor)
-    if kind in _PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor
     if is_lazy(tensor) or not _has_hooks(kind):
         return tensor
