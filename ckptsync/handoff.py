@@ -61,7 +61,7 @@ class Lanes:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._jobs = queue.SimpleQueue[tuple[Promise[None], Callable[[], object]] | None]()
+        self._jobs = queue.SimpleQueue[tuple[Promise[Any], Callable[[], object]] | None]()
         self._threads: list[threading.Thread] = []
         self._growing, self._used = threading.Lock(), False
 
@@ -100,11 +100,18 @@ class Lanes:
                 self._threads.pop().join()
 
 
-def _fulfil(promise: Promise[None], work: Callable[[], object]) -> None:
+def in_background(work: Callable[[], T], name: str) -> Promise[T]:
+    """On a thread of its own, which does not keep the process from ending."""
+    promise = Promise[T]()
+    _thread.start_new_thread(threading.Thread(target=_fulfil, args=(promise, work), name=name, daemon=True).start, ())
+    return promise
+
+
+def _fulfil(promise: Promise[T], work: Callable[[], T]) -> None:
     try:
-        work()
+        result = work()
     except BaseException as error:
         promise.set_exception(error)
         del promise  # which the traceback's frame would hold in a cycle
     else:
-        promise.set_result(None)
+        promise.set_result(result)

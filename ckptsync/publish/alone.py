@@ -25,9 +25,8 @@ class Alone:
         self, source: Stream, call: Call, request: Request, snapshot: Snapshot, offer: Callable[[], object]
     ) -> Future[None] | None:
         """Calls `offer` once workers may begin to fetch, if that is before the end. Returns the work that is left."""
-        hub = self._lead._hub
-        replicas, base = call.catalog.group(replica.workers for replica in hub.roster.values()), hub.head
-        fit = first_fit(source, call.catalog, replicas, base.snapshot if base and request.partial else None)
+        base = call.previous if request.partial else None
+        fit = first_fit(source, call.catalog, call.catalog.group(call.workers), base)
         if not request.partial:  # so every slice is a part, though kv scales may turn out to be left as they are
             wanted = fit.catalog.wanted
             snapshot.divide({piece: (piece,) for pieces in wanted.values() for piece in pieces}, call.previous)

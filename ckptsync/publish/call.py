@@ -1,7 +1,7 @@
 """One call of `publish`: what the user asks for, and what the lead makes of that."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -17,6 +17,7 @@ from ckptsync.publish.update import Report
 from ckptsync.receive.replica import caller_runs_a_replica
 from ckptsync.wire import limits
 from ckptsync.wire.messages import Version
+from ckptsync.wire.slices import Needs
 
 FOREVER_S = 1e9  # locks refuse a wait that is much longer
 
@@ -61,6 +62,7 @@ class Call(NamedTuple):
     submit: Callable[[Snapshot, tuple[str, ...]], Future[Report]]  # takes `senders`
     senders: tuple[str, ...] = ()  # the other ranks' addresses
     kv_readings: tuple[Readings, ...] = ()  # of every rank that publishes
+    workers: Sequence[list[Needs]] = ()  # of each replica that is connected, on the lead
 
 
 def _check_label(version: object) -> Version | None:

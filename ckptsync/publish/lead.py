@@ -100,7 +100,7 @@ class Lead:
                 raise
             return update.future
 
-        return Call(terms, self._catalog, base, submit)
+        return Call(terms, self._catalog, base, submit, workers=[replica.workers for replica in roster.values()])
 
     def _wait_for_pending(self, request: Request) -> None:
         for update in list(self._open.values()):
@@ -146,6 +146,7 @@ def _with_scales(
     base = Snapshot(previous.catalog if previous else Catalog(()), previous.history if previous else History())
     if previous:
         base.division, base.entries = dict(previous.division), dict(previous.entries)
+        base.unfit = previous.unfit
     for name, _, _ in omissions.learned:
         for piece in catalog.wanted.get(name, ()):
             if piece not in base.division and (data := omissions.scale(piece)) is not None:

@@ -66,7 +66,7 @@ def test_protocol_3_keeps_its_bytes():
     [
         (b"GET /", "does not speak"),
         (MAGIC + b"\x63", "protocol 99 and this side 3"),
-        (MAGIC + b"\x02\xc1", "malformed"),
+        (MAGIC + b"\x03\xc1", "malformed"),
     ],
 )
 def test_a_foreign_message_is_refused_with_its_cause(head, message):

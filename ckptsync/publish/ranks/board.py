@@ -4,10 +4,8 @@ Unlike a collective, that works on every backend and from any thread, and each w
 shapes, digests and addresses go there.
 """
 
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +14,7 @@ import torch.distributed as dist
 import zstandard
 
 from ckptsync.errors import ReplicaError
+from ckptsync.handoff import in_background
 
 MAX_NAP_S = 0.05
 PAGE_BYTES = 4 << 20  # a TCPStore takes values of up to 8 MiB
@@ -24,21 +23,6 @@ LOOKS = 30  # within that time. They are counted, since this process may itself 
 LOST = "Contact with the trainer's other ranks was lost"
 
 T = TypeVar("T")
-
-
-def in_background(work: Callable[[], T], name: str) -> Future[T]:
-    """Unlike a pool's, this thread does not keep the process from ending."""
-    future = Future[T]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future
 
 
 def wait_until(condition: Callable[[], object], deadline: float) -> bool:
@@ -66,7 +50,7 @@ class Board:
         if self._overdue is None or self._overdue.done():
             answer = in_background(partial(question, *args), "ckptsync-store")
             for _ in range(LOOKS):
-                if futures.wait([answer], ANSWER_S / LOOKS).done:
+                if answer.wait(ANSWER_S / LOOKS):
                     if isinstance(error := answer.exception(), dist.DistError):
                         reason = self._loss() or f"{str(error).splitlines()[0].rstrip('.')}. {cure}"
                         raise ReplicaError(f"{LOST}: {reason}") from error

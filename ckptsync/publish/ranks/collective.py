@@ -49,7 +49,7 @@ class Collective:
             self._catalog = call.catalog
             self._layouts = team.share("layouts", msgspec.msgpack.encode(list(call.catalog.layouts.values())))
         arguments = f"version={request.version!r}, partial={request.partial}, encoding={request.encoding!r}"
-        replicas = call.catalog.group(replica.workers for replica in self._hub.roster.values()) if call else []
+        replicas = call.catalog.group(call.workers) if call else []
         terms = call.terms if call else None
         own = _Opening(arguments, team.listener.address, terms, self._layouts, replicas, kv_readings)
         openings = team.gather("opening", own, _Opening)

@@ -1,14 +1,14 @@
 """A rank that does not lead: it takes the lead's terms, sends its share, and waits for the lead's verdict."""
 
 import time
-from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import cast
 
+from ckptsync.handoff import Promise, in_background
 from ckptsync.publish.call import Call, Request, Terms, refuse_deadlock, too_few
 from ckptsync.publish.catalog import Catalog
 from ckptsync.publish.hub import Hub
-from ckptsync.publish.ranks.board import in_background
 from ckptsync.publish.ranks.team import Team
 from ckptsync.publish.snapshot import Snapshot
 from ckptsync.publish.update import Report
@@ -17,7 +17,7 @@ from ckptsync.publish.update import Report
 class Follower:
     def __init__(self, hub: Hub, team: Team) -> None:
         self._hub, self._team = hub, team
-        self._open: set[Future[Report]] = set()
+        self._open: set[Promise[Report]] = set()
 
     def wait_for(self, replicas: int, timeout: float) -> None:
         self._hub.check_running()
@@ -49,7 +49,8 @@ class Follower:
         return Call(terms, catalog, None if terms.previous is None else sender.snapshots.get(terms.previous), submit)
 
     def wait(self, future: Future[Report]) -> None:
-        futures.wait([future])  # whose thread has the deadline
+        cast(Promise[Report], future).wait()  # whose thread has the deadline
 
     def finish(self) -> None:
-        futures.wait(list(self._open))
+        for future in list(self._open):
+            future.wait()

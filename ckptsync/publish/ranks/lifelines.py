@@ -13,9 +13,9 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
+from ckptsync.handoff import Promise
 from ckptsync.transport import descriptors, forks
 
 CONNECT_S = 5.0
@@ -68,7 +68,7 @@ class Lifelines:
     """What either end knows, and the thread that finds it out."""
 
     def __init__(self) -> None:
-        self.first: Future[Loss] = Future()  # of any other rank
+        self.first = Promise[Loss]()  # of any other rank
         self.lead: Loss | None = None
 
     def _start(self, sock: socket.socket, watch: Callable[[], None]) -> None:
