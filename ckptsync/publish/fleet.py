@@ -98,7 +98,7 @@ class Fleet:
                     member.may_retry = member.refused != attempt.offer.update.serial
                 state = "It serves nothing until a sync succeeds." if stopped else member.still
                 reason = _why_unfit(member, attempt.offer) or printable(reason)
-                self._refuse(member, attempt.offer.update, f"{reason.rstrip('.')}. {state}")
+                self._refuse(member, attempt.offer.update, f"{reason.rstrip('.')}. {state}", peer == member.agent)
                 if attempt.disturbed:
                     member.refused = None
                 self._advance(member)
@@ -258,10 +258,12 @@ class Fleet:
         for member in self.members.values():
             self._advance(member)
 
-    def _refuse(self, member: Member, update: Update, reason: str) -> None:
+    def _refuse(self, member: Member, update: Update, reason: str, agent_knows: bool = False) -> None:
         log.warning("Replica %s did not take version %r. %s", member.name, update.version, reason)
         self._abandon(member)
         member.refused, member.error = update.serial, f"Version {update.version!r}: {reason}"
+        if member.agent and not agent_knows:
+            self._send(member.agent, pack(Refused(member.error)), None)
         self._record(member, update, reason)
 
     def _abandon(self, member: Member) -> None:

@@ -280,8 +280,11 @@ def _finish_all() -> None:
 
 
 def _stop_all() -> None:
-    for publisher in list(_open):
-        publisher._stop()
+    try:
+        _finish_all()  # those of threads that outlived the main one
+    finally:
+        for publisher in list(_open):
+            publisher._stop()
 
 
 _open: set[Publisher] = set()

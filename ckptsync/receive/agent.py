@@ -159,7 +159,7 @@ class Agent:
             case Abort():
                 self._aborted = message.attempt
             case Refused():
-                self.standing.fail(f"The publisher refuses this replica. {message.reason}")
+                self.standing.fail(f"The publisher reports a refusal. {message.reason}")
             case Welcome():
                 self._cut_off = True
                 return False

@@ -74,7 +74,7 @@ class Chosen(_Message, frozen=True):
 
 
 class Refused(_Message, frozen=True):
-    """The lead will not admit this worker."""
+    """The lead will not admit this peer, or tells an agent why its replica did not get a version."""
 
     reason: str
 
