@@ -7,7 +7,8 @@ import time
 import torch
 
 import ckptsync
-from ckptsync.quant import quantize_into, reference
+from ckptsync.quant import reference
+from ckptsync.quant.dispatch import quantize_into
 from ckptsync.quant.scheme import Scheme
 
 SHAPE = (8192, 4096)

@@ -1,12 +1,39 @@
 """Exact, in-place weight sync from a trainer to live FP8 vLLM servers."""
 
-from ckptsync.engines import attach
-from ckptsync.engines.vllm.settings import vllm_args
-from ckptsync.errors import SyncError
-from ckptsync.publish.publisher import Publisher
-from ckptsync.publish.sources.calibration import calibrate_kv
-from ckptsync.publish.update import Report
-from ckptsync.quant import quantize
-from ckptsync.receive.replica import Replica
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ckptsync.engines.attach import attach
+    from ckptsync.engines.vllm.settings import vllm_args
+    from ckptsync.errors import SyncError
+    from ckptsync.publish.publisher import Publisher
+    from ckptsync.publish.sources.calibration import calibrate_kv
+    from ckptsync.publish.update import Report
+    from ckptsync.quant.dispatch import quantize
+    from ckptsync.receive.replica import Replica
 
 __all__ = ["Publisher", "Replica", "Report", "SyncError", "attach", "calibrate_kv", "quantize", "vllm_args"]
+
+# Every vLLM process imports this package for its plugins, so each name is loaded only when it is first used.
+_HOMES = {
+    "Publisher": "publish.publisher",
+    "Replica": "receive.replica",
+    "Report": "publish.update",
+    "SyncError": "errors",
+    "attach": "engines.attach",
+    "calibrate_kv": "publish.sources.calibration",
+    "quantize": "quant.dispatch",
+    "vllm_args": "engines.vllm.settings",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ckptsync' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"ckptsync.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,8 @@
 import reprlib
 from collections.abc import Sequence
 
+NO_WEIGHTS = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
+
 
 class SyncError(Exception):
     """Root of every error that ckptsync raises."""

@@ -18,7 +18,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ckptsync.bench.model import POSITIONS, VOCABULARY
-from ckptsync.engines import attach
+from ckptsync.engines.attach import attach
 from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.errors import ReplicaError, describe

@@ -15,7 +15,7 @@ from ckptsync.cli.doctor import SkipChecks, check_first
 from ckptsync.cli.selftest import prepare_for_vllm, selftest_if_needed
 from ckptsync.cli.terminal import BLOCK_HELP, parse_block, parse_object, say
 from ckptsync.doctor.examination import Options
-from ckptsync.engines import InFlight, commit_setting, serves_startup_weights
+from ckptsync.engines.settings import InFlight, commit_setting, serves_startup_weights
 from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError

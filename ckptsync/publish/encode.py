@@ -16,9 +16,9 @@ from ckptsync.publish.fit import Fit
 from ckptsync.publish.peaks import Peaks
 from ckptsync.publish.shard import Shard
 from ckptsync.publish.tools import Tools
-from ckptsync.quant import quantize_into
 from ckptsync.quant.checks import check_kv_scale, check_passed_through, check_quantized
 from ckptsync.quant.cpu import copy_checked, copy_codes
+from ckptsync.quant.dispatch import quantize_into
 from ckptsync.quant.scaling import apply_scales
 from ckptsync.quant.scheme import FLOATS, FP8, SCALE_SUFFIX
 from ckptsync.receive.memory import available_bytes

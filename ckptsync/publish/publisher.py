@@ -1,6 +1,7 @@
 """The trainer's handle."""
 
 import atexit
+import contextlib
 import errno
 import os
 import sys
@@ -290,5 +291,6 @@ def _stop_all() -> None:
 _open: set[Publisher] = set()
 os.register_at_fork(after_in_child=_open.clear)
 # Unlike atexit, this also runs in a process of `multiprocessing`, and while attached engines still have their threads.
-threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+with contextlib.suppress(RuntimeError):  # the main thread has ended already
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 atexit.register(_stop_all)

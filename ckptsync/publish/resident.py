@@ -15,8 +15,8 @@ from ckptsync.device import SideStream, byte_limit, has_kernels
 from ckptsync.errors import InputError
 from ckptsync.publish.entry import RELEASED, Entry, Step
 from ckptsync.publish.shard import Shard
-from ckptsync.quant import uses_triton
 from ckptsync.quant.checks import is_finite
+from ckptsync.quant.dispatch import uses_triton
 from ckptsync.quant.scheme import FLOATS
 from ckptsync.wire.digests import digest
 from ckptsync.wire.slices import Slice

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ckptsync.errors import ReplicaError
-from ckptsync.quant import quantize_into
+from ckptsync.quant.dispatch import quantize_into
 from ckptsync.receive.backup import Backup, Run
 from ckptsync.receive.memory import allocate, in_ram
 from ckptsync.wire.delta import Changes

@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from ckptsync.errors import printable
+from ckptsync.errors import NO_WEIGHTS, printable
 from ckptsync.wire.messages import Version
 
-NO_WEIGHTS = "The engine holds no valid weights. It will answer once ckptsync has committed a version."
 START_TRAINER = (
     "Start the trainer without waiting for /health: its publisher waits for the server. To wait for the server to be "
     "up, poll GET /v1/ckptsync/status."

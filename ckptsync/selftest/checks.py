@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptsync.engines import InFlight
+from ckptsync.engines.settings import InFlight
 from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.selftest.engine import PROMPT, Engine, Observation, Stream, logprobs_of, observe
 from ckptsync.selftest.models import POSITIONS, Model, quantized, save_versions

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptsync.engines import InFlight, attach
+from ckptsync.engines.attach import attach
+from ckptsync.engines.settings import InFlight
 from ckptsync.errors import SyncError, listed
 from ckptsync.publish.publisher import Publisher
 from ckptsync.selftest.engine import OBSERVED_TOKENS, PROMPT, Engine, Observation, greedy, observe

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckptsync
-from ckptsync.quant import quantize_named, reference
+from ckptsync.quant import reference
+from ckptsync.quant.dispatch import quantize_named
 from ckptsync.quant.scheme import Scheme
 
 SCALES = ["float", "ue8m0"]

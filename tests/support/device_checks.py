@@ -19,7 +19,8 @@ from ckptsync.device.arena import Arena
 from ckptsync.device.patch import Edits, Patch
 from ckptsync.device.upload import Uploader
 from ckptsync.publish import resident
-from ckptsync.quant import gpu, quantize_named, reference
+from ckptsync.quant import gpu, reference
+from ckptsync.quant.dispatch import quantize_named
 from ckptsync.quant.scheme import FP8, Scheme
 from tests.support.allocations import receiver_allocations
 from tests.support.modules import Served, assert_holds, nudged, weights

@@ -21,7 +21,7 @@ def check(folders, cold):
     """Both are by version. Quantizing stays with the host's kernel, since the interpreter would take minutes."""
     with (
         mock.patch("ckptsync.publish.resident.has_kernels", return_value=False),
-        mock.patch("ckptsync.quant.has_kernels", return_value=False),
+        mock.patch("ckptsync.quant.dispatch.has_kernels", return_value=False),
     ):
         _check(folders, cold)
 

@@ -12,7 +12,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ckptsync.engines import check_in_flight_name, commit_setting, serves_startup_weights
+from ckptsync.engines.settings import check_in_flight_name, commit_setting, serves_startup_weights
 from ckptsync.engines.vllm import launch
 from ckptsync.engines.vllm.engine import VllmEngine
 from ckptsync.engines.vllm.internals import api_servers, is_first_api_server, is_target
