@@ -11,12 +11,12 @@ from ckptsync.checkpoint.layers import input_scales, quantized_layers
 from ckptsync.device import selected
 from ckptsync.device.arena import arena_for
 from ckptsync.device.patch import can_patch, flat_bytes
+from ckptsync.device.storage import check_memory, reach
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.engines.patcher import Patcher
 from ckptsync.errors import InputError, ReplicaError, listed
 from ckptsync.publish.sources.configs import accepting, module_settings
 from ckptsync.publish.sources.ignore import Ignore
-from ckptsync.publish.sources.storage import check_memory, reach
 from ckptsync.quant.scaling import PER_CHANNEL, PER_TENSOR, Scaling
 from ckptsync.quant.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.receive.mirror import Mirror

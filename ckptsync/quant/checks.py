@@ -18,21 +18,6 @@ def _refuse_any(name: str, bad: torch.Tensor, what: str, cure: str, corner: Sequ
         raise InputError(f"{name} has {count} {what} value{'s' * (count > 1)} (first at {first}). {cure}")
 
 
-def check_has_values(name: str, tensor: torch.Tensor) -> None:
-    """The kernels read memory by address, and check nothing."""
-    if torch.nn.parameter.is_lazy(tensor):
-        raise InputError(f"{name} has not been initialized. Load its values first.")
-    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
-        raise InputError(f"{name} is a meta, nested or sparse tensor. Give it dense, with its values loaded.")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise InputError(f"{name} is a {type(tensor).__name__}, which has no memory of its own. Give a plain tensor.")
-    last = tensor.storage_offset() + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if tensor.numel() and tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize:
-        raise InputError(f"The storage of {name} has been freed, as by offloading. Bring its values back first.")
-
-
 def is_finite(tensor: torch.Tensor) -> bool:
     # Both extremes propagate NaN, and finding them allocates nothing.
     return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -3,10 +3,11 @@
 import torch
 
 from ckptsync.device import has_kernels
+from ckptsync.device.storage import check_memory
 from ckptsync.errors import InputError
 from ckptsync.quant import cpu, reference
 from ckptsync.quant.buffers import COMMON
-from ckptsync.quant.checks import check_has_values, is_finite, refuse_non_finite
+from ckptsync.quant.checks import is_finite, refuse_non_finite
 from ckptsync.quant.scheme import FLOATS, FP8, ScaleFormat, Scheme, as_block, as_scale_format
 
 
@@ -24,7 +25,7 @@ def quantize(
 def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(weight, torch.Tensor):
         raise InputError(f"{name} must be a torch.Tensor, not {type(weight).__name__}.")
-    check_has_values(name, weight)
+    check_memory(name, weight)
     if weight.dtype not in FLOATS:
         raise InputError(f"{name} is {weight.dtype}. Convert it to bfloat16, float16 or float32 to quantize it.")
     if weight.dim() < 2:

@@ -73,6 +73,16 @@ def join_ranks(rank, size, port):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
 
 
+def make_job(ranks):
+    """Called in the test's own process, with the forked ones."""
+    port = ranks[0].call(host_store)
+    for number, rank in enumerate(ranks):
+        rank.start(join_ranks, number, len(ranks), port)
+    for rank in ranks:
+        rank.result()
+    return ranks
+
+
 def own_address():
     return here.publisher._team.listener.address
 

@@ -17,13 +17,7 @@ from tests.support.peers import eventually, heard
 
 @pytest.fixture
 def ranks(fork):
-    ranks = [fork(), fork()]
-    port = ranks[0].call(actors.host_store)
-    for number, rank in enumerate(ranks):
-        rank.start(actors.join_ranks, number, len(ranks), port)
-    for rank in ranks:
-        rank.result()
-    return ranks
+    return actors.make_job([fork() for _ in range(2)])
 
 
 def open_and_serve(ranks, address, module):

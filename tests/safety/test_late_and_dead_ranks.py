@@ -19,13 +19,7 @@ NOTICED_S = 30  # where each call has a timeout of 600 s
 
 @pytest.fixture
 def ranks(fork):
-    ranks = [fork(), fork(), fork()]
-    port = ranks[0].call(actors.host_store)
-    for number, rank in enumerate(ranks):
-        rank.start(actors.join_ranks, number, len(ranks), port)
-    for rank in ranks:
-        rank.result()
-    return ranks
+    return actors.make_job([fork() for _ in range(3)])
 
 
 @pytest.fixture

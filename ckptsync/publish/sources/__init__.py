@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors, weight_files
+from ckptsync.device import storage
 from ckptsync.errors import InputError
 from ckptsync.publish.catalog import Catalog, Group
 from ckptsync.publish.fit import Fit
 from ckptsync.publish.shard import Shard
 from ckptsync.publish.snapshot import Snapshot
-from ckptsync.publish.sources import configs, dtensors, storage
+from ckptsync.publish.sources import configs, dtensors
 from ckptsync.publish.sources.ignore import Ignore
 from ckptsync.publish.sources.modules import read_module
 from ckptsync.publish.sources.named import Named

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptsync.device.storage import check_memory
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.sources.lora import Adapter
-from ckptsync.publish.sources.storage import check_memory
 from ckptsync.quant.scheme import FLOATS
 
 log = logging.getLogger("ckptsync")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptsync.device.storage import check_memory
 from ckptsync.errors import InputError, UnsupportedError
-from ckptsync.publish.sources.storage import check_memory
 from ckptsync.wire.slices import Box, index, whole
 
 Span = tuple[int, int]

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import nn
 
+from ckptsync.device.storage import check_initialized
 from ckptsync.publish.names import without_torch_wrappers, without_wrappers
 from ckptsync.publish.sources import lora
 from ckptsync.publish.sources.adapters import Adapters
 from ckptsync.publish.sources.conversions import find_conversions
 from ckptsync.publish.sources.ignore import Ignore
 from ckptsync.publish.sources.named import Named
-from ckptsync.publish.sources.storage import check_initialized
 
 
 def read_module(
