@@ -28,7 +28,7 @@ MODULES = ["module1", "module2", "module3"]
 PATIENCE_S = 90
 START_S = 400
 SERVER_KILLS = (0.3, 0.65)  # how far into the run: a restart is dear
-SERVER_REST = 30  # faults after such a kill that leave the server to start
+SERVER_REST = 0.1  # the share of the run after such a kill that leaves the server to start
 SLEEPS = {"sleep at level 1": 1, "sleep at level 2": 2}
 
 
@@ -68,7 +68,7 @@ def plan(seed, count, with_vllm):
         names = ["trainer", "trainer", *MODULES] + ["vllm"] * (4 * (with_vllm and made >= spared_until))
         faults = []
         if kills and made >= kills[0]:
-            faults, spared_until = [Fault("vllm", "kill", 0)], kills.pop(0) + SERVER_REST
+            faults, spared_until = [Fault("vllm", "kill", 0)], kills.pop(0) + count * SERVER_REST
         for _ in range(len(faults), 1 + (rng.random() < 0.35)):
             victim = rng.choice([name for name in names if not faults or name != faults[0].victim])
             kinds = ["freeze", "partition"] + ([*SLEEPS, "freeze"] if victim == "vllm" else ["kill"])
@@ -252,6 +252,7 @@ class Cluster:
 
                 wait_for(seen, PATIENCE_S, f"a planted {kind} on {party.name} to be found")
                 found.append(f"{kind} on {party.name}")
+                print(f"{time.strftime('%X')} planted and found: {found[-1]}", flush=True)
 
         # Reports leave out replicas that are cut off, and one that goes on answering from its start-up weights.
         laggards = [module, server] if server else [module]
