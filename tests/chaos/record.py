@@ -78,6 +78,7 @@ class Event(NamedTuple):
     tags: list[str]  # of the replica, or of those that the publisher knew of and did not name as stragglers
     version: Version | None = None
     label: int | None = None
+    noted: float = 0.0  # when it was over
 
 
 now = time.monotonic
@@ -90,9 +91,18 @@ def tag_of(name):
 
 
 def note(event):
-    _append(WORK / "journal", json.dumps(event))
+    _append(WORK / "journal", json.dumps(event._replace(noted=now())))
 
 
-def journal():
-    events = (Event(*fields) for fields in json.loads(f"[{','.join(_lines(WORK / 'journal'))}]"))
-    return [event._replace(version=Version(*event.version)) if event.version else event for event in events]
+class Journal:
+    def __init__(self):
+        self._offset = 0
+
+    def news(self):
+        """The events that were noted since the last call."""
+        with open(WORK / "journal", "rb") as file:
+            file.seek(self._offset)
+            lines = file.read().split(b"\n")[:-1]
+        self._offset += sum(len(line) + 1 for line in lines)
+        events = (Event(*json.loads(line)) for line in lines)
+        return [event._replace(version=Version(*event.version)) if event.version else event for event in events]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import tests.conftest  # noqa: F401 (it keeps vLLM quiet, and on the CPU)
 from tests.chaos import actors, network, record, references
 from tests.chaos.record import CONTENTS, START, WORK, Version, checkpoint_of, violation
-from tests.chaos.rules import judge
+from tests.chaos.rules import Judge
 from tests.chaos.server import Server, distance
 from tests.faults.actors import host_store, join_ranks
 from tests.support import traps
@@ -47,10 +47,6 @@ class Episode(NamedTuple):
     point: str
     faults: list[Fault]  # a second strikes while the first lasts
     seconds: float
-
-
-def violations():
-    return record.violations() + judge(record.journal())[0]
 
 
 def wait_for(condition, patience_s, what):
@@ -157,6 +153,12 @@ class Cluster:
         self.parties = {party.name: party for party in parties}
         self.trainer, self.replicas = parties[0], parties[1:]
         self.counts, self.recoveries = collections.Counter(), []
+        self._journal, self.judge = record.Journal(), Judge()
+
+    def violations(self):
+        for event in self._journal.news():
+            self.judge.add(event)
+        return record.violations() + self.judge.breaches()
 
     def _version_of(self, party):
         version, counts = party.status()
@@ -236,11 +238,12 @@ class Cluster:
         module, newcomer, trainer, found = self.parties[MODULES[0]], self.parties[MODULES[1]], self.trainer, []
         server = self.parties.get("vllm")
 
-        def is_found(kind, party):
-            return any(line.startswith(f"{kind} on {party.name}:") for line in violations())
+        def finding(kind, party):
+            return next((line for line in self.violations() if line.startswith(f"{kind} on {party.name}:")), None)
 
         def expect(kind, parties, plant, again=False):
-            assert not any(is_found(kind, party) for party in parties), violations()
+            early = [finding(kind, party) for party in parties]
+            assert not any(early), f"Found before it was planted: {early}"
             plant()
             for party in parties:
 
@@ -248,7 +251,7 @@ class Cluster:
                     if again:
                         plant()
                     time.sleep(0.2)
-                    return is_found(kind, party)
+                    return finding(kind, party)
 
                 wait_for(seen, PATIENCE_S, f"a planted {kind} on {party.name} to be found")
                 found.append(f"{kind} on {party.name}")
@@ -323,7 +326,7 @@ def run(seed, count, workers, out):
                 faults = ", ".join(f"{fault.kind} {fault.victim}" for fault in episode.faults)
                 print(f"{time.strftime('%X')} {episode.holder} at {episode.point}: {faults}", flush=True)
                 cluster.play(episode)
-                if violations():
+                if cluster.violations():
                     break
             cluster.await_start()
             cluster.await_progress(cluster.replicas)
@@ -331,8 +334,8 @@ def run(seed, count, workers, out):
             violation("hang", "the cluster", hang)
 
         shutil.copy(WORK / "journal", out / "journal.jsonl")
-        counts = cluster.counts + judge(record.journal())[1]
-        summary = {"seed": seed, "violations": violations(), **dict(sorted(counts.items()))}
+        summary = {"seed": seed, "violations": cluster.violations()}
+        summary |= sorted((cluster.counts + cluster.judge.figures()).items())
         (out / "summary.json").write_text(json.dumps(summary, indent=2))  # in case that a plant is not found
         if not summary["violations"]:
             summary["median recovery, s"] = round(statistics.median(cluster.recoveries), 2)

@@ -42,7 +42,8 @@ class Server:
         command += [f"--tensor-parallel-size={self._workers}", "--enable-sleep-mode"]
         env = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # for the routes that sleep and wake
         self._process = subprocess.Popen(command, env=env, stdout=self._log, stderr=self._log, start_new_session=True)
-        self.tag, transport = f"unix:{socket}", httpx.HTTPTransport(uds=str(socket))
+        fresh = httpx.Limits(max_keepalive_connections=0)  # the server may close an idle one just as it is used again
+        self.tag, transport = f"unix:{socket}", httpx.HTTPTransport(uds=str(socket), limits=fresh)
         self._http = httpx.Client(transport=transport, base_url="http://vllm", timeout=PATIENCE_S)
         for load in LOAD:
             threading.Thread(target=self._ask, args=(self._http, self.tag, self._killed, *load), daemon=True).start()

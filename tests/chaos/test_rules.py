@@ -3,17 +3,17 @@
 import pytest
 
 from tests.chaos.record import START, Event, Version
-from tests.chaos.rules import judge
+from tests.chaos.rules import Judge
 
 OLD, NEW = Version(1, 9), Version(2, 5)  # a restarted trainer's steps go back
 
 
 def returned(time, version, label=None, tags=("a",)):
-    return Event(time, "return", "trainer", list(tags), version, label)
+    return Event(time, "return", "trainer", list(tags), version, label, noted=time)
 
 
 def answered(time, version, label=None, tag="a"):
-    return Event(time, "answer", "module", [tag], version, label)
+    return Event(time, "answer", "module", [tag], version, label, noted=time + 0.5)
 
 
 def refused(time, tag="a"):
@@ -30,6 +30,7 @@ CASES = {
     "one chosen label in two reports": ([returned(1, OLD, 7), returned(2, NEW, 7)], ["reused label"]),
     "one given label twice": ([answered(1, OLD, -7), answered(2, NEW, -7)], []),
     "a refusal before the first sync": ([answered(1, START), refused(2), answered(3, OLD)], []),
+    "a refusal while the first answer is on its way": ([answered(1, OLD), refused(1.2)], []),
     "a refusal after an answer": ([answered(1, OLD), refused(2)], ["failed request"]),
     "a refusal after the return": ([returned(1, OLD), refused(2)], ["failed request"]),
 }
@@ -37,4 +38,7 @@ CASES = {
 
 @pytest.mark.parametrize(("events", "kinds"), CASES.values(), ids=CASES)
 def test_a_journal_breaks_these_rules(events, kinds):
-    assert [line.split(" on ")[0] for line in judge(events)[0]] == kinds
+    judge = Judge()
+    for event in events:
+        judge.add(event)
+    assert [line.split(" on ")[0] for line in judge.breaches()] == kinds
