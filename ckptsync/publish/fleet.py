@@ -190,7 +190,10 @@ class Fleet:
         if any(needs.key not in offer.snapshot.catalog.layouts for needs in layouts.values()):
             for update in self.open if not member.may_answer else ():  # it joined too late, and does no harm
                 update.waiting.discard(member.name)
-            reason: str | None = "Its layout or format is new, so it has to wait for the next full publish."
+            reason: str | None = (
+                "Its layout or format is new to this version, which was made while it was away, so it has to wait for "
+                "the next full publish."
+            )
         elif offer.omissions.must_wait(member.stamp):
             if self._may_yet_set_the_base(offer):
                 return

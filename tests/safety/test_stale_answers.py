@@ -88,8 +88,12 @@ def test_a_server_waits_for_a_publishers_word_and_fails_a_check_when_it_lags(zoo
     with published(13) as publisher:
         address = publisher.address
     flags = ["--worker-extension-cls", SETUP.args["worker_extension_cls"]]
+    flags += ["--enable-sleep-mode"]
     with Server.ckptsync(zoo.bf16(SETUP, "A"), address, tmp_path / "log", *flags, env=DEV_MODE) as server:
         server.wait_until_up()
+        for route, asleep in [("/sleep", True), ("/wake_up", False)]:
+            server.http.post(route).raise_for_status()
+            assert server.http.get("/is_sleeping").json()["is_sleeping"] is asleep
         assert codes(server) == (503, 503, 409)
         for text in (server.http.get("/health").text, server.log.read_text()):
             assert "Start the trainer without waiting for /health" in text

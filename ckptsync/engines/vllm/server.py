@@ -27,6 +27,8 @@ from ckptsync.receive.standing import Standing
 from ckptsync.transport import Endpoint
 
 READINESS_ROUTES = ("/health", "/health_generate", "/ping")
+# These compute nothing. A launcher may have to put a server to sleep before its trainer has room to start.
+CONTROL_ROUTES = ("/sleep", "/wake_up", "/pause", "/resume", "/tokenize", "/detokenize")
 VERIFY_ROUTE, STATUS_ROUTE = "/v1/ckptsync/verify", "/v1/ckptsync/status"  # vLLM's API key guards all of /v1
 # A new publisher says what is current only once other replicas have had time to dial. Its trainer may send a request
 # before that, which waits this long.
@@ -141,4 +143,6 @@ def _needs_weights(scope: Scope) -> bool:
     if scope["type"] == "websocket":
         return True
     path = scope["path"].rstrip("/")
-    return path.endswith(READINESS_ROUTES) or (scope["method"] == "POST" and not path.endswith(VERIFY_ROUTE))
+    if scope["method"] == "POST" and not path.endswith((VERIFY_ROUTE, *CONTROL_ROUTES)):
+        return True
+    return path.endswith(READINESS_ROUTES)
