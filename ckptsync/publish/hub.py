@@ -19,7 +19,19 @@ from ckptsync.publish.update import Offer, Report, Update
 from ckptsync.transport import Listener
 from ckptsync.transport.base import Peer
 from ckptsync.transport.shared import Ring
-from ckptsync.wire.messages import Abort, Ack, AgentHello, Fetch, Frames, Ping, Version, Welcome, pack, unpack
+from ckptsync.wire.messages import (
+    Abort,
+    Ack,
+    AgentHello,
+    Fetch,
+    Frames,
+    Ping,
+    Version,
+    Welcome,
+    WorkerHello,
+    pack,
+    unpack,
+)
 from ckptsync.wire.slices import Needs, Slice
 
 TICK_S = 0.1  # how often deadlines are checked and lost peers are found
@@ -191,7 +203,7 @@ class Hub:
         if isinstance(message, Fetch | Ack | Abort):
             self.sender.handle(peer, message)
             return False
-        if isinstance(message, AgentHello) and message.replica not in self._fleet.members:
+        if isinstance(message, AgentHello | WorkerHello) and message.replica not in self._fleet.members:
             self._find_lost_peers(agents_only=True)  # it may be the replacement of one that has just died
         self.overview.hear(peer, message, time.monotonic())
         self._fleet.handle(peer, message)

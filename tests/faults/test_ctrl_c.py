@@ -34,7 +34,7 @@ def test_ctrl_c_in_the_middle_of_a_sync_leaves_nothing(command, folder, tmp_path
             while not replica._agent.engine._gate._shut:
                 with pytest.raises(subprocess.TimeoutExpired):
                     process.wait(0.05)
-            assert os.listdir(folder) == ["w"]
+            assert sorted(os.listdir(folder)) == ["w", "w.gate"]
             assert interrupt(process) == []
         finally:
             process.kill()

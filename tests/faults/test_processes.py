@@ -58,7 +58,7 @@ def test_a_replica_that_stays_silent_is_dropped_and_comes_back_by_itself(fork, m
 def test_a_sync_whose_replica_is_killed_ends_with_its_successor(publisher, fork, point):
     child = join(fork, publisher)
     child.call(traps.arm, point)
-    pending = publisher.publish(state("B"), "B", wait=False)
+    pending = publisher.publish(state("B"), "B", wait=False, timeout=30)
     assert child.call(traps.sprung, 60)
     child.kill()
     assert not pending.done()
