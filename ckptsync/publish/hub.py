@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ckptsync.errors import ReplicaError, SyncError, describe, printable
@@ -153,7 +153,7 @@ class Hub:
                 # A peer's last words may still be queued, so look for the lost ones in a quiet moment if one comes.
                 if roll_calls or time.monotonic() - checked >= (BUSY_TICK_S if event else TICK_S):
                     checked = time.monotonic()
-                    self._find_lost_peers()
+                    self._drop_if_lost({*self._fleet.peers, *self.sender.feeds})
                 # A version that may yet be refused must not displace one that replicas are still to get.
                 while self._inbox and (self._inbox[0].snapshot.done.done() or not self._fleet.open):
                     self._offer_next()
@@ -204,14 +204,19 @@ class Hub:
             self.sender.handle(peer, message)
             return False
         if isinstance(message, AgentHello | WorkerHello) and message.replica not in self._fleet.members:
-            self._find_lost_peers(agents_only=True)  # it may be the replacement of one that has just died
+            self._find_lost_replicas()  # it may be the replacement of one that has just died
         self.overview.hear(peer, message, time.monotonic())
         self._fleet.handle(peer, message)
         return True
 
-    def _find_lost_peers(self, agents_only: bool = False) -> None:
-        agents = {member.agent for member in self._fleet.members.values() if member.agent}
-        for peer in agents if agents_only else {*self._fleet.peers, *self.sender.feeds}:
+    def _find_lost_replicas(self) -> None:
+        """Asks workers only where their agent is gone, since every replica that joins has this done."""
+        members = list(self._fleet.members.values())
+        self._drop_if_lost([member.agent for member in members if member.agent])
+        self._drop_if_lost([w.peer for member in members if not member.agent for w in member.workers.values()])
+
+    def _drop_if_lost(self, peers: Iterable[Peer]) -> None:
+        for peer in peers:
             if not self._listener.send(peer, pack(Ping())):
                 self.sender.drop(peer)
                 self._fleet.drop(peer)

@@ -95,7 +95,8 @@ class Members(dict[str, Member]):
         names = list(self)
         later = (self[name] for name in names[names.index(member.name) + 1 :])
         succeeded = any(other.complete and _same_place(member, other) for other in later)  # before the loss showed
-        if succeeded or member.presence in (Presence.JOINING, Presence.LEFT):
+        ended = member.presence is Presence.REPLACED and self._has_ended(member.process)
+        if succeeded or ended or member.presence in (Presence.JOINING, Presence.LEFT):
             del self[member.name]
 
 
