@@ -9,7 +9,7 @@ import logging
 import secrets
 from typing import NamedTuple
 
-from ckptsync.errors import DeadlineError, InputError, SyncError, printable
+from ckptsync.errors import DeadlineError, InputError, ReplicaError, SyncError, printable
 from ckptsync.publish.member import Attempt, Member, Presence
 from ckptsync.publish.members import Members
 from ckptsync.publish.update import Offer, Report, Update
@@ -306,7 +306,14 @@ class Fleet:
     def _verdict(self, update: Update, now: float) -> Report | SyncError | None:
         members = [member for member in self.members.values() if member.presence is not Presence.LEFT]
         update.waiting &= {member.name for member in members if member.awaited}
-        return update.verdict(now, {member.name: member.doing for member in members})
+        verdict = update.verdict(now, {member.name: member.doing for member in members})
+        stands = self._served and self._served.update.serial >= update.serial
+        if not isinstance(verdict, Report) or stands or (self.head and self.head.update is update):
+            return verdict
+        # Its replicas have all left, and a later version has displaced it. That one decides.
+        if self.head and self.head.update.serial > update.serial and now < update.started + update.timeout:
+            return None
+        return ReplicaError(f"No replica took version {update.version!r}, or the one after it. Publish again.")
 
     def _close(self, update: Update, verdict: Report | SyncError) -> None:
         """Withdraws a failed version that nobody serves."""

@@ -120,6 +120,9 @@ class Fuzz(World):
                 mirrored += [mirror.bytes_of(number)[: piece.value_bytes], mirror.bytes_of(number)[piece.scale_span]]
         require(replica.live == b"".join(mirrored), "a commit wrote something other than the mirror")
 
+    def chose(self, version, roster):
+        """A forged message may hide any label from the lead."""
+
     def reported(self, version, everyone):
         """The lead has only the replicas' word."""
 

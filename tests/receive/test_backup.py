@@ -58,7 +58,7 @@ def test_overwritten_bytes_can_be_set_aside_and_taken_back(synced, monkeypatch):
         slices = enumerate(mirror.needs.slices)
         return {piece.name: mirror.bytes_of(number)[: piece.shape[0]].tobytes() for number, piece in slices}
 
-    def look_and_fail(recompute):
+    def look_and_fail(recompute, check):
         with mirror.as_accepted():
             seen.append(held())
         seen.append(held())
