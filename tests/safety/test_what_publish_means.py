@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import ckptsync
+from ckptsync.publish import publisher as publisher_module
 from tests.faults import actors
 from tests.faults.actors import state
 from tests.support.modules import Served, Stuck, assert_holds, wait_until
@@ -36,6 +38,16 @@ def test_a_new_publishers_first_version_reaches_every_running_replica(folder):
             with ckptsync.Publisher(address) as publisher:
                 assert publisher.publish(state(name), name).replicas == 8
                 assert {replica.version for replica in replicas} == {name}
+
+
+def test_a_new_publisher_waits_for_a_replica_that_is_slow_to_redial(folder, fork, monkeypatch):
+    monkeypatch.setattr(publisher_module, "NEAR_REDIAL_S", 3 * publisher_module.NEAR_REDIAL_S)  # for a busy machine
+    (slow := fork()).call(actors.attach, address := f"ipc://{folder}/w")
+    slow.freeze()
+    with ckptsync.attach(Served(), address), ckptsync.Publisher(address) as publisher:
+        threading.Timer(0.7, slow.thaw).start()
+        assert publisher.publish(state("A"), "A").replicas == 2
+    slow.call(actors.assert_serves, "A")
 
 
 def test_a_vanished_replica_fails_one_publish_and_is_then_listed_until_it_is_replaced(publisher, child, fork):
