@@ -61,9 +61,11 @@ def test_one_run_measures_every_workload_draws_a_chart_and_leaves_no_files(scrat
 
 
 @pytest.mark.long
-def test_the_methods_agree_with_the_kernel_that_changes_the_layout(scratch):
-    result = result_of("benchmarks.relayout", "--size-mb=10", "--scratch", scratch)
-    assert {"ckptsync", "reload-mapped"} < set(result["workloads"]["standard"])
+def test_steps_are_exact_patches_with_each_kernel_of_the_layout_benchmark():
+    """It exits with an error where they are not."""
+    done = subprocess.run(command("benchmarks.relayout", "--size-mb=10", "--rounds=1"), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Until served, over") == 2
 
 
 @pytest.mark.long
