@@ -188,8 +188,9 @@ class Fleet:
             return
         layouts = {worker.peer: worker.needs for worker in member.workers.values()}
         if any(needs.key not in offer.snapshot.catalog.layouts for needs in layouts.values()):
-            for update in self.open if not member.may_answer else ():  # it joined too late, and does no harm
-                update.waiting.discard(member.name)
+            if not member.may_answer:  # it joined too late, and does no harm
+                for update in self.open:
+                    update.waiting.discard(member.name)
             reason: str | None = (
                 "Its layout or format is new to this version, which was made while it was away, so it has to wait for "
                 "the next full publish."
@@ -215,7 +216,11 @@ class Fleet:
     def _count_staged(self, member: Member, attempt: Attempt, needs: Needs, staged: Staged) -> None:
         update = attempt.offer.update
         update.traffic += staged.traffic
-        attempt.kept += [(needs.slices[at], held) for at, held in staged.kept.items() if at < len(needs.slices)]
+        if any(number >= len(needs.slices) for number in staged.kept):
+            self._refuse(member, update, f"It names a slice that it does not have. {member.still}")
+            self._advance(member)
+            return
+        attempt.kept += [(needs.slices[number], held) for number, held in staged.kept.items()]
         if attempt.staging:
             return
         if reason := _why_unfit(member, attempt.offer) or attempt.offer.omissions.refusal(attempt.kept, member.stamp):
@@ -275,7 +280,7 @@ class Fleet:
             for worker in member.workers.values():
                 self._post(attempt, worker.peer, Abort(attempt.id))
 
-    def give_up(self, update: Update) -> None:
+    def _give_up(self, update: Update) -> None:
         """Replicas that hold requests back for the sake of this version need not go on waiting."""
         for member in self.members.values():
             if (attempt := member.attempt) and attempt.committing and attempt.offer.update is update and member.agent:
@@ -319,7 +324,7 @@ class Fleet:
         """Withdraws a failed version that nobody serves."""
         self.open.remove(update)
         if isinstance(verdict, DeadlineError):
-            self.give_up(update)
+            self._give_up(update)
             self.miss_the_absent()
         if self.head is None or self.head.update is not update or self.head is self._served:
             if isinstance(verdict, Report) and self.head and self.head.update is not update:

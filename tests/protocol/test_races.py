@@ -73,3 +73,11 @@ def test_withdrawn_versions_are_kept_while_replicas_commit_them():
         lead.stage(name)
         lead.settle(now=11)
     assert (lead.head, lead.in_use()) == (None, serials)
+
+
+def test_a_worker_that_names_a_slice_it_does_not_have_is_refused():
+    lead = Lead("a")
+    lead.publish(1)
+    lead.handle(b"a worker", Staged(lead.members["a"].attempt.id, Traffic(), {1: b"digest"}))
+    [(_, verdict)] = lead.settle(now=0)
+    assert "names a slice that it does not have" in str(verdict)
