@@ -1,14 +1,16 @@
 """A local checkpoint's files and tensors, for commands that use them. Whatever is wrong is raised."""
 
+import io
 import logging
+import mmap
 import os
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ckptsync.checkpoint.choice import UNMERGED
 from ckptsync.checkpoint.config import CONFIG
@@ -16,11 +18,18 @@ from ckptsync.checkpoint.contents import Contents, read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_object
 from ckptsync.checkpoint.findings import Finding, merged
 from ckptsync.checkpoint.repos import Folder
-from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE, read_shards
+from ckptsync.checkpoint.shards import DTYPES, FETCH_AGAIN, INCOMPLETE, Tensor, read_shards
 from ckptsync.checkpoint.zeros import STRIDE, WIDE_STRIDE, Read, check_tensor
 from ckptsync.errors import InputError, UnsupportedError, printable
 
 Shapes = dict[str, tuple[int, ...]]
+
+LARGEST_COPY = (
+    4 << 30
+)  # of one tensor. A mapped file that is cut short meanwhile ends the process, so copies are safer.
+
+_DTYPES = DTYPES | {"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz}
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
 
 log = logging.getLogger("ckptsync")
 
@@ -57,13 +66,81 @@ def refuse(folder: Path, faults: Iterable[Finding]) -> None:
         log.warning("%s", printable(f"In {folder}, {fault.message} {fault.cure}"))
 
 
+def _tensors_of(file: Path) -> dict[str, Tensor]:
+    tensors, faults = read_shards(Folder(file.parent), [file.name], {})
+    refuse(file.parent, faults)
+    return tensors
+
+
+def as_meta(tensor: Tensor) -> torch.Tensor:
+    """The tensor of that header, on the meta device."""
+    if tensor.dtype == "F4" and tensor.shape:  # torch holds two values in an element
+        shape = (*tensor.shape[:-1], tensor.shape[-1] // 2)
+        return torch.empty(shape, dtype=torch.float4_e2m1fn_x2, device="meta")
+    if tensor.dtype not in _DTYPES:
+        raise InputError(
+            f"{tensor.name} in {tensor.file} is {tensor.dtype}, which torch lacks. Save it in another dtype."
+        )
+    return torch.empty(tensor.shape, dtype=_DTYPES[tensor.dtype], device="meta")
+
+
+def read_headers(files: Iterable[Path]) -> dict[str, torch.Tensor]:
+    """Each tensor's shape and dtype, on the meta device. No values are read."""
+    return {name: as_meta(tensor) for file in files for name, tensor in _tensors_of(file).items()}
+
+
+def shapes_of(tensors: dict[str, torch.Tensor]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+class ShardReader:
+    """The values of one open safetensors file, which may be larger than memory.
+
+    The safetensors library maps a file in a way for which Linux reserves as much memory as the file is long.
+    """
+
+    def __init__(self, opened: io.FileIO):
+        self._opened = opened
+        self._pages: mmap.mmap | None = None
+
+    def read(self, tensor: Tensor) -> torch.Tensor:
+        """A copy in memory."""
+        content = torch.empty(tensor.nbytes, dtype=torch.uint8)
+        rest = content.numpy().data
+        self._opened.seek(tensor.start)
+        while len(rest):
+            if not (count := self._opened.readinto(rest)):
+                raise OSError(f"it ends within {tensor.name}")
+            rest = rest[count:]
+        return _typed(content, tensor)
+
+    def map(self, tensor: Tensor) -> torch.Tensor:
+        """A view of the file, whose pages are read as they are touched. Writing to it leaves the file alone."""
+        if not tensor.nbytes or tensor.start % as_meta(tensor).itemsize:
+            return self.read(tensor)
+        if self._pages is None:
+            try:
+                self._pages = mmap.mmap(self._opened.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+            except OSError:  # a host that never overcommits, or a file system that cannot map
+                return self.read(tensor)
+        if tensor.stop > len(self._pages):
+            raise OSError(f"it ends within {tensor.name}")
+        content = torch.frombuffer(self._pages, dtype=torch.uint8, count=tensor.nbytes, offset=tensor.start)
+        return _typed(content, tensor)
+
+
+def _typed(content: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    like = as_meta(tensor)
+    return content.view(like.dtype).view(like.shape) if tensor.nbytes else torch.empty_like(like, device="cpu")
+
+
 @contextmanager
-def _open(file: Path, backend: str = "mmap") -> Iterator[Any]:
+def open_shard(file: Path) -> Iterator[ShardReader]:
     try:
-        with safe_open(file, "pt", backend=backend) as handle:
-            yield handle
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {file}: {error}. {FETCH_AGAIN}") from error
+        with open(file, "rb", buffering=0) as opened:
+            yield ShardReader(opened)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror or error}. {FETCH_AGAIN}") from error
 
 
 @contextmanager
@@ -74,30 +151,16 @@ def _probing(file: Path) -> Iterator[Read]:
         yield lambda start, stop: os.pread(opened.fileno(), stop - start, start)
 
 
-def read_headers(files: Iterable[Path]) -> dict[str, torch.Tensor]:
-    """Each tensor's shape and dtype, on the meta device. No values are read."""
-    headers = {}
-    for file in files:
-        with _open(file) as handle:
-            headers.update({name: handle.get_tensor(name).to("meta") for name in handle.offset_keys()})
-    return headers
-
-
-def shapes_of(tensors: dict[str, torch.Tensor]) -> Shapes:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-
 def read_tensors(files: Iterable[Path], mapped: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
-    """Reads one tensor at a time. With `mapped`, only the parts that the caller touches are read.
+    """Reads one tensor at a time. With `mapped`, and of a huge tensor, only the parts that the caller touches are read.
 
     A tensor is searched for unwritten stretches once the caller has had it, when its bytes are in the page cache. So
     nothing may be committed before the end.
     """
     for file in files:
-        tensors, faults = read_shards(Folder(file.parent), [file.name], {})
-        refuse(file.parent, faults)
-        with _open(file, "mmap" if mapped else "pread") as handle, _probing(file) as read:
+        tensors = _tensors_of(file)
+        with open_shard(file) as shard, _probing(file) as read:
             size = file.stat().st_size
             for name, tensor in tensors.items():
-                yield name, handle.get_tensor(name)
+                yield name, shard.map(tensor) if mapped or tensor.nbytes > LARGEST_COPY else shard.read(tensor)
                 refuse(file.parent, check_tensor(read, tensor, size, WIDE_STRIDE if mapped else STRIDE))

@@ -33,7 +33,10 @@ def check_end(read: Read, tensors: list[Tensor]) -> Iterator[Finding]:
     for tensor in reversed(matrices):
         if not _is_zero(read(tensor.stop - PROBE_BYTES, tensor.stop)):
             return
-        start, stop = _stretch(read, tensor, tensor.stop - PROBE_BYTES)
+        if _looks_blank(read, tensor):
+            start, stop = tensor.start, tensor.stop
+        else:
+            start, stop = _stretch(read, tensor, tensor.stop - PROBE_BYTES)
         if _is_damage(read, tensor, start, stop):
             yield _zeroed(tensor, start, stop)
             return
@@ -66,6 +69,12 @@ def _is_searched(tensor: Tensor) -> bool:
 
 def _is_zero(content: bytes) -> bool:
     return content == bytes(len(content))
+
+
+def _looks_blank(read: Read, tensor: Tensor) -> bool:
+    """Whether every probe of a large tensor finds zeros. That spares reading the whole of a file never written."""
+    probes = range(tensor.start, tensor.stop - PROBE_BYTES, STRIDE)
+    return tensor.nbytes > SCAN_BYTES and all(_is_zero(read(probe, probe + PROBE_BYTES)) for probe in probes)
 
 
 def _stretch(read: Read, tensor: Tensor, position: int) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from ckptsync.checkpoint.config import MODELOPT_CONFIG, stated_rounding
 from ckptsync.checkpoint.documents import read_object
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
+from ckptsync.checkpoint.files import open_shard
 from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding
 from ckptsync.checkpoint.repos import Folder
 from ckptsync.checkpoint.shards import INDEX, read_shards
@@ -140,23 +141,27 @@ def _write_checkpoint(checkpoint: Checkpoint, remedy: Remedy, draft: Path, optio
 
 
 def _rewrite_shard(checkpoint: Checkpoint, remedy: Remedy, file: str, draft: Path) -> None:
-    tensors = {}
-    with safe_open(checkpoint.subject.folder / file, "pt") as shard:
-        for name in shard.offset_keys():
+    source, tensors = checkpoint.subject.folder / file, {}
+    with open_shard(source) as shard:
+        for name, tensor in checkpoint.tensors.items():
+            if tensor.file != file:
+                continue
             if layer := remedy.widened.get(name):
                 tensors[f"{layer.name}.weight"] = _dequantized(checkpoint, layer)
             elif name not in remedy.dropped:
-                tensors[name] = shard.get_tensor(name)
-        (draft / file).touch()
-        mode = (draft / file).stat().st_mode  # safetensors makes its files private
-        save_file(tensors, draft / file, shard.metadata())
-        (draft / file).chmod(mode)
+                tensors[name] = shard.map(tensor)
+    with safe_open(source, "pt", backend="pread") as header:
+        metadata = header.metadata()
+    (draft / file).touch()
+    mode = (draft / file).stat().st_mode  # safetensors makes its files private
+    save_file(tensors, draft / file, metadata)
+    (draft / file).chmod(mode)
 
 
 def _load(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-    with safe_open(checkpoint.subject.folder / checkpoint.tensors[name].file, "pt") as shard:
-        tensor: torch.Tensor = shard.get_tensor(name)
-        return tensor
+    tensor = checkpoint.tensors[name]
+    with open_shard(checkpoint.subject.folder / tensor.file) as shard:
+        return shard.read(tensor)
 
 
 def _dequantized(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
