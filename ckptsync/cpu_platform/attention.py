@@ -1,5 +1,6 @@
 """vLLM's attention layers, on top of `attend`."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -43,14 +44,34 @@ class PagedBackend(AttentionBackend):
     def supports_sliding_window(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+
+@dataclass
+class Batch:
+    """The arguments of `attend` that change with each step. Chunked local attention adds an attribute of its own."""
+
+    page_table: torch.Tensor
+    query_starts: torch.Tensor
+    lengths: torch.Tensor
+    images: dict[int, list[tuple[int, int]]] | None
+
 
 class PagedMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
-        refuse({"attention that is not causal": common_attn_metadata.causal is not True})
-        return common_attn_metadata
+        step = common_attn_metadata
+        refuse({"attention that is not causal": step.causal is not True})
+        lengths = step.seq_lens[: step.num_reqs]
+        return Batch(step.block_table_tensor, step.query_start_loc, lengths, step.mm_req_doc_ranges)
 
 
 class PagedAttention(AttentionImpl):
@@ -66,19 +87,19 @@ class PagedAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
         **extras: Any,
     ) -> None:
         refuse(
             {
                 "ALiBi": alibi_slopes is not None,
-                "soft-capped attention": logits_soft_cap,
                 "encoder attention": attn_type != AttentionType.DECODER,
-                "layers that share a kv cache": kv_sharing_target_layer_name is not None,
                 **{f"attention with {name}": value is not None for name, value in extras.items()},
             }
         )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
+        self.soft_cap, self.sinks = logits_soft_cap, sinks
         self.quantized = kv_cache_dtype.startswith("fp8")
 
     def do_kv_cache_update(
@@ -98,7 +119,7 @@ class PagedAttention(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: Any,
+        attn_metadata: Batch | None,
         output: torch.Tensor,
         **_: Any,
     ) -> torch.Tensor:
@@ -108,13 +129,17 @@ class PagedAttention(AttentionImpl):
         attended = attend(
             query,
             kv_cache,
-            attn_metadata.block_table_tensor,
-            attn_metadata.query_start_loc,
-            attn_metadata.seq_lens[: attn_metadata.num_reqs],
+            attn_metadata.page_table,
+            attn_metadata.query_starts,
+            attn_metadata.lengths,
             value_columns=range(self.head_size, kv_cache.shape[-1]),
             score_scale=self.scale * key_scale,
             value_scale=value_scale,
             window=self.window,
+            images=attn_metadata.images if getattr(layer, "use_mm_prefix", True) else None,
+            window_cuts_images=getattr(layer, "mm_prefix_clamp_sliding_window", False),
+            soft_cap=self.soft_cap,
+            sinks=self.sinks,
         )
         return output.copy_(attended)
 

@@ -62,6 +62,24 @@ def number_tokens(requests: Tensor, starts: Tensor, computed: Tensor, positions:
     lengths[: len(requests)] = computed[requests] + starts[: len(requests) + 1].diff()
 
 
+def place_tokens(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    offsets: Tensor,
+    requests: Tensor,
+    starts: Tensor,
+    prefill_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    """Multimodal rotary positions, a row for each axis. After the prompt, all axes count on from the same offset."""
+    rows, steps = _owners(requests, starts)
+    axes, indices = len(positions), computed.numpy()[rows] + steps
+    placed = positions.numpy()[:, : len(rows)]
+    placed[:] = indices + offsets.numpy()[rows]
+    (prefill,) = np.nonzero(indices < prefill_lengths.numpy()[rows])
+    placed[:, prefill] = prefill_positions.unflatten(0, (-1, axes)).numpy()[rows[prefill], :, indices[prefill]].T
+
+
 def feed_samples(
     input_ids: Tensor,
     requests: Tensor,

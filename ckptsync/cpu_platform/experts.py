@@ -1,9 +1,11 @@
 """Mixture-of-experts layers, FP8, 4-bit or unquantized, on top of `matmul`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEActivationFormat,
     FusedMoEExpertsModular,
@@ -15,9 +17,24 @@ from .matmul import matmul
 from .packed import nvfp4_matmul
 from .platform import refuse
 
+# By vLLM's names. Each gates a second projection, unless the name ends in "_no_mul".
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+}
+GPT_OSS = "swigluoai"
+
+
+def gpt_oss_activation(fused: torch.Tensor) -> torch.Tensor:
+    """Gate and up alternate. The constants are fixed in vLLM's kernel too."""
+    gate, up = fused[..., ::2].clamp(max=7), fused[..., 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
 
 class Experts(FusedMoEExpertsModular):
-    """SiLU-gated experts in checkpoint layout, run one after another."""
+    """Experts in checkpoint layout, run one after another."""
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
@@ -27,10 +44,10 @@ class Experts(FusedMoEExpertsModular):
     @staticmethod
     def is_supported_config(cls: type, moe_config: Any, *scheme: Any) -> tuple[bool, str | None]:
         # Merely declining would send vLLM on to kernels that are missing from the wheel.
+        activation = moe_config.activation.value
         refuse(
             {
-                f"{moe_config.activation.value} experts": moe_config.activation != MoEActivation.SILU,
-                "experts with biases": moe_config.has_bias,
+                f"{activation} experts": activation.removesuffix("_no_mul") not in (*ACTIVATIONS, GPT_OSS),
                 "experts with a clamped activation": moe_config.swiglu_limit is not None,
             }
         )
@@ -63,8 +80,13 @@ class Experts(FusedMoEExpertsModular):
         return TopKWeightAndReduceNoOP()
 
     def activate(self, fused: torch.Tensor) -> torch.Tensor:
+        name = self.moe_config.activation.value
+        if name == GPT_OSS:
+            return gpt_oss_activation(fused)
+        if name.endswith("_no_mul"):
+            return ACTIVATIONS[name.removesuffix("_no_mul")](fused)
         gate, up = fused.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate) * up
+        return ACTIVATIONS[name](gate) * up
 
     def apply(
         self,
@@ -86,8 +108,12 @@ class Experts(FusedMoEExpertsModular):
                 continue
             tokens, ranks = torch.where(chosen == expert)
             fused = self._project(hidden_states[tokens], w1, self.w1_scale, self.a1_scale, self.g1_alphas, expert)
+            if self.w1_bias is not None:
+                fused += self.w1_bias[expert]
             result = self._project(self.activate(fused), w2, self.w2_scale, self.a2_scale, self.g2_alphas, expert)
-            if not apply_router_weight_on_input:
+            if self.w2_bias is not None:
+                result += self.w2_bias[expert]
+            if not apply_router_weight_on_input:  # otherwise vLLM has weighted the input
                 result *= topk_weights[tokens, ranks].unsqueeze(1)
             mixed.index_add_(0, tokens, result)
         output.copy_(mixed)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm.platforms.cpu import CpuPlatform
 
+from ckptsync.vllm_release import installed_release
+
 from .loopback import confine_stores
 
 if TYPE_CHECKING:
@@ -72,8 +74,7 @@ class PlainCpuPlatform(CpuPlatform):
         refuse(
             {
                 "sparse attention": wanted.use_sparse,
-                "attention sinks": wanted.has_sink,
-                "bidirectional attention": wanted.use_mm_prefix or wanted.use_non_causal,
+                "attention that is not causal": wanted.use_non_causal,
                 "reference sliding windows": wanted.use_rswa,
                 "kv scales for each head": wanted.use_per_head_quant_scales,
                 f"a kv cache in {cache_dtype}": not (plain or e4m3),
@@ -89,6 +90,9 @@ class PlainCpuPlatform(CpuPlatform):
         """The parent's 128 tokens a page would keep short prompts out of the prefix cache."""
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = PAGE_TOKENS
+        model = vllm_config.model_config
+        if model is not None and model.is_hybrid and (backends := cls._find_non_ssm_backends(vllm_config)):
+            cls._align_hybrid_block_size(vllm_config, backends[0])  # a page must have room for a recurrent state
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -135,13 +139,11 @@ def _refuse_unsupported(config: "VllmConfig") -> None:
         }
     )
     if (model := config.model_config) is not None:
-        # Several of vLLM's models ask for SiLU experts whatever the config says, so the kernel cannot tell.
-        activation = getattr(model.hf_text_config, "hidden_act", "silu")
+        recurrent = model.is_hybrid or model.is_attention_free
         refuse(
             {
-                f"{activation} experts": model.is_moe and activation not in ("silu", "swish"),
-                "state-space layers": model.is_hybrid or model.is_attention_free,
-                "multimodal rotary embeddings": model.uses_mrope,
+                "state-space layers before vLLM 0.36": recurrent and installed_release() in ("0.34", "0.35"),
+                "--use-replayssm": recurrent and getattr(config.cache_config, "use_replayssm", False),
                 f"{model.quantization} quantization": model.quantization not in (None, *QUANTIZATIONS),
             }
         )

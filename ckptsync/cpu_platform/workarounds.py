@@ -20,6 +20,25 @@ from . import attention, batch, fp8, linear, packed, sampling
 from .platform import MOE_BACKEND, PlainCpuPlatform
 
 
+def install_recurrences() -> None:
+    """For 0.36. Only a model with such layers pays for the imports."""
+    from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
+    from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
+
+    from . import recurrent
+
+    causal_conv1d.causal_conv1d_update_cpu_vec = recurrent.convolve_step
+    _cpu_ops.fused_gdn_gating_cpu = recurrent.delta_gates
+    _cpu_ops.chunk_gated_delta_rule_cpu = recurrent.delta_rule
+    _cpu_ops.fused_sigmoid_gating_delta_rule_update_cpu = recurrent.delta_rule_step
+    _cpu_ops.mamba_chunk_scan_fwd_cpu = recurrent.scan
+    _cpu_ops.selective_state_update_cpu = recurrent.scan_step
+    MambaPrefillCheckpointExporter.export = recurrent.export_checkpoints  # a Triton kernel
+
+    # With these instructions, vLLM would pack the convolution's weights for the extension.
+    torch.cpu._is_avx512_bf16_supported = lambda: False
+
+
 def install(linear_kernel: type, experts: type) -> None:
     """Prepare this process for a worker. A later call replaces the kernels of an earlier one."""
     # vLLM's CPU model runner calls these wrappers of its C++ extension.
@@ -27,6 +46,7 @@ def install(linear_kernel: type, experts: type) -> None:
     _cpu_ops.compute_slot_mapping_cpu = batch.locate_tokens
     _cpu_ops.prepare_prefill_inputs_cpu = batch.feed_prompts
     _cpu_ops.prepare_pos_seq_lens_cpu = batch.number_tokens
+    _cpu_ops.prepare_mrope_positions_cpu = batch.place_tokens
     _cpu_ops.combine_sampled_and_draft_tokens_cpu = batch.feed_samples
     _cpu_ops.post_update_cpu = batch.record_step
     _cpu_ops.get_prompt_logprobs_token_ids_cpu = batch.following_tokens
@@ -38,6 +58,10 @@ def install(linear_kernel: type, experts: type) -> None:
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
 
     torch.ops._C.static_scaled_fp8_quant = fp8.static_quantize  # type: ignore[attr-defined]
+
+    # These activations look up their kernels when they are made, and then run in plain torch.
+    for name in ("gelu_new", "gelu_fast", "gelu_quick"):
+        setattr(torch.ops._C, name, None)
 
     # vLLM wants a NUMA node for each data-parallel or Ray worker, unless this is set to anything at all.
     os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")

@@ -22,6 +22,8 @@ class PlainCpuWorker(CPUWorker):
         workarounds.install(self.linear_kernel, self.experts)
         share_torch_threads()
         super().__init__(*args, **kwargs)
+        if self.model_config.is_hybrid or self.model_config.is_attention_free:
+            workarounds.install_recurrences()
         self._sleepers: dict[str, Sleeper] = {}
 
     def sleep(self, level: int = 1) -> None:

@@ -134,7 +134,6 @@ def test_an_fp8_kv_cache_uses_each_layers_scales(tmp_path):
     [
         (dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)), "speculative decoding"),
         (dict(enable_lora=True), "LoRA"),
-        (dict(hf_overrides=dict(hidden_act="gelu")), "gelu experts"),
         (dict(quantization="mxfp8"), "mxfp8 quantization"),
     ],
 )

@@ -50,25 +50,47 @@ def test_a_scale_grid_of_the_wrong_shape_is_refused():
         matmul(torch.ones(1, 64), torch.ones(64, 64).to(FP8), torch.ones(1, 1), (32, 32))
 
 
-@pytest.mark.parametrize("window", [None, 7])
+IMAGES = {1: [(1, 3)], 2: [(9, 13), (15, 25)]}  # the last reaches beyond the tokens that have come
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        dict(window=7),
+        dict(soft_cap=1.5),
+        dict(sinks=torch.linspace(-2, 3, 6), window=7),
+        dict(images=IMAGES, window=3),
+        dict(images=IMAGES, window=3, window_cuts_images=True),
+    ],
+    ids="-".join,
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
-def test_paged_attention_equals_dense_attention(dtype, window):
+def test_paged_attention_equals_dense_attention(dtype, variant):
     lengths, new, size = [37, 5, 20], [1, 5, 9], 24
     table = torch.randperm(9).view(3, 3).int()
     cache = torch.full((9, 2, 16, 2 * size), torch.nan).to(dtype)
     queries, expected = torch.randn(sum(new), 6, size), []
-    for pages, length, query in zip(table, lengths, queries.split(new), strict=True):
+    for request, (pages, length, query) in enumerate(zip(table, lengths, queries.split(new), strict=True)):
         rows, position = torch.randn(length, 2, 2 * size).to(dtype), torch.arange(length)
         store(cache, rows, pages[position // 16] * 16 + position % 16)
         store(cache, rows[:1], torch.tensor([-1]))
         key, value = rows.float().repeat_interleave(3, 1).chunk(2, -1)
         distance = position[-len(query) :, None] - position
         scores = 0.3 * torch.einsum("qhd,khd->hqk", query, key)
-        scores[:, (distance < 0) | (distance >= (window or length))] = -torch.inf
-        expected.append(2 * torch.einsum("hqk,khd->qhd", scores.softmax(-1), value))
+        if "soft_cap" in variant:
+            scores = variant["soft_cap"] * (scores / variant["soft_cap"]).tanh()
+        near = distance < variant.get("window", length)
+        visible = (distance >= 0) & near
+        for first, last in variant.get("images", {}).get(request, ()):
+            inside = (first <= position) & (position <= last)
+            visible |= inside[-len(query) :, None] & inside & (near | ("window_cuts_images" not in variant))
+        scores[:, ~visible] = -torch.inf
+        sinks = variant.get("sinks", torch.full((6,), -torch.inf)).view(6, 1, 1).expand(6, len(query), 1)
+        expected.append(2 * torch.einsum("hqk,khd->qhd", torch.cat([scores, sinks], -1).softmax(-1)[..., :-1], value))
 
     starts, lengths = torch.tensor([0, 1, 6, 15]).int(), torch.tensor(lengths).int()
-    settings = dict(value_columns=range(size, 2 * size), score_scale=0.3, value_scale=2, window=window)
+    settings = dict(value_columns=range(size, 2 * size), score_scale=0.3, value_scale=2, **variant)
     torch.testing.assert_close(attend(queries, cache, table, starts, lengths, **settings), torch.cat(expected))
 
 
@@ -118,9 +140,8 @@ def test_allowed_tokens_bias_and_min_tokens_apply_to_their_own_request():
     ("feature", "reason"),
     [
         (dict(alibi_slopes=[0.5]), "ALiBi"),
-        (dict(logits_soft_cap=30.0), "soft-capped"),
         (dict(attn_type="encoder_only"), "encoder"),
-        (dict(sinks=torch.zeros(2)), "sinks"),
+        (dict(dual_chunk_attention_config={}), "dual_chunk"),
     ],
 )
 def test_attention_refuses_what_it_would_get_wrong(feature, reason):
