@@ -66,22 +66,31 @@ def source_digest(package: Path) -> str:
     return digest.hexdigest()
 
 
+def vllm_digest() -> str:
+    """Needs vLLM to be installed."""
+    folder = _vllm_folder()
+    assert folder
+    return source_digest(folder)
+
+
 def this_build() -> Build:
     """Needs vLLM to be installed."""
-    folder, on_cpu = _vllm_folder(), os.environ.get("CKPTSYNC_CPU") == "1"
-    assert folder
+    on_cpu = os.environ.get("CKPTSYNC_CPU") == "1"
     return Build(
         vllm=str(installed_version()),
-        vllm_source=source_digest(folder),
+        vllm_source=vllm_digest(),
         ckptsync_source=source_digest(Path(__file__).parent),
         torch=str(torch.__version__),
         device="the CPU platform" if on_cpu else ", ".join(sorted(set(gpu_models()))) or "vLLM's own platform",
     )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptsync")
+
+
 def record_file(build: Build) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "ckptsync", "selftest", f"{build.digest}.json")
+    return cache_folder() / "selftest" / f"{build.digest}.json"
 
 
 def read_record(build: Build) -> Record | None:
@@ -94,12 +103,17 @@ def read_record(build: Build) -> Record | None:
 
 
 def write_record(build: Build, failure: str | None) -> None:
-    """Replaces the last one. Servers that share a cache may do so at the same time."""
+    """Replaces the last one."""
     file = record_file(build)
-    file.parent.mkdir(parents=True, exist_ok=True)
     if failure is not None:
         file.unlink(missing_ok=True)  # even a full disk must not leave a pass standing
+    replace_file(file, msgspec.json.format(msgspec.json.encode(Record(RECORD_FORMAT, build, failure))))
+
+
+def replace_file(file: Path, content: bytes) -> None:
+    """Servers that share a cache may do so at the same time."""
+    file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         draft = Path(folder, file.name)
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(Record(RECORD_FORMAT, build, failure))))
+        draft.write_bytes(content)
         draft.replace(file)

@@ -13,19 +13,19 @@ from ckptsync.errors import ReplicaError
 from ckptsync.platforms import uses_cpu_platform
 
 GRACE_S = 10
+LOCAL = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 def local_environment() -> dict[str, str]:
     """This process's variables, for a child whose engines stay on loopback and report nothing."""
-    return dict(os.environ) | {
-        "CKPTSYNC_CPU": "1" if uses_cpu_platform() else "0",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_NO_USAGE_STATS": "1",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
+    platform = {"CKPTSYNC_CPU": "1" if uses_cpu_platform() else "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    return dict(os.environ) | LOCAL | platform
 
 
 class Child:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from ckptsync.bench.workload import Weights, layer_shapes
-from ckptsync.checkpoint.recipe import linear_weights, quantization_config
+from ckptsync.checkpoint.recipe import is_candidate, quantization_config, unconverted_modules
 from ckptsync.formats.dispatch import quantize_into
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme
 
@@ -36,7 +36,7 @@ class Model:
         self.shapes = {f"model.layers.{i}.{name}.weight": layer[name] for i in range(self.layers) for name in layer}
         self.shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, hidden))
         self.shapes["model.norm.weight"] = (hidden,)
-        self.quantized = linear_weights(self.shapes)
+        self.quantized = {name: shape for name, shape in self.shapes.items() if len(shape) == 2 and is_candidate(name)}
         self.cache_bytes = POSITIONS * self.layers * 2 * layer_shapes(hidden)["k"][0] * torch.bfloat16.itemsize
         self.fp8_bytes = sum(map(math.prod, self.quantized.values()))
 
@@ -72,7 +72,7 @@ class Model:
             "head_dim": HEAD,
             "max_position_embeddings": POSITIONS,
             "tie_word_embeddings": False,
-            "quantization_config": quantization_config(self.shapes, self.quantized, self.scheme),
+            "quantization_config": quantization_config(unconverted_modules(self.shapes, self.quantized), self.scheme),
         }
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(config))

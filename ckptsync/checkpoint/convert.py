@@ -1,8 +1,9 @@
 """Writing the block-FP8 form of a checkpoint."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -11,12 +12,14 @@ from ckptsync.checkpoint.config import stated_rounding
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
-from ckptsync.checkpoint.files import Shapes, read_tensors, refuse, usable_files
-from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.files import read_tensors, refuse, shapes_of, usable_files
+from ckptsync.checkpoint.inquiry import ASK, Blueprint, absent_experts, recipe_for, why_not_asked
+from ckptsync.checkpoint.recipe import Recipe, quantization_config
 from ckptsync.checkpoint.repos import Folder
-from ckptsync.checkpoint.shards import INDEX, missing
+from ckptsync.checkpoint.shards import DTYPES, INDEX, missing
+from ckptsync.checkpoint.stacks import Stack, find_stacks, split, split_headers
 from ckptsync.checkpoint.syncable import stated_quantization
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, UnsupportedError, listed
 from ckptsync.formats.checks import check_kv_scale, is_finite, refuse_non_finite
 from ckptsync.formats.dispatch import quantize_named
 from ckptsync.formats.scheme import FLOATS, SCALE_SUFFIX, ScaleFormat, Scheme
@@ -32,10 +35,12 @@ def quantize_checkpoint(
     block: tuple[int, int] | None = None,
     scale: ScaleFormat = "float",
     keep: Sequence[str] = (),
+    trust_remote_code: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    say: Callable[[str], None] = lambda note: None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Scheme:
-    """`dst` appears whole or not at all. `progress` counts tensors."""
+    """`dst` appears whole or not at all. `say` hears what stays unquantized, and `progress` counts tensors."""
     if not src.is_dir():
         raise InputError(f"{src} is not a folder. Give the folder that holds config.json and the weights.")
     check_vacant(dst)
@@ -47,10 +52,16 @@ def quantize_checkpoint(
     files = usable_files(src, contents, tolerated={ENCODING})  # the config and the index are written anew
     companions = [name for name in repo.names() if _is_companion(name)]  # the tokenizer, the chat template and so on
     refuse(src, (missing(repo, name) for name in companions if repo.link(name) and repo.size(name) is None))
-    shapes = {name: tensor.shape for name, tensor in contents.tensors.items()}
-    weights = linear_weights(shapes, keep)
-    scheme = Scheme(choose_block(weights, block), scale, stated_rounding(config))
-    config["quantization_config"] = quantization_config(shapes, weights, scheme)
+    headers = {
+        name: torch.empty(tensor.shape, dtype=DTYPES.get(tensor.dtype, torch.uint8), device="meta")
+        for name, tensor in contents.tensors.items()
+    }
+    recipe = recipe_for(Blueprint(config, str(src), trust_remote_code), headers, block, keep)
+    shapes = shapes_of(split_headers(headers))
+    notes = [note for _, note in recipe.notes(shapes)]
+    _check_proven(src, config, recipe, absent_experts(shapes), notes)
+    scheme = Scheme(recipe.block, scale, stated_rounding(config))
+    config["quantization_config"] = quantization_config(recipe.unconverted, scheme)
     config.pop("transformers_weights", None)  # it names a file of the source
 
     with draft_of(dst := dst.resolve()) as draft:
@@ -58,10 +69,31 @@ def quantize_checkpoint(
             if repo.size(name) is not None:
                 shutil.copyfile(src / name, draft / name)
         write_json(draft / "config.json", config)
-        tensors = _converted(files, weights, scheme, lambda done: progress(done, len(shapes)))
+        tensors = _converted(files, find_stacks(headers), recipe.weights, scheme, lambda n: progress(n, len(shapes)))
         _save_shards(tensors, draft, shard_bytes)
         draft.replace(dst)
+    for note in notes:
+        say(note)
+    if recipe.unproven:
+        say(f"The layers were chosen by name, and the output is not proven against vLLM's loader: {recipe.unproven}.")
     return scheme
+
+
+def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, absent: list[str], notes: list[str]) -> None:
+    if absent:
+        raise InputError(f"{src} lacks {listed(absent, 3)}. Fetch or save the checkpoint again.")
+    if recipe.unproven and not why_not_asked(config):
+        remote = " If the model has code of its own, add --trust-remote-code." if config.get("auto_map") else ""
+        raise UnsupportedError(
+            f"vLLM would not load {src}, in FP8 or as it is: {recipe.unproven}. Check it with `ckptsync doctor`."
+            f"{remote} To quantize it for another engine, by its tensors' names, set {ASK}=0."
+        )
+    if not recipe.weights:
+        found = " ".join(notes) or "Expected matrices named like layers.0.mlp.up_proj.weight, and not kept."
+        raise UnsupportedError(
+            f"Found nothing to quantize in {src}. {found} `ckptsync serve` takes the model as it is, and syncs it "
+            "unquantized."
+        )
 
 
 def shard_name(number: int, count: int) -> str:
@@ -73,9 +105,13 @@ def _is_companion(name: str) -> bool:
 
 
 def _converted(
-    files: list[Path], weights: Shapes, scheme: Scheme, progress: Callable[[int], None]
+    files: list[Path],
+    stacks: dict[str, Stack],
+    weights: Collection[str],
+    scheme: Scheme,
+    progress: Callable[[int], None],
 ) -> Iterator[dict[str, torch.Tensor]]:
-    for done, (name, tensor) in enumerate(read_tensors(files), 1):
+    for done, (name, tensor) in enumerate(split(read_tensors(files), stacks), 1):
         if name in weights:
             yield dict(zip((name, name + SCALE_SUFFIX), quantize_named(name, tensor, scheme), strict=True))
         else:
@@ -83,7 +119,8 @@ def _converted(
                 check_kv_scale(name, tensor.to(getattr(torch, scheme.rounding)))
             elif tensor.dtype in FLOATS and not is_finite(tensor):
                 refuse_non_finite(name, tensor, tensor.dtype)
-            yield {name: tensor}
+            is_part = tensor.nbytes < tensor.untyped_storage().nbytes() or not tensor.is_contiguous()  # of a stack
+            yield {name: tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor}
         progress(done)
 
 

@@ -1,56 +1,146 @@
-"""Which tensors of a BF16 checkpoint become FP8, and in what blocks.
+"""Which of a model's layers become FP8, and in what blocks.
 
-These rules go by name, because they must answer before an engine exists. They only propose a
-`quantization_config`: a live engine is asked for its format, and checked against its own loaders.
+The layers come from vLLM's own model where there is one to ask (`inquiry`), and else from the tensors' names (`rules`).
+Either way this module decides. The decision does not depend on how an engine is sharded.
 """
 
-import itertools
 import math
 import re
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
+import msgspec
+
 from ckptsync.checkpoint.files import Shapes
-from ckptsync.checkpoint.names import FUSED, SHARDED_BY_COLUMNS, SHARDED_BY_ROWS, experts_of
-from ckptsync.errors import InputError, UnsupportedError
+from ckptsync.checkpoint.names import SHARDED_BY_COLUMNS, SHARDED_BY_ROWS, experts_of
+from ckptsync.errors import InputError, listed
 from ckptsync.formats.scheme import Scheme
+
+Block = tuple[int, int]
 
 BLOCK_SIDES = (128, 64, 32, 16, 8)
 FINEST_EXPERT_GRID = 32  # vLLM 0.35 repeats an expert's scales over a finer grid, down to this, to fit its shards
 
-_IN_LAYER = re.compile(r"(^|\.)layers\.\d+\..*\.weight$")
+# vLLM could quantize many of these, but the makers of models do not.
 _NEVER_FP8 = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|weights_proj|eh_proj|shared_head|\w*(embed|norm)\w*)\."
-    r"|(^|\.)(visual|vision_\w+|audio_\w+)\."
+    r"|(^|\.)\w*(visual|vision|audio|projector)\w*\."
 )
-_FOLLOWED_BY = {above: below for _, parts in FUSED for above, below in itertools.pairwise(parts)}
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-def linear_weights(shapes: Shapes, keep: Sequence[str] = ()) -> Shapes:
-    """The tensors to quantize. `keep` has glob patterns of names to leave as they are."""
-    for name, shape in shapes.items():
-        if ".experts." in name and len(shape) == 3:
-            raise UnsupportedError(
-                f"{name} stacks its experts in one tensor, which ckptsync does not quantize. "
-                "Use a checkpoint with a tensor for each expert."
-            )
-    chosen = {n: s for n, s in shapes.items() if len(s) == 2 and _IN_LAYER.search(n) and not _NEVER_FP8.search(n)}
-    for pattern in keep:
-        if not any(fnmatchcase(name, pattern) for name in shapes):
-            raise InputError(f"The pattern {pattern!r} matches no tensor. One that would: '*.down_proj.weight'.")
-    kept = {name for name in chosen if any(fnmatchcase(name, pattern) for pattern in keep)}
-    for name in chosen:
-        if (below := _fused_below(name)) in chosen and (name in kept) != (below in kept):
-            raise InputError(f"vLLM fuses {name} with {below}, so keep both or neither.")
-    if len(kept) == len(chosen):
-        raise InputError("Found nothing to quantize: expected matrices named like layers.0.mlp.up_proj.weight.")
-    return {name: shape for name, shape in chosen.items() if name not in kept}
+def is_candidate(name: str) -> bool:
+    """Whether a tensor lies in a numbered layer, and is no router, no embedding and in no tower."""
+    return bool(_NUMBER.search(name)) and not _NEVER_FP8.search(name)
 
 
-def _fused_below(name: str) -> str | None:
-    parent, projection, _ = name.rsplit(".", 2)
-    return f"{parent}.{_FOLLOWED_BY[projection]}.weight" if projection in _FOLLOWED_BY else None
+def pattern_of(name: str) -> str:
+    """The glob for a tensor in every layer and expert."""
+    return _NUMBER.sub("*", name)
+
+
+class Layer(NamedTuple):
+    """Weights that vLLM holds together, so that all of them are FP8 or none."""
+
+    weights: tuple[str, ...]
+    rows: tuple[int, ...]  # of each part that is sharded by rows, or that another follows
+    last_rows: int  # of any other part, whose last block may be short
+    columns: tuple[int, ...]  # a GPU's kernels take only whole blocks of these
+
+    def fits(self, block: Block) -> bool:
+        is_whole = not any(n % block[0] for n in self.rows) and not any(n % block[1] for n in self.columns)
+        return is_whole and sum(self.rows) + self.last_rows >= block[0]
+
+    def is_tiled(self, block: Block) -> bool:
+        return self.fits(block) and not self.last_rows % block[0]
+
+    def is_sliver(self) -> bool:
+        """Such as a gate with a row for each head. It is no share of the model, and sharding would cut its blocks."""
+        short, long = sorted((min(self.rows or (self.last_rows,)), self.columns[0]))
+        return len(self.rows) < 3 and short <= BLOCK_SIDES[0] and 16 * short <= long
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    block: Block
+    weights: frozenset[str]  # in FP8
+    unconverted: tuple[str, ...]  # the modules that the config must list, for vLLM to hold just those in FP8
+    left: dict[str, str] = {}  # why, for each weight of a candidate layer that stays unquantized unasked
+    unproven: str | None = None  # why vLLM's loader has not vouched for it
+
+    def notes(self, shapes: Shapes) -> list[tuple[float, str]]:
+        """For each reason to leave weights unquantized: their share of the model, and a sentence for the user."""
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left.items():
+            by_reason.setdefault(reason, []).append(name)
+        total, notes = sum(map(math.prod, shapes.values())), []
+        for reason, names in by_reason.items():
+            share = sum(math.prod(shapes[name]) for name in names) / total
+            patterns = listed(sorted(set(map(pattern_of, names))), 4)
+            amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
+            notes.append((share, f"{patterns} ({amount} of the model) stay unquantized: {reason}."))
+        return notes
+
+
+def choose(
+    layers: Sequence[Layer], wanted: Block | None, kept: Collection[str]
+) -> tuple[Block, list[Layer], dict[str, str]]:
+    """The block, the layers to quantize, and why the weights of the others are left, unless the user `kept` them.
+
+    The default block is 128x128, unless no layer at all is made of such blocks.
+    """
+    for layer in layers:
+        if 0 < len(own := [name for name in layer.weights if name in kept]) < len(layer.weights):
+            other = next(name for name in layer.weights if name not in kept)
+            raise InputError(f"vLLM fuses {own[0]} with {other}, so keep both or neither.")
+    layers = [layer for layer in layers if layer.weights[0] not in kept]
+    large = [layer for layer in layers if not layer.is_sliver()]
+    sides = [side for side in BLOCK_SIDES if any(layer.is_tiled((side, side)) for layer in large)]
+    block = wanted or (max(sides, default=BLOCK_SIDES[0]),) * 2
+    if wanted and large and not any(layer.is_tiled(block) for layer in large):
+        raise InputError(
+            f"No layer of the model is made of whole {block[0]}x{block[1]} blocks, such as that of "
+            f"{large[0].weights[0]}. {_list_sides(sides)}"
+        )
+    left = {name: "they are small" for layer in layers if layer.is_sliver() for name in layer.weights}
+    for layer in large:
+        if not layer.fits(block):
+            side = next((side for side in BLOCK_SIDES if layer.fits((side, side))), None)
+            cure = f" (--block {side} would quantize them)" if side else ""
+            left |= dict.fromkeys(layer.weights, f"they do not divide into {block[0]}x{block[1]} blocks{cure}")
+    return block, [layer for layer in large if layer.fits(block)], left
+
+
+def unconverted_modules(shapes: Shapes, weights: Collection[str]) -> set[str]:
+    """Those of the other matrices, as the checkpoint names them. One name stands for all experts of a layer."""
+    others = (name for name, shape in shapes.items() if name not in weights and len(shape) in (2, 3))
+    modules = (
+        experts_of(name) or name.removesuffix(".weight")
+        for name in others
+        if len(shapes[name]) == 2 or experts_of(name)
+    )
+    quantized = set(map(experts_of, weights))  # the biases of stacked experts are matrices too
+    return {*modules, "lm_head"} - quantized
+
+
+def quantization_config(unconverted: Iterable[str], scheme: Scheme) -> dict[str, Any]:
+    """The entry of config.json."""
+    config = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(scheme.block),
+        "modules_to_not_convert": sorted(unconverted),
+    }
+    return config | ({"scale_fmt": "ue8m0"} if scheme.scale == "ue8m0" else {})
+
+
+def working_sides(sizes: Sequence[int]) -> str:
+    """The cure for a cut block."""
+    return _list_sides([side for side in BLOCK_SIDES if all(size % side == 0 for size in sizes)])
+
+
+def _list_sides(sides: list[int]) -> str:
+    return f"Block sizes that work: {', '.join(map(str, sides))}." if sides else "No usual block size works."
 
 
 class Sharding(NamedTuple):
@@ -114,55 +204,3 @@ class Edge(NamedTuple):
         side = math.gcd(self.piece(sharding), block[0])
         aligned = block[0] == block[1] and not any(size % block[0] for size in self.shape)
         return side if self.split == "experts" and aligned and side >= FINEST_EXPERT_GRID else None
-
-
-def working_sides(sizes: Sequence[int]) -> str:
-    """The cure for a cut block."""
-    return _list_sides([side for side in BLOCK_SIDES if all(size % side == 0 for size in sizes)])
-
-
-def _list_sides(sides: list[int]) -> str:
-    return f"Block sizes that work: {', '.join(map(str, sides))}." if sides else "No usual block size works."
-
-
-def choose_block(weights: Shapes, wanted: tuple[int, int] | None, sharding: Sharding = UNSHARDED) -> tuple[int, int]:
-    """`wanted`, or else the largest square block, provided that fusing and sharding cut no block."""
-    edges: dict[Edge, str] = {}
-    for name, shape in weights.items():
-        edges.setdefault(Edge.of(name.removesuffix(".weight"), shape, _fused_below(name) in weights), name)
-    if sharding.expert_parallel:  # not every model then keeps its shared experts whole
-        sharding = sharding._replace(data_parallel=1)
-
-    def first_cut(block: tuple[int, int]) -> Edge | None:
-        return next(
-            (edge for edge in edges if edge.cuts(block, sharding) and not edge.finer_side(block, sharding)), None
-        )
-
-    sides = [side for side in BLOCK_SIDES if not first_cut((side, side))]
-    block = wanted or (max(sides, default=BLOCK_SIDES[-1]),) * 2
-    if not (cut := first_cut(block)):
-        return block
-    piece, where, cure = cut.piece(sharding), f"at tensor-parallel size {sharding.tensor_parallel}", ""
-    if piece == cut.size:
-        where = "in its fused layer"
-    elif cut.split == "experts":
-        where = f"on each of {sharding.expert_shards} ranks"
-        cure = ", or keep experts whole with --enable-expert-parallel"
-    raise InputError(
-        f"{edges[cut]} takes {piece} {('rows', 'columns')[cut.dim]} {where}, which cuts a {block[0]}x{block[1]} block: "
-        f"vLLM would apply the wrong scales. {_list_sides(sides)} Quantize the BF16 model with one of them "
-        f"(--block){cure}."
-    )
-
-
-def quantization_config(shapes: Shapes, weights: Shapes, scheme: Scheme) -> dict[str, Any]:
-    """The entry of config.json under which vLLM holds exactly `weights` in FP8."""
-    unquantized = [n.removesuffix(".weight") for n, s in shapes.items() if len(s) == 2 and n not in weights]
-    config = {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": list(scheme.block),
-        "modules_to_not_convert": sorted({*unquantized, "lm_head"}),
-    }
-    return config | ({"scale_fmt": "ue8m0"} if scheme.scale == "ue8m0" else {})

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from ckptsync.cli.terminal import BLOCK_HELP, cleaning_up_on_sigterm, parse_block, progress_bar, say
+from ckptsync.cli.terminal import BLOCK_HELP, KEEP_HELP, cleaning_up_on_sigterm, parse_block, progress_bar, say
 from ckptsync.formats.scheme import ScaleFormat
 
 
@@ -15,12 +15,22 @@ def quantize(
     dst: Annotated[Path, typer.Argument(help="New folder for the FP8 checkpoint.")],
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
     scale: Annotated[ScaleFormat, typer.Option(help="ue8m0 makes scales powers of two.")] = "float",
-    keep: Annotated[list[str] | None, typer.Option(help="Glob of tensors to leave unquantized. Repeatable.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(help=KEEP_HELP)] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let vLLM run the model's own code to build it.")
+    ] = False,
 ) -> None:
     """Write a block-FP8 checkpoint that stock vLLM loads."""
     with cleaning_up_on_sigterm(), progress_bar("Quantizing") as progress:
         scheme = quantize_checkpoint(
-            src, dst, block=parse_block(block), scale=scale, keep=keep or (), progress=progress
+            src,
+            dst,
+            block=parse_block(block),
+            scale=scale,
+            keep=keep or (),
+            trust_remote_code=trust_remote_code,
+            say=say,
+            progress=progress,
         )
     say(f"wrote {dst}: {scheme.block[0]}x{scheme.block[1]} blocks, {scheme.scale} scales")
     if scheme.block != (128, 128):

@@ -13,11 +13,11 @@ import typer
 from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.cli.doctor import SkipChecks, check_first
 from ckptsync.cli.selftest import prepare_for_vllm, selftest_if_needed
-from ckptsync.cli.terminal import BLOCK_HELP, parse_block, parse_object, say
+from ckptsync.cli.terminal import BLOCK_HELP, KEEP_HELP, parse_block, parse_object, say
 from ckptsync.doctor.examination import Options
 from ckptsync.engines.settings import InFlight, commit_setting, followed, serves_startup_weights
 from ckptsync.engines.vllm.catalog import model_folder
-from ckptsync.engines.vllm.settings import NAME, vllm_args
+from ckptsync.engines.vllm.settings import NAME, Format, vllm_args
 from ckptsync.errors import InputError
 from ckptsync.store.bucket import Bucket
 from ckptsync.transport.messages import parse_label
@@ -30,6 +30,8 @@ def serve(
     store: Annotated[str | None, typer.Option(help="A store to catch up from, beside the publisher.")] = None,
     pin: Annotated[str | None, typer.Option(metavar="VERSION", help="Serve this stored version, and no later.")] = None,
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
+    keep: Annotated[list[str] | None, typer.Option(help=KEEP_HELP)] = None,
+    format: Annotated[Format, typer.Option(help="What to hold an unquantized model in.")] = "fp8",
     in_flight: Annotated[InFlight, typer.Option(help="What a commit does to running requests.")] = "recompute",
     serve_startup_weights: Annotated[
         bool, typer.Option("--serve-startup-weights", help="Answer without waiting for a publisher to confirm them.")
@@ -51,7 +53,7 @@ def serve(
         _check(model, known)
     block_size = parse_block(block)
     selftest_if_needed()
-    args = vllm_args(model, block=block_size, **known)
+    args = vllm_args(model, block=block_size, keep=keep or (), format=format, **known)
 
     environment = {"CKPTSYNC_FROM": address, "CKPTSYNC_IN_FLIGHT": in_flight, "VLLM_PLUGINS": _plugins()}
     environment |= {"CKPTSYNC_STORE": store or "", "CKPTSYNC_PIN": pin or ""}
@@ -97,6 +99,8 @@ def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     parser.add_argument("--trust-remote-code", action="store_const", const=True)
     for flag in ("--load-format", "--revision", "--download-dir", "--linear-backend", "--kv-cache-dtype"):
         parser.add_argument(flag)
+    parser.add_argument("--model-impl")
+    parser.add_argument("--language-model-only", action="store_const", const=True)
     # vLLM takes underscores for dashes.
     flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
     known, others = parser.parse_known_args(flags)

@@ -17,7 +17,8 @@ from ckptsync.formats.scheme import as_block
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-BLOCK_HELP = "Block size, such as 128 or 64. Default: the largest, up to 128, that fits the model."
+BLOCK_HELP = "Block size, such as 128 or 64. Default: 128, unless no layer is made of such blocks."
+KEEP_HELP = "Glob of tensors to leave unquantized. Repeatable."
 
 
 def say(text: str) -> None:

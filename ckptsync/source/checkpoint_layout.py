@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from ckptsync.checkpoint.config import language_part, stated_depth, stated_rounding
-from ckptsync.checkpoint.files import shapes_of
+from ckptsync.checkpoint.inquiry import Blueprint, recipe_for, stated_weights
 from ckptsync.checkpoint.layers import input_scales, quantized_layers
-from ckptsync.checkpoint.names import Patterns, decoder_layer
-from ckptsync.checkpoint.recipe import choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.names import decoder_layer
+from ckptsync.checkpoint.recipe import quantization_config
+from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.checkpoint.syncable import stated_quantization
 from ckptsync.errors import InputError
 from ckptsync.formats.block_fp8 import BlockFp8
@@ -28,19 +29,21 @@ _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|(word_|tok_)?embeddin
 _SERVED_IN_FP32 = re.compile(r"\.(e_score_correction_bias|expert_bias|router_bias|A_log)$")
 
 
-def checkpoint_layout(config: dict[str, Any], given: State) -> tuple[Layout, dict[str, Any]]:
+def checkpoint_layout(blueprint: Blueprint, checkpoint: State) -> tuple[Layout, dict[str, Any]]:
     """An unquantized one gets the format that `ckptsync quantize` would give it. Also returns the config for that."""
+    config, given = blueprint.config, split_headers(checkpoint)
     unserved = _unserved(config, given)
     aliases = _aliases(config, [name for name in given if name not in unserved])
     headers = {name: header for name, header in given.items() if name not in unserved and name not in aliases}
     if stated_quantization(config):
-        scheme, in_blocks = _stated_blocks(config, headers)
+        scheme, in_blocks = _stated_blocks(blueprint, headers)
     elif layers := quantized_layers(headers):
         raise InputError(f"{min(layers)} is quantized, but config.json has no quantization_config. Add the model's.")
     else:
-        weights = linear_weights(shapes := shapes_of(headers))
-        scheme, in_blocks = Scheme(choose_block(weights, None), "float", stated_rounding(config)), set(weights)
-        config = config | {"quantization_config": quantization_config(shapes, weights, scheme)}
+        recipe = recipe_for(blueprint, headers)
+        scheme, in_blocks = Scheme(recipe.block, "float", stated_rounding(config)), set(recipe.weights)
+        if in_blocks:
+            config = config | {"quantization_config": quantization_config(recipe.unconverted, scheme)}
     slices, settings = tuple(_slices(headers, in_blocks, scheme)), accepting(parsed_settings(config))
     return Layout(slices, aliases, tuple(sorted(unserved)), config=settings, is_stored=True), config
 
@@ -87,17 +90,16 @@ def _is_tied(config: dict[str, Any]) -> bool:
     return bool(stated)
 
 
-def _stated_blocks(config: dict[str, Any], headers: State) -> tuple[Scheme, set[str]]:
+def _stated_blocks(blueprint: Blueprint, headers: State) -> tuple[Scheme, set[str]]:
     """The scheme, and the weights that are in block FP8."""
-    stated = stated_quantization(config)
+    stated = stated_quantization(config := blueprint.config)
     block, is_ue8m0 = _stated_block(stated), stated.get("scale_fmt") == "ue8m0"
     scheme = Scheme(as_block(block or (128, 128)), "ue8m0" if is_ue8m0 else "float", stated_rounding(config))
     if not block:
         return scheme, set()
     if in_blocks := {name for name in headers if name + SCALE_SUFFIX in headers}:
         return scheme, in_blocks
-    kept = Patterns(stated.get("ignored_layers") or stated.get("modules_to_not_convert") or ())
-    return scheme, {name for name in linear_weights(shapes_of(headers)) if name.removesuffix(".weight") not in kept}
+    return scheme, set(stated_weights(blueprint, headers))
 
 
 def _slices(headers: State, in_blocks: set[str], scheme: Scheme) -> Iterable[Slice]:

@@ -18,8 +18,9 @@ from ckptsync.checkpoint.config import CONFIG, MODELOPT_CONFIG, language_part, s
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.files import refuse
+from ckptsync.checkpoint.inquiry import Blueprint
 from ckptsync.checkpoint.layers import quantized_layers
-from ckptsync.checkpoint.recipe import BLOCK_SIDES, quantization_config
+from ckptsync.checkpoint.recipe import BLOCK_SIDES, quantization_config, unconverted_modules
 from ckptsync.checkpoint.repos import Folder, HubRepo, Repo
 from ckptsync.checkpoint.shards import ABSENT, DTYPES, LFS_PULL, Tensor
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
@@ -56,7 +57,7 @@ def like_of(origin: Origin, ignore: Ignore) -> Like:
     if is_quantized or not (found := language_config(origin, ignore)):
         return _of_module(origin)
     config, files = _described(found[0])
-    layout, config = checkpoint_layout(config, _built(found[0], config))
+    layout, config = checkpoint_layout(Blueprint(config), _built(found[0], config))
     return Like(layout, _with_config(files, config), {})
 
 
@@ -93,7 +94,7 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
     if (scheme := _common_scheme(layout)) and not stated_quantization(config):
         shapes = {piece.name: piece.shape for piece in layout.slices if piece.is_weight or not piece.format}
         weights = {piece.name: piece.shape for piece in layout.slices if piece.is_weight}
-        config["quantization_config"] = quantization_config(shapes, weights, scheme)
+        config["quantization_config"] = quantization_config(unconverted_modules(shapes, weights), scheme)
     is_described = bool(stated_quantization(config)) == any(piece.format for piece in layout.slices)
     return Like(layout, _with_config(files, config) if is_described else {}, {})
 
@@ -210,7 +211,7 @@ def _of_repo(name: str) -> Like:
     if not headers:
         model, _, revision = name.partition("@") if is_id else (name, "", "")
         headers = _built(transformers_config(model, revision or None, False, {}), config)
-    layout, config = checkpoint_layout(config, headers)
+    layout, config = checkpoint_layout(Blueprint(config, None if is_id else name), headers)
     given = [piece for piece in layout.slices if piece.optional and piece.name in tensors]
     values = repo.map(lambda piece: _scale(repo, tensors[piece.name], piece), given)
     return Like(layout, _with_config(companions_in(repo, config), config), dict(zip(given, values, strict=True)))

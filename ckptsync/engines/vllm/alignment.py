@@ -11,17 +11,42 @@ from ckptsync.formats.scheme import Scheme
 from ckptsync.weights.slice import Slice
 
 
+def is_upright(model: nn.Module, write: Any) -> bool:
+    """Whether one of vLLM's planned writes copies rows to rows, and leaves no gaps between them."""
+    cols, region = getattr(model.get_submodule(write.module), write.tensor).shape[-1], write.dst
+    expected = zip(region.shape[-2:], region.stride[-2:], (cols, 1), strict=False)
+    return len(region.shape) == len(write.src) and all(size <= 1 or got == want for size, got, want in expected)
+
+
 def corner(model: nn.Module, name: str, write: Any) -> tuple[int, int, int]:
     """The (matrix, row, column) at which one of vLLM's planned writes starts in its parameter."""
     *_, rows, cols = getattr(model.get_submodule(write.module), write.tensor).shape
     region = write.dst
-    expected = zip(region.shape[-2:], region.stride[-2:], (cols, 1), strict=False)
-    if len(region.shape) != len(write.src) or any(size > 1 and got != want for size, got, want in expected):
+    if not is_upright(model, write):
         raise UnsupportedError(
             f"vLLM's loader transposes or interleaves {name}, which ckptsync cannot do in FP8 yet. "
             "Add its layer to modules_to_not_convert."
         )
     return region.offset // (rows * cols), region.offset // cols % rows, region.offset % cols
+
+
+def is_aligned(model: nn.Module, values: Any, scales: Any, scheme: Scheme) -> bool:
+    """Whether each block of a weight lands whole, under its own scale. It takes the load plan's entries for both."""
+    if not values.writes or len(values.writes) != len(scales.writes or ()):
+        return False
+    for own, other in zip(values.writes, scales.writes, strict=True):
+        is_pair = (other.module, other.tensor) == (own.module, own.tensor + SCALE_SUFFIX)
+        if not (is_pair and is_upright(model, own) and is_upright(model, other)):
+            return False
+        matrix, *place = corner(model, values.name, own)
+        starts, stops = zip(*own.src, strict=True)
+        ends = [0 if stop == size else stop for stop, size in zip(stops, values.shape, strict=True)]
+        if any(edge[-2] % scheme.block[0] or edge[-1] % scheme.block[1] for edge in (place, starts, ends)):
+            return False
+        box = tuple(zip(scheme.grid(starts), scheme.grid(stops), strict=True))
+        if other.src != box or corner(model, values.name, other) != (matrix, *scheme.grid(tuple(place))):
+            return False
+    return True
 
 
 def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> None:

@@ -1,40 +1,62 @@
 """The vLLM settings that make an engine a target."""
 
+import logging
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 
 from ckptsync.checkpoint.built import headers_from_config, transformers_config
-from ckptsync.checkpoint.config import CONFIG, stated_count
+from ckptsync.checkpoint.config import CONFIG
 from ckptsync.checkpoint.documents import check_encoding, read_config
 from ckptsync.checkpoint.files import read_headers, refuse, shapes_of
-from ckptsync.checkpoint.recipe import Sharding, choose_block, linear_weights, quantization_config
+from ckptsync.checkpoint.inquiry import Blueprint, check_stated_sharding, recipe_for
+from ckptsync.checkpoint.recipe import Sharding, quantization_config
 from ckptsync.checkpoint.repos import Folder
+from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
 from ckptsync.engines.vllm.catalog import (
     MISTRAL_CONFIG,
     checkpoint_files,
     model_folder,
 )
-from ckptsync.errors import InputError, UnsupportedError
-from ckptsync.formats.scheme import SCALE_SUFFIX, Scheme, as_block
+from ckptsync.errors import InputError, UnsupportedError, printable, shown
+from ckptsync.formats.scheme import Scheme, as_block
 from ckptsync.vllm_release import check_release
 
 NAME = "ckptsync"  # of the plugins, the weight-transfer backend and the load format
 ONLINE = "ckptsync_online"  # a key of quantization_config: hold exactly what vLLM's online quantization would
 ONLINE_BLOCKS = {"fp8": None, "fp8_per_tensor": None, "fp8_per_block": (128, 128)}
+MODEL_ARGS = ("model_impl", "language_model_only")  # the engine arguments that decide which layers a model has
+NOTABLE_SHARE = 0.01  # of the model. To leave less unquantized is not worth a warning.
+
+Format = Literal["fp8", "bf16"]
+
+log = logging.getLogger(NAME)
 
 
-def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = None, **args: Any) -> dict[str, Any]:
+def vllm_args(
+    model: str | os.PathLike[str],
+    *,
+    block: tuple[int, int] | None = None,
+    keep: Sequence[str] = (),
+    format: Format = "fp8",
+    **args: Any,
+) -> dict[str, Any]:
     """Arguments for `vllm.LLM` or `AsyncEngineArgs` that serve `model` quantized, ready for `attach`.
 
     `model` is a folder or a Hub id. A quantized one keeps its format. Any other is served in block FP8, unless
-    `quantization` names one of vLLM's online FP8 methods; `block` defaults to the largest, up to 128x128, that
-    fits the model. `args` are any other engine arguments; they come back with ckptsync's added.
+    `format` is "bf16" or `quantization` names one of vLLM's online FP8 methods. `block` defaults to 128x128, and `keep`
+    has glob patterns of tensors to leave unquantized. `args` are any other engine arguments; they come back with
+    ckptsync's added.
     """
     check_release()
-    model = os.fspath(model)
+    model, block = os.fspath(model), None if block is None else as_block(block)
+    if format not in ("fp8", "bf16"):
+        raise InputError(f"format must be 'fp8' or 'bf16', not {shown(format)}.")
+    if format == "bf16" and (block or keep or args.get("quantization")):
+        raise InputError("The format bf16 quantizes nothing. Leave out the block size, keep and quantization.")
     if args.get("load_format", "auto") in ("auto", "hf", "safetensors"):
         args["load_format"] = NAME
     args = {"model": model, "weight_transfer_config": {"backend": NAME}} | args
@@ -50,11 +72,17 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
     if reason := why_not_syncable(config):
         raise UnsupportedError(f"Cannot sync {model}. {reason}")
     stated, online = stated_quantization(config), None
+    if stated and (keep or format == "bf16"):
+        raise InputError(f"{model} is already quantized. For keep or the format bf16, serve the unquantized model.")
+    if keep and args.get("quantization"):
+        raise InputError("vLLM's online quantization keeps no layers. Leave it out to get block FP8, which can.")
     if not stated and args.get("quantization"):
         online = _online_config(args.pop("quantization"), block)
     files = checkpoint_files(folder, config, dummy)
     if (folder / MISTRAL_CONFIG).exists() and not any(file.name.startswith("consolidated") for file in files):
         args.setdefault("config_format", "hf")  # or vLLM would build the model for Mistral's copy of the weights
+    if format == "bf16":
+        return args
     if online:
         return args | {"hf_overrides": overrides | {"quantization_config": online}}
     if stated and not (stated.get("quant_method") == "fp8" and stated.get("weight_block_size")):
@@ -62,30 +90,32 @@ def vllm_args(model: str | os.PathLike[str], *, block: tuple[int, int] | None = 
             raise InputError(f"{model} is already quantized. Leave the block size out.")
         return args
 
+    trust = bool(args.get("trust_remote_code"))
     if files:
-        shapes = shapes_of(read_headers(files))
+        headers = read_headers(files)
     else:
-        trust = bool(args.get("trust_remote_code"))
-        built_from = transformers_config(model, args.get("revision"), trust, overrides)
-        shapes = shapes_of(headers_from_config(built_from, trust))
-
+        headers = headers_from_config(transformers_config(model, args.get("revision"), trust, overrides), trust)
+    blueprint = Blueprint(config, str(folder), trust, {name: args[name] for name in MODEL_ARGS if name in args})
     sharding = Sharding(
-        args.get("tensor_parallel_size", 1),
-        args.get("data_parallel_size", 1),
-        bool(args.get("enable_expert_parallel")),
-        stated_count(config, "num_key_value_heads"),
+        args.get("tensor_parallel_size", 1), args.get("data_parallel_size", 1), bool(args.get("enable_expert_parallel"))
     )
-    if not stated:
-        weights = linear_weights(shapes)
-        block = choose_block(weights, None if block is None else as_block(block), sharding)
-        args["hf_overrides"] = overrides | {"quantization_config": quantization_config(shapes, weights, Scheme(block))}
-    else:
+    if stated:
         own = as_block(stated["weight_block_size"])
-        if block is not None and as_block(block) != own:
+        if block not in (None, own):
             raise InputError(f"{model} is already quantized in {own[0]}x{own[1]} blocks. Leave the block size out.")
-        weights = {name: shape for name, shape in shapes.items() if name + SCALE_SUFFIX in shapes and len(shape) == 2}
-        block = choose_block(weights or linear_weights(shapes), own, sharding)
-    return _kernel_args(block) | args
+        check_stated_sharding(blueprint, headers, own, sharding)
+        return _kernel_args(own) | args
+
+    recipe = recipe_for(blueprint, headers, block, keep, sharding)
+    for share, note in recipe.notes(shapes_of(split_headers(headers))):
+        log.log(logging.WARNING if share >= NOTABLE_SHARE else logging.INFO, "In %s, %s", model, printable(note))
+    if recipe.unproven:
+        log.warning("%s", printable(f"The FP8 layers of {model} are not proven, because {recipe.unproven}."))
+    if not recipe.weights:
+        log.warning("No layer of %s is in FP8, so it is served and synced unquantized.", model)
+        return args
+    added = {"quantization_config": quantization_config(recipe.unconverted, Scheme(recipe.block))}
+    return _kernel_args(recipe.block) | args | {"hf_overrides": overrides | added}
 
 
 def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]:
@@ -95,7 +125,7 @@ def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]
             f"ckptsync does not support online quantization {method!r}, only {', '.join(ONLINE_BLOCKS)}. "
             "Choose one of those, or leave it out to get block FP8."
         )
-    if block is not None and as_block(block) != ONLINE_BLOCKS[method]:
+    if block not in (None, ONLINE_BLOCKS[method]):
         raise InputError(f"Quantization {method!r} has no choice of blocks. Leave out that, or the block size.")
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", ONLINE: True}
     return config | ({"weight_block_size": list(own)} if (own := ONLINE_BLOCKS[method]) else {})

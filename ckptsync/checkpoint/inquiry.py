@@ -1,0 +1,265 @@
+"""Asking vLLM's own model, on the meta device, for a checkpoint's recipe and for what its loader makes of one.
+
+A child process answers (`engines.vllm.survey`), so the caller imports no vLLM and starts no CUDA. Answers are kept in
+the user's cache folder. Where there is no vLLM, or it cannot build the model, `rules` give the recipe.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import translate
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+import xxhash
+
+from ckptsync import builds
+from ckptsync.checkpoint import rules
+from ckptsync.checkpoint.recipe import UNSHARDED, Block, Recipe, Sharding
+from ckptsync.checkpoint.stacks import find_stacks, split_headers
+from ckptsync.child import LOCAL, Child
+from ckptsync.errors import InputError
+from ckptsync.formats.scheme import SCALE_SUFFIX
+from ckptsync.platforms import gpu_models
+from ckptsync.vllm_release import may_run
+
+Headers = Mapping[str, torch.Tensor]  # on the meta device
+T = TypeVar("T")
+
+ASK = "CKPTSYNC_ASK_VLLM"  # 0 turns it off
+ANSWER_S = 600
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+class Blueprint(msgspec.Struct, frozen=True):
+    """What vLLM needs to build a model."""
+
+    config: dict[str, Any]  # a parsed config.json
+    folder: str | None = None  # of the files that go with it
+    trust_remote_code: bool = False
+    engine_args: dict[str, Any] = {}  # those that choose the model's class
+
+
+class Question(msgspec.Struct, frozen=True):
+    subject: str  # a function of `survey`
+    blueprint: Blueprint
+    headers: dict[str, tuple[str, tuple[int, ...]]]  # a dtype and a shape
+    block: Block | None = None
+    kept: tuple[str, ...] = ()
+    sharding: Sharding = UNSHARDED
+
+
+class Answer(msgspec.Struct, frozen=True):
+    result: Any = None
+    refusal: str | None = None  # of the question's block, patterns or sharding
+    unbuilt: str | None = None  # why vLLM has no model to go by
+
+
+class Review(msgspec.Struct, frozen=True):
+    """What vLLM's loader makes of a checkpoint. Of experts that are alike it names only the first and the last."""
+
+    unbuilt: str | None = None  # why nothing could be checked
+    rejected: dict[str, str] = {}  # tensors on which it fails, and how. One stands for its like in the later layers.
+    ignored: list[str] = []  # tensors that it passes over
+    unfilled: list[str] = []  # vLLM's parameters that the checkpoint does not fill
+    mislabelled: list[str] = []  # tensors that are FP8 where vLLM's layer is not, or the reverse
+
+
+class UnbuiltError(Exception):
+    """vLLM could not be asked. It says why, as a clause."""
+
+
+def recipe_for(
+    blueprint: Blueprint,
+    headers: Headers,
+    block: Block | None = None,
+    keep: Sequence[str] = (),
+    sharding: Sharding = UNSHARDED,
+) -> Recipe:
+    """For an unquantized checkpoint, whose stacks it names split. It refuses a `sharding` that cuts its blocks.
+
+    `keep` has glob patterns of tensors to leave as they are.
+    """
+    served = split_headers(headers)
+    kept = _kept(headers, served, keep)
+    spokesmen = _spokesmen(served, kept)
+    few = {name: served[name] for name in spokesmen.values()}
+    kept &= few.keys()
+    try:
+        recipe = _ask(Question("recipe", blueprint, _plain(few), block, tuple(sorted(kept)), sharding), Recipe)
+    except UnbuiltError as error:
+        shapes = {name: tuple(header.shape) for name, header in few.items()}
+        recipe = rules.by_names(blueprint.config, shapes, block, kept, str(error))
+        rules.check_sharding(blueprint.config, {n: shapes[n] for n in recipe.weights}, recipe.block, sharding, False)
+    weights = frozenset(name for name, spokesman in spokesmen.items() if spokesman in recipe.weights)
+    left = {name: recipe.left[spokesman] for name, spokesman in spokesmen.items() if spokesman in recipe.left}
+    return msgspec.structs.replace(recipe, weights=weights, left=left)
+
+
+def stated_weights(blueprint: Blueprint, headers: Headers) -> frozenset[str]:
+    """Those of an unquantized checkpoint that vLLM holds in FP8 under the `quantization_config` of `blueprint`."""
+    served = split_headers(headers)
+    spokesmen = _spokesmen(served)
+    few = {name: served[name] for name in spokesmen.values()}
+    try:
+        weights = _ask(Question("stated_weights", blueprint, _plain(few)), set[str])
+    except UnbuiltError:
+        weights = rules.stated_weights(blueprint.config, {name: tuple(header.shape) for name, header in few.items()})
+    return frozenset(name for name, spokesman in spokesmen.items() if spokesman in weights)
+
+
+def check_stated_sharding(blueprint: Blueprint, headers: Headers, block: Block, sharding: Sharding) -> None:
+    """Refuses a `sharding` that cuts the blocks of a model whose config states them."""
+    served = split_headers(headers)
+    few = {name: served[name] for name in _spokesmen(served).values()}
+    try:
+        _ask(Question("stated_sharding", blueprint, _plain(few), block, sharding=sharding), None)
+    except UnbuiltError:
+        shapes = {name: tuple(header.shape) for name, header in few.items() if header.dim() == 2}
+        weights = {name for name in shapes if name + SCALE_SUFFIX in shapes}
+        weights = weights or rules.stated_weights(blueprint.config, shapes)
+        rules.check_sharding(blueprint.config, {name: shapes[name] for name in weights}, block, sharding, True)
+
+
+def review(blueprint: Blueprint, headers: Headers) -> Review:
+    """Gives the tensors to the loader just as they are, in whatever format the config states."""
+    few = {name: headers[name] for name in _spokesmen(headers).values()}
+    try:
+        found = _ask(Question("review", blueprint, _plain(few)), Review)
+    except UnbuiltError as error:
+        return Review(str(error))
+    return msgspec.structs.replace(found, unfilled=found.unfilled + absent_experts(headers))
+
+
+def absent_experts(names: Collection[str]) -> list[str]:
+    """The gaps in the numbers of a layer's experts, which their spokesmen would hide."""
+    numbers: dict[tuple[str, str], set[int]] = {}
+    for name in names:
+        if match := _EXPERT.search(name):
+            numbers.setdefault((name[: match.start()], name[match.end() :]), set()).add(int(match[0]))
+    return [f"{head}{n}{tail}" for (head, tail), own in numbers.items() for n in range(len(own)) if n not in own]
+
+
+def _kept(headers: Headers, served: Headers, patterns: Sequence[str]) -> set[str]:
+    """A pattern for a stack is one for all its matrices."""
+    if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f"keep must be a list of patterns, such as ['*.down_proj.weight'], not {patterns!r:.80}.")
+    stacks, kept = find_stacks(headers) if patterns else {}, set()
+    for pattern in patterns:
+        matches = re.compile(translate(pattern)).match
+        own = set(filter(matches, served))
+        for name in filter(matches, stacks):
+            own.update(part for expert in range(len(headers[name])) for part in stacks[name].members.names(expert))
+        if not own:
+            raise InputError(f"The pattern {pattern!r} matches no tensor. One that would: '*.down_proj.weight'.")
+        kept |= own
+    return kept
+
+
+def _spokesmen(headers: Headers, kept: Collection[str] = ()) -> dict[str, str]:
+    """For each tensor, the one that is asked about. Of a layer's experts that are alike, only two speak."""
+    spokesmen, alike = {}, dict[object, list[tuple[int, str]]]()
+    for name, header in headers.items():
+        spokesmen[name] = name
+        if match := _EXPERT.search(name):
+            kind = name[: match.start()], name[match.end() :], header.shape, header.dtype, name in kept
+            alike.setdefault(kind, []).append((int(match[0]), name))
+    for experts in alike.values():
+        experts.sort()
+        spokesmen.update((name, experts[0][1]) for _, name in experts[1:-1])
+    return spokesmen
+
+
+def _plain(headers: Headers) -> dict[str, tuple[str, tuple[int, ...]]]:
+    return {name: (str(header.dtype).removeprefix("torch."), tuple(header.shape)) for name, header in headers.items()}
+
+
+# The child
+
+_lasting: dict[tuple[int, bool], Child] | None = None
+
+
+@contextlib.contextmanager
+def keeping_child() -> Iterator[None]:
+    """For one thread that asks about many models: the child imports vLLM only once."""
+    global _lasting
+    before, children = _lasting, dict[tuple[int, bool], Child]()
+    _lasting = children
+    try:
+        yield
+    finally:
+        _lasting = before
+        for child in children.values():
+            child.close()
+
+
+def why_not_asked(config: dict[str, Any]) -> str | None:
+    if os.environ.get(ASK) == "0":
+        return f"{ASK} is 0"
+    if builds.installed_version() is None or not may_run():
+        return "no supported vLLM is installed"
+    return None if config.get("model_type") or config.get("architectures") else "the config names no architecture"
+
+
+def _ask(question: Question, kind: type[T] | Any) -> T:
+    if reason := why_not_asked(question.blueprint.config):
+        raise UnbuiltError(reason)
+    # vLLM has classes of its own for some models on a GPU. If those cannot be built, the portable ones answer.
+    has_gpu = os.environ.get("CKPTSYNC_CPU") != "1" and bool(gpu_models())
+    for on_gpu in (True, False) if has_gpu else (False,):
+        answer = _remembered(question, on_gpu)
+        if not answer.unbuilt:
+            break
+    if answer.unbuilt:
+        raise UnbuiltError(answer.unbuilt)
+    if answer.refusal:
+        raise InputError(answer.refusal)
+    return msgspec.convert(answer.result, kind)
+
+
+@functools.cache
+def _sources() -> list[str]:
+    """All that an answer depends on, besides the question."""
+    package = Path(__file__).parent.parent
+    ours = (package / "checkpoint", package / "engines" / "vllm")
+    return [builds.vllm_digest(), metadata.version("transformers"), *map(builds.source_digest, ours)]
+
+
+def _remembered(question: Question, on_gpu: bool) -> Answer:
+    """A model's own code may change, and a failure may pass, so those answers are not kept."""
+    anywhere = msgspec.structs.replace(question, blueprint=msgspec.structs.replace(question.blueprint, folder=None))
+    key = xxhash.xxh3_128_hexdigest(msgspec.json.encode([_sources(), on_gpu, anywhere], order="sorted"))
+    file = builds.cache_folder() / "answers" / f"{key}.json"
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(file.read_bytes(), type=Answer)
+    answer = _answer(question, on_gpu)
+    if not (answer.unbuilt or question.blueprint.trust_remote_code):
+        with contextlib.suppress(OSError):
+            builds.replace_file(file, msgspec.json.encode(answer))
+    return answer
+
+
+def _answer(question: Question, on_gpu: bool) -> Answer:
+    children, key = {} if _lasting is None else _lasting, (os.getpid(), on_gpu)
+    environment = dict(os.environ) | LOCAL | {"CKPTSYNC_CPU": "0", "HF_HUB_OFFLINE": "1", "CKPTSYNC_FROM": ""}
+    environment |= {"VLLM_HAS_FLASHINFER_CUBIN": "1"}  # or vLLM asks NVIDIA's server for kernels
+    environment |= {} if on_gpu else {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.NamedTemporaryFile(prefix="ckptsync-") as log:
+        child = children.pop(key, None) or Child(["-m", "ckptsync.engines.vllm.survey"], Path(log.name), environment)
+        try:
+            failure, answer = child.ask((msgspec.json.encode(question),), ANSWER_S)
+            if not failure and _lasting is not None:
+                children[key] = child
+        finally:
+            if key not in children:
+                child.close()
+        if failure:
+            last = "".join(log.read().decode(errors="replace").splitlines()[-1:])
+            return Answer(unbuilt=f"vLLM gave no answer ({f'{failure} {last}'.strip():.300})")
+    return msgspec.json.decode(answer, type=Answer)

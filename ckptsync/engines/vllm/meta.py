@@ -1,0 +1,285 @@
+"""vLLM's own model on the meta device, and what its loader does with a checkpoint's headers.
+
+It patches vLLM and torch for good, so it belongs in a process of its own. No kernel is chosen, and none runs.
+"""
+
+import contextlib
+import json
+import math
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ckptsync.checkpoint.config import CONFIG
+from ckptsync.checkpoint.inquiry import Blueprint, Headers
+from ckptsync.checkpoint.recipe import UNSHARDED, Sharding, pattern_of
+from ckptsync.engines.vllm import backports, internals
+from ckptsync.errors import describe
+
+META = torch.device("meta")
+MOST_REJECTIONS = 40
+_COMPANIONS = (".py", ".json", ".txt", ".model", ".jinja", ".tiktoken")
+
+
+def prepare() -> None:
+    """Call it once, before anything else here."""
+    from vllm.platforms import current_platform
+
+    platform: Any = type(current_platform)
+    if current_platform.is_cpu():
+        import vllm.v1.worker.cpu.shm  # noqa: F401  (it replaces torch's streams and events)
+
+        platform.import_kernels = platform.check_and_update_config = classmethod(lambda *_: None)
+    else:
+        torch.cuda.Stream = torch.cuda.Event = mock.MagicMock  # type: ignore[misc, assignment]
+
+    from vllm.model_executor.layers.fused_moe import RoutedExperts, unquantized_fused_moe_method
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+    from vllm.model_executor.layers.quantization import fp8
+    from vllm.model_executor.models import registry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    registry._run_in_subprocess = lambda inspect: inspect()
+    fp8.init_fp8_linear_kernel = lambda **_: mock.Mock()
+    fp8.expose_input_quant_key = lambda *_: None
+    fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, _Kernel)
+    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda **_: (UnquantizedMoeBackend.TRITON, _Kernel)
+    if current_platform.is_cpu():
+        platform.get_attn_backend_cls = classmethod(_attention_backend)
+
+    load_expert = RoutedExperts.weight_loader
+
+    def load_first_and_last(layer: Any, param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+        expert = kwargs.get("expert_id", args[2] if len(args) > 2 else 0)
+        if expert in (0, layer.global_num_experts - 1) or loaded_weight.dim() == 3:
+            return load_expert(layer, param, loaded_weight, *args, **kwargs)
+        return True
+
+    vars(load_first_and_last).update(vars(load_expert))
+    RoutedExperts.weight_loader = load_first_and_last
+
+
+class _Kernel:
+    """Stands for the experts' kernel."""
+
+    @staticmethod
+    def is_monolithic() -> bool:
+        return False
+
+
+def _attention_backend(platform: Any, selected: Any, attn_selector_config: Any, **_: Any) -> str:
+    return f"{__name__}._Attention"
+
+
+class _Backends(type):
+    """What a layer asks of its attention backend has no bearing on the weights."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return mock.MagicMock()
+
+
+class _Attention(metaclass=_Backends):
+    get_name = staticmethod(lambda: "TRITON_ATTN")
+    get_required_kv_cache_layout = staticmethod(lambda: None)
+
+
+class _AllOnMeta(TorchFunctionMode):
+    """Some layers name the GPU as they make a workspace."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        device = kwargs.get("device")
+        if isinstance(device, int) or "cuda" in str(device):
+            kwargs = kwargs | {"device": META}
+        return func(*args, **kwargs)
+
+
+def _join_ranks(sharding: Sharding) -> None:
+    """Makes this process the first rank of an engine, with no process group."""
+    from vllm.distributed import parallel_state
+
+    def group(size: int) -> SimpleNamespace:
+        backend = SimpleNamespace(size=lambda: size, rank=lambda: 0)
+        places = dict(world_size=size, rank=0, rank_in_group=0, local_rank=0, ranks=list(range(size)), device=META)
+        ends = dict(is_first_rank=True, is_last_rank=True)
+        return SimpleNamespace(**places, **ends, device_group=backend, cpu_group=None, device_communicator=None)
+
+    tp, dp = sharding.tensor_parallel, sharding.data_parallel
+    for name, size in dict(_WORLD=tp * dp, _EP=tp * dp, _TP=tp, _DP=dp, _PP=1, _PCP=1, _DCP=1).items():
+        setattr(parallel_state, name, group(size))
+
+
+class Built(NamedTuple):
+    model: nn.Module
+    config: Any
+    offered: dict[str, str]  # the modules that ask whether to quantize, and the name under which each does
+    skipped: set[str]  # those of these modules that the config's list covers
+    unclear: set[str]  # those of which it covers only some parts
+
+
+def build(blueprint: Blueprint, sharding: Sharding = UNSHARDED, quantized: Collection[str] | None = None) -> Built:
+    """With `quantized`, just the layers that ask under those names are FP8, whatever the config lists."""
+    from vllm.model_executor.layers.quantization import fp8
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    asked: dict[int, tuple[nn.Module, str]] = {}
+    verdicts: dict[str, bool | None] = {}
+    get_method, is_skipped = fp8.Fp8Config.get_quant_method, fp8.is_layer_skipped
+
+    def note_layer(config: Any, layer: nn.Module, prefix: str) -> Any:
+        asked[id(layer)] = layer, prefix
+        return get_method(config, layer, prefix)
+
+    def note_verdict(prefix: str, **options: Any) -> bool:
+        verdicts[prefix] = None
+        with contextlib.suppress(*() if quantized is None else (ValueError,)):
+            verdicts[prefix] = is_skipped(prefix=prefix, **options)
+        return bool(verdicts[prefix]) if quantized is None else prefix not in quantized
+
+    with (
+        _configured(blueprint, sharding) as config,
+        mock.patch.object(fp8.Fp8Config, "get_quant_method", note_layer),
+        mock.patch.object(fp8, "is_layer_skipped", note_verdict),
+        _current(config),
+        META,
+        _AllOnMeta(),
+    ):
+        model = initialize_model(config)
+    prefixes = ((name, asked[id(module)][1]) for name, module in model.named_modules() if id(module) in asked)
+    offered = {name: prefix for name, prefix in prefixes if prefix in verdicts}
+    skipped = {name for name, prefix in offered.items() if verdicts[prefix]}
+    return Built(model, config, offered, skipped, {n for n, prefix in offered.items() if verdicts[prefix] is None})
+
+
+@contextlib.contextmanager
+def _configured(blueprint: Blueprint, sharding: Sharding) -> Iterator[Any]:
+    from vllm import EngineArgs
+
+    with tempfile.TemporaryDirectory() as folder:
+        for file in Path(blueprint.folder).iterdir() if blueprint.folder else ():
+            if file.suffix in _COMPANIONS and file.name != CONFIG:
+                Path(folder, file.name).symlink_to(file.resolve())
+        Path(folder, CONFIG).write_text(json.dumps(blueprint.config))
+        args = dict(skip_tokenizer_init=True, load_format="dummy", enforce_eager=True, config_format="hf")
+        args |= dict(trust_remote_code=blueprint.trust_remote_code, **blueprint.engine_args)
+        config = EngineArgs(model=folder, generation_config="vllm", **args).create_engine_config()
+        # Set afterwards, so that vLLM looks for no devices and opens no ports.
+        parallel = config.parallel_config
+        if not config.model_config.is_moe:  # each engine of a dense model is alone
+            sharding = Sharding(sharding.tensor_parallel)
+        parallel.tensor_parallel_size = parallel.world_size = sharding.tensor_parallel
+        parallel.data_parallel_size, parallel.enable_expert_parallel = sharding.data_parallel, sharding.expert_parallel
+        config.model_config.verify_with_parallel_config(parallel)
+        config.device_config.device = META
+        _join_ranks(sharding)
+        yield config
+
+
+@contextlib.contextmanager
+def _current(config: Any) -> Iterator[None]:
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        mock.patch.object(type(current_platform), "device_type", "meta"),
+    ):
+        yield
+
+
+class Trace(NamedTuple):
+    entries: dict[str, Any]  # of vLLM's load plan, for the tensors that the loader took
+    rejected: dict[str, str]  # the others, and how it failed
+
+
+def trace(built: Built, headers: Headers) -> Trace:
+    """Where the loader fails on a tensor, that and its like in other layers are left out of another attempt."""
+    from vllm.model_executor.model_loader.reload.direct import loadable_tensors
+
+    model: Any = built.model
+    model._ckpt_param_names, model._direct_reload_begun = frozenset(), True  # as between start_reload and its finish
+    for _, tensor in loadable_tensors(model):
+        tensor._ckpt = None
+    load, handed = model.load_weights, list[str]()
+
+    def noted(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in weights:
+            handed.append(name)
+            yield name, tensor
+
+    rest, rejected = dict(sorted(headers.items())), {}
+    with (
+        mock.patch.object(model, "load_weights", lambda weights: load(noted(weights))),
+        _current(built.config),
+        internals.update_in_progress(),
+        internals.quiet_loaders(),
+    ):
+        for _ in range(MOST_REJECTIONS):
+            handed.clear()
+            try:
+                return Trace(backports.plan_loads(model, rest).entries, rejected)
+            except RuntimeError as error:
+                named = [name for name in re.findall(r"[\w.]+", str(error)) if name in rest]
+                if not (named or handed):
+                    raise
+                culprit, reason = (named or handed[-1:])[0], brief(error.__cause__ or error)
+            alike = [name for name in rest if pattern_of(name) == pattern_of(culprit) and name >= culprit]
+            rejected |= dict.fromkeys(alike, reason)
+            rest = {name: header for name, header in rest.items() if name not in rejected}
+    return Trace({}, rejected)
+
+
+def brief(error: BaseException) -> str:
+    """vLLM's errors may list every parameter or architecture that there is."""
+    text = re.split(r" The available parameters| Supported architectures| \[type=", describe(error))[0]
+    return " ".join(text.split())[:300].rstrip(".: ")
+
+
+def written(entries: Iterable[Any]) -> Counter[str]:
+    """How many elements of each parameter the traced writes fill."""
+    counts: Counter[str] = Counter()
+    for write in (write for entry in entries for write in entry.writes or ()):
+        counts[f"{write.module}.{write.tensor}".lstrip(".")] += math.prod(write.dst.shape)
+    return counts
+
+
+def is_full(module: Any, tensor: torch.Tensor, count: int) -> bool:
+    """Whether `count` elements are all that the loader should write. Only two experts are traced."""
+    if hasattr(module, "num_embeddings_per_partition") or internals.is_zeroed_by_reload(tensor):
+        return count > 0  # padded
+    experts = getattr(module, "global_num_experts", 1) if tensor.dim() > 1 else 1
+    return count * experts >= tensor.numel() * min(experts, 2)
+
+
+def unfilled(built: Built, traced: Trace) -> list[str]:
+    """The parameters that the checkpoint leaves as they were allocated."""
+    model: Any = built.model
+    counts, computed = written(traced.entries.values()), set[str]()
+    for entry in (entry for entry in traced.entries.values() if entry.writes is None):
+        device = META if math.prod(entry.shape) > 1 << 16 else "cpu"  # a loader may read a scale's value
+        with _current(built.config), internals.update_in_progress(), internals.quiet_loaders():
+            with contextlib.suppress(Exception):
+                stand_in = torch.ones(entry.shape, device=device).to(entry.dtype)
+                computed.update(model.load_weights([(entry.name, stand_in)]) or ())
+    absent = []
+    for name, tensor in model.named_parameters():
+        module = model.get_submodule(name.rpartition(".")[0])
+        is_optional = not tensor.numel() or re.search(r"\._?([qkv]|prob)_(scale|zero_point)$", name)
+        if not (is_optional or name in computed or is_full(module, tensor, counts[name])):
+            absent.append(name)
+    return absent
