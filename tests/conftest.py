@@ -39,6 +39,14 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_child_for_all_questions_to_vllm():
+    from ckptsync.checkpoint.inquiry import keeping_child
+
+    with keeping_child():
+        yield
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from tests.support.engines import Zoo

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ckptsync.checkpoint.names import nested_towers
 from ckptsync.errors import InputError, describe
 
 
@@ -27,7 +28,7 @@ def _no_names(error: Exception) -> InputError:
 
 
 def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch.Tensor]:
-    """What `save_pretrained` would write for a transformers config, on the meta device."""
+    """What `save_pretrained` would write for the maker's model of a transformers config, on the meta device."""
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -43,6 +44,8 @@ def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch
         untied = {name: t for name, t in model.state_dict().items() if name not in model.all_tied_weights_keys}
         wide = model._keep_in_fp32_modules_strict or ()
         untied |= {name: tensor.float() for name, tensor in untied.items() if any(part in name for part in wide)}
-        return revert_weight_conversion(model, untied)
+        saved = revert_weight_conversion(model, untied)
     except Exception as error:
         raise _no_names(error) from error
+    nested = nested_towers(saved)
+    return {nested.get(name, name): header for name, header in saved.items()}

@@ -12,12 +12,13 @@ from ckptsync.checkpoint.config import stated_rounding
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
-from ckptsync.checkpoint.files import read_tensors, refuse, shapes_of, usable_files
+from ckptsync.checkpoint.files import as_meta, read_tensors, refuse, shapes_of, usable_files
 from ckptsync.checkpoint.inquiry import ASK, Blueprint, absent_experts, recipe_for, why_not_asked
+from ckptsync.checkpoint.names import nested_towers
 from ckptsync.checkpoint.recipe import Recipe, quantization_config
 from ckptsync.checkpoint.repos import Folder
-from ckptsync.checkpoint.shards import DTYPES, INDEX, missing
-from ckptsync.checkpoint.stacks import Stack, find_stacks, split, split_headers
+from ckptsync.checkpoint.shards import INDEX, missing
+from ckptsync.checkpoint.stacks import find_stacks, split, split_headers
 from ckptsync.checkpoint.syncable import stated_quantization
 from ckptsync.errors import InputError, UnsupportedError, listed
 from ckptsync.formats.checks import check_kv_scale, is_finite, refuse_non_finite
@@ -52,10 +53,8 @@ def quantize_checkpoint(
     files = usable_files(src, contents, tolerated={ENCODING})  # the config and the index are written anew
     companions = [name for name in repo.names() if _is_companion(name)]  # the tokenizer, the chat template and so on
     refuse(src, (missing(repo, name) for name in companions if repo.link(name) and repo.size(name) is None))
-    headers = {
-        name: torch.empty(tensor.shape, dtype=DTYPES.get(tensor.dtype, torch.uint8), device="meta")
-        for name, tensor in contents.tensors.items()
-    }
+    nested = nested_towers(contents.tensors)
+    headers = {nested.get(name, name): as_meta(tensor) for name, tensor in contents.tensors.items()}
     recipe = recipe_for(Blueprint(config, str(src), trust_remote_code), headers, block, keep)
     shapes = shapes_of(split_headers(headers))
     notes = [note for _, note in recipe.notes(shapes)]
@@ -69,7 +68,8 @@ def quantize_checkpoint(
             if repo.size(name) is not None:
                 shutil.copyfile(src / name, draft / name)
         write_json(draft / "config.json", config)
-        tensors = _converted(files, find_stacks(headers), recipe.weights, scheme, lambda n: progress(n, len(shapes)))
+        source = split(((nested.get(name, name), t) for name, t in read_tensors(files)), find_stacks(headers))
+        tensors = _converted(source, recipe.weights, scheme, lambda n: progress(n, len(shapes)))
         _save_shards(tensors, draft, shard_bytes)
         draft.replace(dst)
     for note in notes:
@@ -105,13 +105,12 @@ def _is_companion(name: str) -> bool:
 
 
 def _converted(
-    files: list[Path],
-    stacks: dict[str, Stack],
+    source: Iterable[tuple[str, torch.Tensor]],
     weights: Collection[str],
     scheme: Scheme,
     progress: Callable[[int], None],
 ) -> Iterator[dict[str, torch.Tensor]]:
-    for done, (name, tensor) in enumerate(split(read_tensors(files), stacks), 1):
+    for done, (name, tensor) in enumerate(source, 1):
         if name in weights:
             yield dict(zip((name, name + SCALE_SUFFIX), quantize_named(name, tensor, scheme), strict=True))
         else:

@@ -234,7 +234,7 @@ def _sources() -> list[str]:
 def _remembered(question: Question, on_gpu: bool) -> Answer:
     """A model's own code may change, and a failure may pass, so those answers are not kept."""
     anywhere = msgspec.structs.replace(question, blueprint=msgspec.structs.replace(question.blueprint, folder=None))
-    key = xxhash.xxh3_128_hexdigest(msgspec.json.encode([_sources(), on_gpu, anywhere], order="sorted"))
+    key = xxhash.xxh3_128_hexdigest(msgspec.json.encode([_sources(), on_gpu, anywhere], enc_hook=str, order="sorted"))
     file = builds.cache_folder() / "answers" / f"{key}.json"
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(file.read_bytes(), type=Answer)
@@ -253,7 +253,7 @@ def _answer(question: Question, on_gpu: bool) -> Answer:
     with tempfile.NamedTemporaryFile(prefix="ckptsync-") as log:
         child = children.pop(key, None) or Child(["-m", "ckptsync.engines.vllm.survey"], Path(log.name), environment)
         try:
-            failure, answer = child.ask((msgspec.json.encode(question),), ANSWER_S)
+            failure, answer = child.ask((msgspec.json.encode(question, enc_hook=str),), ANSWER_S)
             if not failure and _lasting is not None:
                 children[key] = child
         finally:

@@ -32,6 +32,17 @@ def decoder_layer(name: str) -> int | None:
     return int(match[1]) if (match := _DECODER_LAYER.match(name)) else None
 
 
+def nested_towers(names: Iterable[str]) -> dict[str, str]:
+    """The names that vLLM takes for the tensors of a CLIP or SigLIP tower, where a checkpoint has others.
+
+    transformers 5 drops a level of these names, and saves it again only in a model that it has loaded with it.
+    """
+    names = list(names)
+    mark = "vision_tower.encoder.layers.0.self_attn.out_proj.weight"
+    towers = tuple(name.partition("encoder.")[0] for name in names if name.endswith(mark))
+    return {n: n.replace("vision_tower.", "vision_tower.vision_model.", 1) for n in names if n.startswith(towers)}
+
+
 def experts_of(module: str) -> str | None:
     """The set of routed experts that `module` belongs to, which vLLM holds as one layer."""
     parent, found, _ = module.partition(".experts.")

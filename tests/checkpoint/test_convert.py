@@ -55,7 +55,7 @@ def test_projections_are_quantized_and_all_else_is_kept(src, tmp_path, shard_byt
 
 def test_the_default_block_fits_the_model_and_one_that_does_not_is_refused(tmp_path):
     src = save_model(tmp_path / "src", "transformers", hidden_size=576, num_attention_heads=9, num_key_value_heads=3)
-    with pytest.raises(ckptsync.SyncError, match=r"_proj.weight takes \d+ rows .* 128x128 .* that work: 64, 32"):
+    with pytest.raises(ckptsync.SyncError, match=r"No layer .* 128x128 .*_proj.weight.* that work: 64, 32"):
         quantize_checkpoint(src, tmp_path / "dst", block=(128, 128))
     assert quantize_checkpoint(src, tmp_path / "dst").block == (64, 64)
 
@@ -100,7 +100,7 @@ def replace_tensors(folder, **tensors):
     [
         (lambda src: replace_tensors(src, **{UP: torch.full((256, 256), torch.nan)}), f"{UP} has 65536 NaN"),
         (lambda src: replace_tensors(src, **{"layers.0.self_attn.k_scale": torch.zeros(())}), "k_scale is 0.0"),
-        (lambda src: replace_tensors(src, **{"layers.0.mlp.experts.w": torch.ones(2, 2, 2)}), "stacks its experts"),
+        (lambda src: replace_tensors(src, **{"layers.0.mlp.experts.w": torch.ones(2, 2, 2)}), "loader fails on layers.0.mlp.experts.w"),
         (lambda src: os.truncate(src / "model.safetensors", 100_000), "cut short"),
         (lambda src: (src / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
         (lambda src: (src / "model.safetensors").unlink(), "no .safetensors file"),

@@ -182,14 +182,15 @@ def test_plain_vllm_serve_does_the_same_with_the_documented_settings(zoo, tmp_pa
             assert served_logprobs(server.complete()) == zoo.cold(SETUP, "B").logprobs
 
 
-def test_the_block_is_chosen_for_the_parallelism_on_the_command_line(zoo):
+def test_the_blocks_are_checked_against_the_parallelism_on_the_command_line(zoo):
     def block(*flags):
         known, others = _split_flags([*flags, "-dpl", "4"])
         assert others == ["-dpl", "4"]
         args = ckptsync.vllm_args(zoo.bf16(Setup("narrow"), "A"), **known)
         return args["hf_overrides"]["quantization_config"]["weight_block_size"]
 
-    assert block("--data_parallel_size=8") == [16, 16]  # shards of 48
+    with pytest.raises(ckptsync.SyncError, match=r"48 rows on each of 8 ranks.*--enable-expert-parallel"):
+        block("--data_parallel_size=8")
     assert block("-dp", "8", "-ep") == [128, 128]
 
 

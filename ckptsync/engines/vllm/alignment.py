@@ -7,7 +7,7 @@ from torch import nn
 from ckptsync.checkpoint.recipe import working_sides
 from ckptsync.engines.vllm import internals
 from ckptsync.errors import UnsupportedError
-from ckptsync.formats.scheme import Scheme
+from ckptsync.formats.scheme import SCALE_SUFFIX, Scheme
 from ckptsync.weights.slice import Slice
 
 

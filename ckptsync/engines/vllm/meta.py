@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from ckptsync.checkpoint.config import CONFIG
 from ckptsync.checkpoint.inquiry import Blueprint, Headers
@@ -27,6 +28,7 @@ from ckptsync.errors import describe
 
 META = torch.device("meta")
 MOST_REJECTIONS = 40
+_READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.__float__, torch.Tensor.__int__)
 _COMPANIONS = (".py", ".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -35,13 +37,17 @@ def prepare() -> None:
     from vllm.platforms import current_platform
 
     platform: Any = type(current_platform)
+    platform.current_device = staticmethod(lambda: META)
     if current_platform.is_cpu():
         import vllm.v1.worker.cpu.shm  # noqa: F401  (it replaces torch's streams and events)
 
         platform.import_kernels = platform.check_and_update_config = classmethod(lambda *_: None)
+        for activation in ("gelu_new", "gelu_fast", "gelu_quick"):  # of the extension, which layers only look up
+            setattr(torch.ops._C, activation, None)
     else:
         torch.cuda.Stream = torch.cuda.Event = mock.MagicMock  # type: ignore[misc, assignment]
 
+    from vllm.config import ModelConfig
     from vllm.model_executor.layers.fused_moe import RoutedExperts, unquantized_fused_moe_method
     from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
@@ -51,12 +57,12 @@ def prepare() -> None:
 
     load_general_plugins()
     registry._run_in_subprocess = lambda inspect: inspect()
+    ModelConfig._supports_multimodal_inputs = lambda config: config.is_multimodal_model  # without the processor's files
     fp8.init_fp8_linear_kernel = lambda **_: mock.Mock()
     fp8.expose_input_quant_key = lambda *_: None
     fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, _Kernel)
     unquantized_fused_moe_method.select_unquantized_moe_backend = lambda **_: (UnquantizedMoeBackend.TRITON, _Kernel)
-    if current_platform.is_cpu():
-        platform.get_attn_backend_cls = classmethod(_attention_backend)
+    platform.get_attn_backend_cls = classmethod(_attention_backend)
 
     load_expert = RoutedExperts.weight_loader
 
@@ -79,28 +85,35 @@ class _Kernel:
 
 
 def _attention_backend(platform: Any, selected: Any, attn_selector_config: Any, **_: Any) -> str:
-    return f"{__name__}._Attention"
+    return f"{__name__}.{'LatentAttention' if attn_selector_config.use_mla else 'Attention'}"
 
 
-class _Backends(type):
-    """What a layer asks of its attention backend has no bearing on the weights."""
+class _AttentionKernel(mock.MagicMock):
+    dcp_world_size, supports_quant_query_input = 1, False
 
-    def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return mock.MagicMock()
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
 
 
-class _Attention(metaclass=_Backends):
-    get_name = staticmethod(lambda: "TRITON_ATTN")
-    get_required_kv_cache_layout = staticmethod(lambda: None)
+class Attention(TritonAttentionBackend):
+    """Stands for every attention backend. The choice has no bearing on the weights."""
+
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return _AttentionKernel
+
+
+class LatentAttention(Attention):
+    is_mla = staticmethod(lambda: True)
 
 
 class _AllOnMeta(TorchFunctionMode):
-    """Some layers name the GPU as they make a workspace."""
+    """Some layers name the GPU as they make a workspace, and some read a constant that they have just made."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _READS and args[0].is_meta:
+            return func(torch.ones_like(args[0], device="cpu"))
         device = kwargs.get("device")
         if isinstance(device, int) or "cuda" in str(device):
             kwargs = kwargs | {"device": META}
@@ -115,7 +128,7 @@ def _join_ranks(sharding: Sharding) -> None:
         backend = SimpleNamespace(size=lambda: size, rank=lambda: 0)
         places = dict(world_size=size, rank=0, rank_in_group=0, local_rank=0, ranks=list(range(size)), device=META)
         ends = dict(is_first_rank=True, is_last_rank=True)
-        return SimpleNamespace(**places, **ends, device_group=backend, cpu_group=None, device_communicator=None)
+        return SimpleNamespace(**places, **ends, device_group=backend, cpu_group=backend, device_communicator=None)
 
     tp, dp = sharding.tensor_parallel, sharding.data_parallel
     for name, size in dict(_WORLD=tp * dp, _EP=tp * dp, _TP=tp, _DP=dp, _PP=1, _PCP=1, _DCP=1).items():
@@ -234,7 +247,7 @@ def trace(built: Built, headers: Headers) -> Trace:
             try:
                 return Trace(backports.plan_loads(model, rest).entries, rejected)
             except RuntimeError as error:
-                named = [name for name in re.findall(r"[\w.]+", str(error)) if name in rest]
+                named = [name for name in re.findall(r"[\w.]+", brief(error)) if name in rest]
                 if not (named or handed):
                     raise
                 culprit, reason = (named or handed[-1:])[0], brief(error.__cause__ or error)

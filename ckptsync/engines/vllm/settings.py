@@ -12,6 +12,7 @@ from ckptsync.checkpoint.config import CONFIG
 from ckptsync.checkpoint.documents import check_encoding, read_config
 from ckptsync.checkpoint.files import read_headers, refuse, shapes_of
 from ckptsync.checkpoint.inquiry import Blueprint, check_stated_sharding, recipe_for
+from ckptsync.checkpoint.names import nested_towers
 from ckptsync.checkpoint.recipe import Sharding, quantization_config
 from ckptsync.checkpoint.repos import Folder
 from ckptsync.checkpoint.stacks import split_headers
@@ -92,10 +93,11 @@ def vllm_args(
 
     trust = bool(args.get("trust_remote_code"))
     if files:
-        headers = read_headers(files)
+        nested = nested_towers(headers := read_headers(files))
+        headers = {nested.get(name, name): header for name, header in headers.items()}
     else:
         headers = headers_from_config(transformers_config(model, args.get("revision"), trust, overrides), trust)
-    blueprint = Blueprint(config, str(folder), trust, {name: args[name] for name in MODEL_ARGS if name in args})
+    blueprint = _blueprint(repo, config, args)
     sharding = Sharding(
         args.get("tensor_parallel_size", 1), args.get("data_parallel_size", 1), bool(args.get("enable_expert_parallel"))
     )
@@ -116,6 +118,15 @@ def vllm_args(
         return args
     added = {"quantization_config": quantization_config(recipe.unconverted, Scheme(recipe.block))}
     return _kernel_args(recipe.block) | args | {"hf_overrides": overrides | added}
+
+
+def _blueprint(repo: Folder, config: dict[str, Any], args: dict[str, Any]) -> Blueprint:
+    """vLLM merges overrides into nested configs in its own way, so it gets them apart from the file."""
+    overrides = {key: value for key, value in (args.get("hf_overrides") or {}).items() if key != "quantization_config"}
+    stated = {key: config[key] for key in config.keys() & {"quantization_config"}}
+    engine_args = {name: args[name] for name in MODEL_ARGS if name in args}
+    engine_args |= {"hf_overrides": overrides} if overrides else {}
+    return Blueprint(read_config(repo, stated)[0], str(repo.path), bool(args.get("trust_remote_code")), engine_args)
 
 
 def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]:

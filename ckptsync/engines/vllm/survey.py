@@ -218,8 +218,8 @@ def _failures(
 
 def _misplacement(built: Built, traced: Trace, weight: str, block: Block) -> str | None:
     """Unless each block of the weight, and its scale, are copied to places that go together."""
-    if error := traced.rejected.get(weight) or traced.rejected.get(weight + SCALE_SUFFIX):
-        return f"vLLM's loader does not take them in block FP8 ({pattern_of(error):.160})"
+    if weight in traced.rejected or weight + SCALE_SUFFIX in traced.rejected:
+        return "vLLM's loader for this architecture does not take their block scales"
     values, scales = (traced.entries.get(name) for name in (weight, weight + SCALE_SUFFIX))
     if not (values and scales and alignment.is_aligned(built.model, values, scales, Scheme(block))):
         return "vLLM's loader does not put block scales where it puts their values"

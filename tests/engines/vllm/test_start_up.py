@@ -113,10 +113,11 @@ def test_fused_parts_that_cut_a_block_are_refused_with_sizes_that_work(tmp_path)
 
 def test_shards_that_cut_a_block_are_refused_with_sizes_that_work(zoo):
     setup = Setup("transformers")  # 384 rows
-    message = r"mlp.\w+.weight takes 192 \w+ at tensor-parallel size 2, which cuts a 128x128 .* that work: 64, 32"
-    with pytest.raises(ckptsync.SyncError, match=message):
-        ckptsync.vllm_args(zoo.fp8(setup, "A"), tensor_parallel_size=2)
-    args = ckptsync.vllm_args(zoo.bf16(setup, "A"), tensor_parallel_size=2)
+    message = r"mlp.\w+.weight takes 192 \w+ at tensor-parallel size 2, which cuts a 128x128 .* work: 1\. .*--block 64"
+    for folder in (zoo.fp8(setup, "A"), zoo.bf16(setup, "A")):
+        with pytest.raises(ckptsync.SyncError, match=message):
+            ckptsync.vllm_args(folder, tensor_parallel_size=2)
+    args = ckptsync.vllm_args(zoo.bf16(setup, "A"), tensor_parallel_size=2, block=(64, 64))
     assert args["hf_overrides"]["quantization_config"]["weight_block_size"] == [64, 64]
 
 
