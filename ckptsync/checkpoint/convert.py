@@ -80,7 +80,7 @@ def quantize_checkpoint(
 
 
 def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, absent: list[str], notes: list[str]) -> None:
-    if absent:
+    if absent and not recipe.unproven:
         raise InputError(f"{src} lacks {listed(absent, 3)}. Fetch or save the checkpoint again.")
     if recipe.unproven and not why_not_asked(config):
         remote = " If the model has code of its own, add --trust-remote-code." if config.get("auto_map") else ""

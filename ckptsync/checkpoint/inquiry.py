@@ -204,7 +204,7 @@ def why_not_asked(config: dict[str, Any]) -> str | None:
         return f"{ASK} is 0"
     if builds.installed_version() is None or not may_run():
         return "no supported vLLM is installed"
-    return None if config.get("model_type") or config.get("architectures") else "the config names no architecture"
+    return None if config.get("architectures") else "the config names no architecture"
 
 
 def _ask(question: Question, kind: type[T] | Any) -> T:

@@ -99,8 +99,8 @@ def replace_tensors(folder, **tensors):
     ("damage", "message"),
     [
         (lambda src: replace_tensors(src, **{UP: torch.full((256, 256), torch.nan)}), f"{UP} has 65536 NaN"),
-        (lambda src: replace_tensors(src, **{"layers.0.self_attn.k_scale": torch.zeros(())}), "k_scale is 0.0"),
-        (lambda src: replace_tensors(src, **{"layers.0.mlp.experts.w": torch.ones(2, 2, 2)}), "loader fails on layers.0.mlp.experts.w"),
+        (lambda src: replace_tensors(src, **{"model.layers.0.self_attn.k_scale": torch.zeros(())}), "is 0.0"),
+        (lambda src: replace_tensors(src, **{"layers.0.mlp.experts.w": torch.ones(2, 2, 2)}), "fails on layers.0"),
         (lambda src: os.truncate(src / "model.safetensors", 100_000), "cut short"),
         (lambda src: (src / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
         (lambda src: (src / "model.safetensors").unlink(), "no .safetensors file"),

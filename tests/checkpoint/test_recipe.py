@@ -28,8 +28,9 @@ def choose(request, monkeypatch):
         heads = dict(hidden_size=1024, num_attention_heads=32, num_key_value_heads=32, head_dim=128)
         settings = COMMON | settings | heads | dict(num_hidden_layers=1, dtype="bfloat16") | sizes
         config = AutoConfig.for_model(model_type, **settings)
+        config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
         recipe = recipe_for(Blueprint(config.to_diff_dict()), headers_from_config(config, False), **options)
-        assert bool(recipe.unproven) == (request.param == "names")
+        assert recipe.unproven == (None if request.param == "vllm" else f"{ASK} is 0")
         return recipe
 
     return choose
