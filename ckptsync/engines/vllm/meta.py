@@ -67,8 +67,10 @@ def prepare() -> None:
     load_expert = RoutedExperts.weight_loader
 
     def load_first_and_last(layer: Any, param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of a stack. Experts that come one by one have been thinned out already."""
+        is_alone = loaded_weight.dim() == 3 or re.search(r"\.experts\.\d+\.", getattr(loaded_weight, "_name", ""))
         expert = kwargs.get("expert_id", args[2] if len(args) > 2 else 0)
-        if expert in (0, layer.global_num_experts - 1) or loaded_weight.dim() == 3:
+        if is_alone or expert in (0, layer.global_num_experts - 1):
             return load_expert(layer, param, loaded_weight, *args, **kwargs)
         return True
 
