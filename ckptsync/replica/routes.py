@@ -7,7 +7,7 @@ import numpy as np
 from ckptsync.device.host import AHEAD
 from ckptsync.device.jit import cached_njit
 from ckptsync.device.native import prefetch_near
-from ckptsync.device.patch import ELEMENTS_PER_CHANGE, Runs
+from ckptsync.device.patch import ELEMENTS_PER_CHANGE, Edits, Runs
 from ckptsync.device.threads import run_split
 from ckptsync.device.upload import Copy
 from ckptsync.replica.mirror import Mirror
@@ -29,6 +29,34 @@ def _rows(live: Any, mirrored: Any) -> tuple[int, int, int, int] | None:
             outer.append((size, *pitches))
     rows, pitch, live_pitch = outer[0] if outer else (1, width, width)
     return (rows, width, pitch, live_pitch) if len(outer) <= 1 and min(pitch, live_pitch) >= width else None
+
+
+def _as_if_contiguous(live: Any, mirrored: Any) -> tuple[int, int, int, int] | None:
+    return _rows(mirrored, mirrored) if live.dtype == mirrored.dtype and mirrored.is_contiguous() else None
+
+
+@cached_njit(nogil=True, error_model="numpy")
+def _spread(addresses: Any, origin: int, sizes: Any, strides: Any, shift: int) -> None:
+    """From where bytes would lie in a contiguous tensor to where its strides put them. Elements are 2**shift wide."""
+    width = sizes[-1] << shift
+    start, first = -width, 0
+    for i in range(len(addresses)):
+        offset = addresses[i] - origin
+        if not start <= offset < start + width:
+            row = offset // width
+            start, first = row * width, 0
+            for dim in range(len(sizes) - 2, -1, -1):
+                first += row % sizes[dim] * strides[dim]
+                row //= sizes[dim]
+        element, byte = (offset - start) >> shift, offset & ((1 << shift) - 1)
+        addresses[i] = origin + ((first + element * strides[-1]) << shift) + byte
+
+
+def spread(edits: Edits, live: Any) -> Edits:
+    """Corrects, in place, the addresses that the route of a `strided` copy gives."""
+    shift = live.itemsize.bit_length() - 1
+    _spread(edits.addresses, live.data_ptr(), np.array(live.shape), np.array(live.stride()), shift)
+    return edits
 
 
 def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -74,11 +102,16 @@ class Changed:
 class Routes:
     def __init__(self, mirror: Mirror, copies: list[Copy]) -> None:
         self._data, origin = np.asarray(mirror.data), mirror.data.ctypes.data
-        table = [(m.data_ptr() - origin, live.data_ptr(), *(_rows(live, m) or (0, 0, 0, 0))) for live, m in copies]
+        simple = [_rows(*copy) for copy in copies]
+        table = [
+            (m.data_ptr() - origin, live.data_ptr(), *(own or _as_if_contiguous(live, m) or (0, 0, 0, 0)))
+            for own, (live, m) in zip(simple, copies, strict=True)
+        ]
         self.table = np.array(table, np.int64).reshape(-1, 6)
         starts, _, rows, widths, pitches, _ = self.table.T
         stops = starts + (rows - 1) * pitches + widths
-        self.routed = rows > 0  # for each copy, whether `follow` can serve it
+        self.routed = np.array(list(map(bool, simple)), bool)  # for each copy, whether `follow` can serve it
+        self.strided = (rows > 0) & ~self.routed  # or whether it can with `spread`, as where a loader transposes
         self.slices = np.searchsorted(mirror.layout.offsets, starts, side="right") - 1
 
         # Copies may read the same bytes, or alternate. Between two edges, the same copies apply throughout.

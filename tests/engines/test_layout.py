@@ -76,9 +76,9 @@ def test_any_run_of_patches_gives_what_the_kernel_would(rule, seed):
         assert np.array_equal(live, kernel(data, rule))
 
     route = np.array([[0, 0, 1, CODES, 0, 0]])
-    assert weight.holds_values(blocks, route, live)
+    assert weight.holds_values(blocks, data, route, live)
     live[rng.integers(CODES)] ^= 1
-    assert not weight.holds_values(blocks, route, live)
+    assert not weight.holds_values(blocks, data, route, live)
 
 
 def test_a_change_that_leaves_the_scales_alone_costs_one_edit_a_byte():

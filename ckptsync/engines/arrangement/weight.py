@@ -122,10 +122,10 @@ class Weight:
         addresses, own = self._locate(offsets[:count], origin)
         return addresses, codes[:count], own
 
-    def holds_values(self, blocks: Blocks, routes: np.ndarray, storage: np.ndarray) -> bool:
-        """Whether a copy of the values' live storage is right. `routes` is a table of `Routes`, with offsets."""
+    def holds_values(self, blocks: Blocks, data: np.ndarray, routes: np.ndarray, storage: np.ndarray) -> bool:
+        """Whether a copy of the values' live storage is right. `routes` leads from `data` to offsets."""
         scales = (blocks.scales, blocks.live_scales) if self._requantizes else (NO_SCALES, NO_SCALES)
-        return bool(loops.holds(self._geometry, self._data, routes, *scales, storage))
+        return bool(loops.holds(self._geometry, np.asarray(data), routes, *scales, storage))
 
     def scale_bytes(self, blocks: Blocks) -> Edits:
         """What the scales' live storage should hold, with places for addresses."""

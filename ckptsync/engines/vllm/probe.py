@@ -210,7 +210,7 @@ class _Probe:
         if not np.array_equal(run.storages[member.numbers[-1]][places], expected):
             return False
         route = np.array([[self._starts[member.values], 0, 1, form.nbytes, 0, 0]])
-        return weight.holds_values(blocks, route, run.storages[member.values])
+        return weight.holds_values(blocks, run.given, route, run.storages[member.values])
 
 
 def _probe(unit: Unit, loaded: set[int]) -> Finding | str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ckptsync.device.patch import Edits, Runs, storage_bytes
+from ckptsync.device.patch import Edits, Runs, flat_bytes, storage_bytes
 from ckptsync.engines.arrangement import Arrangement
 from ckptsync.engines.arrangement.sources import NOWHERE, distances, find_sources
 from ckptsync.engines.arrangement.weight import Blocks, Weight
@@ -16,7 +16,7 @@ from ckptsync.engines.vllm.placement import Placement
 from ckptsync.engines.vllm.probe import Finding, View
 from ckptsync.engines.vllm.units import Place, Unit, storage_of
 from ckptsync.replica.mirror import Mirror
-from ckptsync.replica.routes import Changed
+from ckptsync.replica.routes import Changed, spread
 from ckptsync.replica.writer import NoPatchError
 
 SAMPLE_BYTES = 256
@@ -81,7 +81,7 @@ class Translator:
         if [View.of(unit.live(place)) for place in places] != finding.views:
             raise NoPatchError("it is laid out otherwise than layers of its kind")
         for number in self._copies_of(places):
-            if not self._routes.routed[number]:
+            if not (self._routes.routed[number] or self._routes.strided[number]):
                 raise NoPatchError(f"vLLM's loader converts or rearranges {self._placement.copies[number].piece.name}")
         members = [([places[n] for n in member.numbers], layout) for member, layout in finding.layouts.items()]
         changed = {place for own, _ in members for place in own}
@@ -94,6 +94,8 @@ class Translator:
     def _lay(self, unit: Unit, places: list[Place], layout: Arrangement) -> Laid:
         values, scales, sources = unit.forms[places[0]], unit.forms[places[-1]], None
         if layout.scaling:
+            if self._routes.strided[self._copies_of(places)].any():
+                raise NoPatchError(f"vLLM's loader rearranges {'.'.join(places[0])}, and so does its kernel")
             origin = self._data.ctypes.data
             codes, grids = ([self._pairs[number] for number in self._copies[place]] for place in places)
             positions = [(view, distances(mirrored, origin)) for view, mirrored in grids]
@@ -122,8 +124,14 @@ class Translator:
         pairs = zip(self._laid[unit], state, strict=True)
         return all(laid.weight.scales().tobytes() == blocks.scales.tobytes() for laid, blocks in pairs)
 
+    def _changes(self, copies: np.ndarray, changed: Changed) -> list[Edits | Runs]:
+        """At their addresses in checkpoint layout."""
+        strided = copies[self._routes.strided[copies]]
+        rearranged = [spread(changed.of(np.array([number])).edits(), self._pairs[number][0]) for number in strided]
+        return [changed.of(copies[self._routes.routed[copies]]), *rearranged]
+
     def _offsets(self, laid: Laid, changed: Changed) -> Edits:
-        runs = changed.of(laid.copies)
+        runs = Runs.joined(self._changes(laid.copies, changed))
         runs.table[:, 4] -= laid.values.data_ptr()
         return runs.edits()
 
@@ -132,7 +140,7 @@ class Translator:
 
         `room` is for the bytes of blocks that must be requantized whole.
         """
-        edits: list[Edits | Runs] = [changed.of(self._kept_copies[unit])]
+        edits = self._changes(self._kept_copies[unit], changed)
         new, redone = [], 0
         for laid, blocks in zip(self._laid[unit], old, strict=True):
             changes, origins = self._offsets(laid, changed), (storage_of(laid.values), storage_of(laid.scales))
@@ -148,7 +156,10 @@ class Translator:
         """The first bytes of the last copy, with their distances from `origin`."""
         start, address, _, width, *_ = self._routes.table[copies[-1]]
         steps = np.arange(min(width, SAMPLE_BYTES))
-        return Edits(address - origin + steps, self._data[start + steps])
+        sample = Edits(address + steps, self._data[start + steps])
+        if self._routes.strided[copies[-1]]:
+            sample = spread(sample, self._pairs[copies[-1]][0])
+        return Edits(sample.addresses - origin, sample.values)
 
     def passes_sample(self, unit: Unit, state: list[Blocks]) -> bool:
         """Whether a few of the bytes that `follow` would write, and all scales that it computes, are live already."""
@@ -170,11 +181,21 @@ class Translator:
         if self._writer.differing(self._kept_copies[unit]):
             return False
         for laid, blocks in zip(self._laid[unit], self.survey(unit), strict=True):
-            routes = self._routes.table[laid.copies]
-            routes[:, 1] -= laid.values.data_ptr()
             if blocks.sure and not (
                 _holds(laid.scales, *laid.weight.scale_bytes(blocks))
-                and laid.weight.holds_values(blocks, routes, storage_bytes(laid.values).cpu().numpy())
+                and laid.weight.holds_values(blocks, *self._expected(laid), storage_bytes(laid.values).cpu().numpy())
             ):
                 return False
         return True
+
+    def _expected(self, laid: Laid) -> tuple[np.ndarray, np.ndarray]:
+        """Bytes, and the routes from them to the weight's offsets. What a loader rearranges is first rearranged."""
+        routes = self._routes.table[laid.copies]
+        routes[:, 1] -= laid.values.data_ptr()
+        if not self._routes.strided[laid.copies].any():
+            return self._data, routes
+        form = torch.zeros(laid.values.shape, dtype=laid.values.dtype, device="cpu")
+        for number, offset in zip(laid.copies, routes[:, 1] // form.itemsize, strict=True):
+            live, mirrored = self._pairs[number]
+            form.as_strided(live.shape, live.stride(), offset).copy_(mirrored)
+        return flat_bytes(form).numpy(), np.array([[0, 0, 1, form.nbytes, 0, 0]])
