@@ -49,7 +49,7 @@ def _other_blocks(name: str, stored: tuple[int, int], served: tuple[int, int]) -
 
 
 def _by_served_name(model: Model, layout: Layout) -> dict[str, Tensor]:
-    speller, found, unknown = Speller(layout.names), {}, []
+    speller, found, unknown = Speller(layout.names, layout.aliases.items()), {}, []
     for tensor in model.tensors:
         if (name := speller.find(tensor.name)) is not None:
             found[name] = tensor

@@ -169,6 +169,6 @@ def _why_not(names: Iterable[str], catalog: Catalog) -> str | None:
             "A replica's CUDA graphs hold its kv scales by value. Start it with cudagraph_mode PIECEWISE, or with "
             "another attention backend."
         )
-    if not any(name in catalog.wanted for name in map(speller(catalog.names).find, names)):
+    if not any(name in catalog.wanted for name in map(speller(catalog.names, catalog.aliases).find, names)):
         return "The replicas take none. Serve the model quantized, with --kv-cache-dtype fp8."
     return None

@@ -40,7 +40,8 @@ class Catalog:
                 wanted[name].update(dict.fromkeys(own.get(source, ())))
         self.wanted = {name: list(pieces) for name, pieces in wanted.items() if pieces}  # aliases included
         self.optional = {name for name, pieces in self.wanted.items() if pieces[0].optional}
-        self.tied = {name for layout in self.layouts.values() for pair in layout.aliases.items() for name in pair}
+        self.aliases = frozenset(pair for layout in self.layouts.values() for pair in layout.aliases.items())
+        self.tied = {name for pair in self.aliases for name in pair}
 
         self.formats: dict[str, list[Format]] = {}  # by weight; several if replicas differ
         for name, pieces in self.wanted.items():

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ckptsync.checkpoint.stacks import members_of
 from ckptsync.errors import InputError, UnsupportedError
-from ckptsync.formats.scheme import FLOATS
+from ckptsync.formats.scheme import FLOATS, FP8, SCALE_SUFFIX
 from ckptsync.source import dtensors, lora
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.named import Named
@@ -15,13 +16,6 @@ from ckptsync.source.names import Speller
 from ckptsync.source.shard import Shard
 from ckptsync.weights.slice import index, overlap
 
-# What each fused tensor holds of an expert, one after the other along its outputs.
-_PARTS = {
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "gate_proj": ("gate_proj",),
-    "up_proj": ("up_proj",),
-    "down_proj": ("down_proj",),
-}
 _SPLIT_IT = "Publish each expert's matrices under their served names."
 
 
@@ -42,12 +36,11 @@ class Experts:
         self._waiting: dict[str, list[Stack]] = {}
 
     def recognize(self, named: Named, lasting: bool) -> Stack | None:
-        stem, _, leaf = named.name.removesuffix(".weight").rpartition(".")
-        if named.tensor.dim() != 3 or leaf not in _PARTS:
+        if named.tensor.dim() != 3 or not (members := members_of(named.name)):
             return None
-        saved = named.saved and named.saved.removesuffix(".weight").rpartition(".")[0]
-        probes = [f".0.{part}.weight" for part in _PARTS[leaf]]
-        found = [self._speller.find(stem + probe, saved and saved + probe) for probe in probes]
+        saved = members_of(named.saved or named.name) or members
+        spellings = zip(members.names(0), members._replace(layer=saved.layer).names(0), strict=True)
+        found = [self._speller.find(name, other if other != name else None) for name, other in spellings]
         firsts = [name.rpartition(".0.") for name in found if name]
         if len(firsts) < len(found):
             return None
@@ -60,7 +53,24 @@ class Experts:
                 "If they are one rank's share, make it a DTensor. Otherwise check the config."
             )
         shapes = (self._catalog.shape_of(name) for parts in names for name in parts)
-        return Stack(named, lasting, layer, names, next(filter(None, shapes), None))
+        stack = Stack(named, lasting, layer, names, next(filter(None, shapes), None))
+        self._check_quantized(stack)
+        return stack
+
+    def _check_quantized(self, stack: Stack) -> None:
+        """A stack in block FP8 can be split, and so can its scales, if no block lies across two parts."""
+        named, wanted = stack.named, self._catalog.wanted
+        if named.tensor.dtype in FLOATS and not named.name.endswith(SCALE_SUFFIX):
+            return
+        weights = (name.removesuffix(SCALE_SUFFIX) for parts in stack.names for name in parts)
+        for piece in next(filter(None, map(wanted.get, weights)), ()):
+            is_cut = len(stack.names[0]) > 1 and piece.shape[0] % piece.units[0]
+            if not piece.scheme or is_cut or named.tensor.dtype not in (FP8, *FLOATS):
+                raise UnsupportedError(
+                    f"{named.name} is {named.tensor.dtype}, and quantized experts can be split only in the served "
+                    "model's FP8 blocks. Publish them unquantized, or split into experts that each have their own "
+                    "scales."
+                )
 
     def split(self, stack: Stack) -> Iterator[tuple[Named, Shard]]:
         for parts in stack.names:
@@ -119,14 +129,10 @@ def _merge_one(merge: lora.Merge, transposed: bool, matrix: torch.Tensor) -> tor
 
 
 def _refuse_unusual(named: Named) -> None:
-    if named.converted or (named.interleaved and "gate_up_proj" in named.name):
+    is_rearranged = named.conversion not in ((), ("Transpose",))  # which way round it is saved does not matter here
+    if is_rearranged or (named.interleaved and "gate_up_proj" in named.name):
         raise UnsupportedError(
             f"{named.name} is interleaved or otherwise rearranged, not all of gate followed by all of up. {_SPLIT_IT}"
-        )
-    if named.tensor.dtype not in FLOATS:
-        raise UnsupportedError(
-            f"{named.name} is {named.tensor.dtype}, and fused experts are split only before they are quantized. "
-            "Publish them unquantized, or split into experts that each have their own scales."
         )
 
 

@@ -20,7 +20,7 @@ from ckptsync.source.ignore import Ignore
 from ckptsync.source.named import Named
 from ckptsync.source.names import without_torch_wrappers, without_wrappers
 
-_SPLIT_EXPERTS = (["Chunk", "SplitModulelist"], ["SplitModulelist"])
+_SPLIT_EXPERTS = (("Chunk", "SplitModulelist"), ("SplitModulelist",))
 _SAVING = ("state_dict", "_save_to_state_dict", "get_extra_state")
 # Two of torch's own state-dict hooks are understood. FSDP2's puts the shards back in place of whole parameters, and
 # that of activation checkpointing takes its word out of the names.
@@ -151,9 +151,9 @@ def read_module(
             named = named._replace(adapters=pending, fault=fault)
         if conversions and key.startswith(top):
             inner = without_wrappers(name.removeprefix(top))
-            saved, converted = conversions.saved(inner, tensor.shape)
-            if converted or saved != inner:
-                named = named._replace(saved=saved, converted=converted)
+            saved, conversion = conversions.saved(inner, tensor.shape)
+            if conversion or saved != inner:
+                named = named._replace(saved=saved, conversion=conversion)
         if tensor.dim() == 3:
             owner = modules.get(_path(key.rpartition(".")[0]))
             transposed, interleaved = _arrangement(owner)
@@ -178,30 +178,30 @@ class Conversions:
         backward = [one.reverse_transform() for one in reversed(transforms) if one.quantization_operation is None]
         self._converters = [one for one in backward if hasattr(one, "operations")]
         self._renamings = [one for one in backward if not hasattr(one, "operations")]
-        self._saved: dict[str, tuple[str, bool]] = {}
+        self._saved: dict[str, tuple[str, tuple[str, ...]]] = {}
 
-    def saved(self, name: str, shape: tuple[int, ...]) -> tuple[str, bool]:
-        """The name in the checkpoint, and whether the values are rearranged there. Fused experts stay fused."""
+    def saved(self, name: str, shape: tuple[int, ...]) -> tuple[str, tuple[str, ...]]:
+        """The name in the checkpoint, and the steps that rearrange the values for it. Fused experts stay fused."""
         if name not in self._saved:
-            saved, converted = self._converted(name, shape)
+            saved, conversion = self._converted(name, shape)
             for renaming in self._renamings:
                 saved, _ = renaming.rename_source_key(saved)
-            self._saved[name] = saved, converted
+            self._saved[name] = saved, conversion
         return self._saved[name]
 
-    def _converted(self, name: str, shape: tuple[int, ...]) -> tuple[str, bool]:
+    def _converted(self, name: str, shape: tuple[int, ...]) -> tuple[str, tuple[str, ...]]:
         for converter in self._converters:
             saved, matched = converter.rename_source_key(name)
             if matched is None:
                 continue
             steps = converter.operations
-            kinds = [type(step).__name__ for step in steps]
+            kinds = tuple(type(step).__name__ for step in steps)
             if kinds in _SPLIT_EXPERTS:
-                return name, False
+                return name, ()
             # transformers takes some checkpoints either way round. The shape check tells, unless it is square.
-            oblong = kinds == ["Transpose"] and shape[steps[0].dim0] != shape[steps[0].dim1]
-            return saved, not oblong
-        return name, False
+            oblong = kinds == ("Transpose",) and shape[steps[0].dim0] != shape[steps[0].dim1]
+            return saved, () if oblong else kinds
+        return name, ()
 
 
 _tables: weakref.WeakKeyDictionary[nn.Module, Conversions] = weakref.WeakKeyDictionary()

@@ -18,7 +18,7 @@ class Named(NamedTuple):
     persistent: bool = True
     adapters: tuple[Adapter, ...] = ()  # still to be added, in this order
     saved: str | None = None  # its name in a transformers checkpoint, where that differs
-    converted: bool = False  # transformers rearranges its values when it saves them
+    conversion: tuple[str, ...] = ()  # the steps by which transformers rearranges its values when it saves them
     owner: torch.nn.Module | None = None  # fused experts: the module that has told the next two
     transposed: bool | None = None  # fused experts: [expert, in, out] rather than [expert, out, in]
     interleaved: bool = False  # fused experts: gate and up alternate

@@ -19,6 +19,7 @@ _MOST_WRAPPERS = 8  # each doubles the spellings to try
 
 # Where a language model may hang, in a text-only or a multimodal model. Each comes before those that it starts with.
 _ROOTS = ("model.language_model.model.", "model.language_model.", "language_model.model.", "language_model.", "model.")
+_TOWER = re.compile(r"^vision_tower\.(vision_model\.)?")  # transformers 5 has dropped the second word
 _EXPERT_PART = re.compile(r"(\.experts\.\d+\.)(gate_proj|up_proj|down_proj|w1|w3|w2)(?=\.)")
 _MIXTRAL_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _OTHER_PART = _MIXTRAL_PARTS | {short: long for long, short in _MIXTRAL_PARTS.items()}
@@ -41,8 +42,9 @@ def without_wrappers(name: str) -> str:
 class Speller:
     """Finds the served name that a source's name stands for, and remembers it."""
 
-    def __init__(self, known: frozenset[str]) -> None:
-        self._known = known
+    def __init__(self, known: frozenset[str], aliases: Iterable[tuple[str, str]]) -> None:
+        """`aliases` pairs another name of a tensor with its own."""
+        self._known, self._aliases = known, dict(aliases)
         self._found: dict[tuple[str, str | None], str] = {}
 
     def find(self, name: str, saved: str | None = None) -> str | None:
@@ -58,18 +60,18 @@ class Speller:
         spellings += [saved] if saved else []
         tries = (spellings, map(canonical, spellings), _respelled(spellings))
         found = next(filter(None, map(self._known.intersection, tries)), frozenset())
-        if len(found) > 1:
+        if len({self._aliases.get(one, one) for one in found}) > 1:
             raise InputError(
                 f"{name} could be the served model's {' or '.join(sorted(found))}. "
                 "Publish a mapping that gives it under the right one."
             )
-        return next(iter(found), None)
+        return min(found, key=lambda one: (one not in self._aliases, one), default=None)
 
 
 @functools.lru_cache(maxsize=4)
-def speller(known: frozenset[str]) -> Speller:
+def speller(known: frozenset[str], aliases: frozenset[tuple[str, str]]) -> Speller:
     """The same one for every publish to the same model. A fleet seldom has more than one."""
-    return Speller(known)
+    return Speller(known, aliases)
 
 
 def _unwrapped(name: str) -> list[str]:
@@ -83,6 +85,7 @@ def _respelled(names: Iterable[str]) -> Iterable[str]:
         root = next((root for root in _ROOTS if name.startswith(root)), "")
         rest = (canonical(name) if name.endswith("scale") else name).removeprefix(root)
         blocks = {rest, rest.replace(".mlp.", ".block_sparse_moe."), rest.replace(".block_sparse_moe.", ".mlp.")}
+        blocks.add(_TOWER.sub(lambda match: "vision_tower." if match[1] else "vision_tower.vision_model.", rest))
         for block in blocks:
             for spelling in {block, _EXPERT_PART.sub(lambda match: match[1] + _OTHER_PART[match[2]], block)}:
                 yield spelling

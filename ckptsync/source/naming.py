@@ -64,14 +64,14 @@ class Naming:
     """For one served model."""
 
     def __init__(self, catalog: Catalog, lasting: bool) -> None:
-        self._catalog, self._lasting, self._names = catalog, lasting, speller(catalog.names)
+        self._catalog, self._lasting, self._names = catalog, lasting, speller(catalog.names, catalog.aliases)
         self._seen: dict[str, str] = {}  # a served name -> the source's spelling
         self._claim = functools.partial(_claim, catalog, self._seen)  # a method would make a cycle, which keeps tensors
         self._experts, self._leftovers = Experts(catalog, self._names, self._claim), Leftovers(catalog, self._names)
 
     def shards(self, named: Named) -> Iterator[Traced]:
         catalog, names = self._catalog, self._names
-        if named.converted and named.saved and names.find(named.saved):
+        if named.conversion and named.saved and names.find(named.saved):
             raise UnsupportedError(
                 f"transformers rearranges the values of {named.name} when it saves them as {named.saved}. "
                 "Publish the folder that save_pretrained() writes."

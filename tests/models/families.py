@@ -36,6 +36,7 @@ class Family(NamedTuple):
     in_fp8: tuple[str, ...] = ()  # ends of the names of live tensors that must be FP8, in every layer that has them
     args: Mapping = {}  # of the engine
     finish: Callable = lambda folder: None  # adds to a saved model, such as a processor
+    gains: Mapping[str, float] = {}  # factors for the tensors whose names end so, where random ones are too sensitive
 
 
 class Outcome(NamedTuple):
@@ -53,6 +54,9 @@ def make_model(family, seed):
         model = kind.from_config(config, dtype=torch.bfloat16)
         for tensor in _floats(model):
             tensor.copy_(0.05 * torch.randn(tensor.shape) + (tensor if tensor.dim() < 2 else 0))
+    for ending, gain in family.gains.items():
+        for name, tensor in model.state_dict().items():
+            tensor *= gain if name.endswith(ending) else 1
     return model.eval()
 
 

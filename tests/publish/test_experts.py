@@ -4,7 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+import ckptsync
 from ckptsync import SyncError
+from ckptsync.checkpoint.stacks import find_stacks, split
+from tests.models.families import make_model, save
+from tests.models.unusual import FAMILIES
+from tests.support.models import tensors_of
+from tests.support.modules import as_bytes, holding
 from tests.support.trainers import assert_gives, fused_experts, published
 
 SIZES = {"oblong": (10, 3), "square gate_up": (6, 3), "square down": (6, 6)}
@@ -60,6 +66,54 @@ def test_experts_that_no_worker_wants_are_left_out():
 def test_a_served_model_that_keeps_them_fused_gets_them_fused():
     fused, _ = fused_experts(*SIZES["oblong"])
     assert_gives({f"module.{name}": tensor for name, tensor in fused.items()}, fused)
+
+
+def test_granites_stacks_are_split_too():
+    fused, served = fused_experts(*SIZES["square gate_up"])
+    assert_gives(
+        dict(zip(["mlp.input_linear.weight", "mlp.output_linear.weight"], fused.values(), strict=True)), served
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl-moe", "qwen3-vl-moe-transposed", "gemma4-moe", "llama4", "granite-moe"])
+def test_a_model_whose_checkpoint_has_stacks_gives_their_matrices(name, tmp_path):
+    model = make_model(FAMILIES[name], 0)
+    stacked = tensors_of(save(FAMILIES[name], model, tmp_path))
+    served = dict(split(stacked.items(), find_stacks(stacked)))
+    assert any(name.endswith(".experts.3.up_proj.weight") for name in served)
+    assert_gives(tmp_path, served)
+    given = {
+        shard.name: shard.tensor for shard in published(model, served, ignored=["lm_head.weight"] * ("gemma" in name))
+    }
+    assert [name for name in served if not torch.equal(given[name], served[name])] == []
+
+
+def in_block_fp8(width, transposed):
+    """Stacks with their scales, the matrices that they stand for, and a module that serves those."""
+    stacks, served = {}, {}
+    for name, stack in fused_experts(384, width)[0].items():
+        for own, tensor in zip([name, f"{name}_scale_inv"], ckptsync.quantize(stack), strict=True):
+            stacks[own] = tensor.mT.contiguous() if transposed else tensor
+    for name, matrix in fused_experts(384, width)[1].items():
+        served[name], served[f"{name}_scale_inv"] = ckptsync.quantize(matrix)
+    return stacks, served, holding({name: torch.ones(t.shape).to(t.dtype) for name, t in served.items()})
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacks_in_block_fp8_are_split_with_their_scales(transposed):
+    stacks, served, module = in_block_fp8(256, transposed)
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(module, publisher.address):
+        publisher.publish(stacks)
+        with pytest.raises(SyncError, match="comes without its scales"):
+            publisher.publish({name: stack for name, stack in stacks.items() if "scale" not in name})
+    assert as_bytes(module.state_dict()) == as_bytes(served)
+
+
+def test_they_are_refused_if_a_block_lies_across_gate_and_up():
+    stacks, _, module = in_block_fp8(200, transposed=False)  # its scales have as many rows as those of the two apart
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(module, publisher.address):
+        with pytest.raises(SyncError, match=r"gate_up_proj is .* only in the served model's FP8 blocks"):
+            publisher.publish(stacks)
 
 
 FUSED, SERVED = fused_experts(*SIZES["oblong"])

@@ -2,6 +2,7 @@
 
 import time
 
+import msgspec
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from transformers.core_model_loading import PermuteForRope, WeightConverter, Wei
 
 import ckptsync
 from ckptsync import SyncError
+from ckptsync.source.catalog import Catalog
 from ckptsync.source.read import shards, stream
 from tests.support.models import make_model
 from tests.support.modules import Served, assert_holds, weights
@@ -61,6 +63,7 @@ def test_the_language_model_may_hang_anywhere(given, served):
     [
         ("lm_head.weight", "language_model.lm_head.weight"),
         ("model.visual.norm.weight", "visual.norm.weight"),
+        ("model.vision_tower.post_layernorm.bias", "vision_tower.vision_model.post_layernorm.bias"),
         ("model.layers.1.mlp.experts.7.up_proj.weight", "model.layers.1.block_sparse_moe.experts.7.w3.weight"),
     ],
 )
@@ -88,6 +91,21 @@ def test_an_ambiguous_or_unknown_name_is_refused():
         served_name("my_module.model.norm", "model.norm", "model.embed")
     with pytest.raises(SyncError, match=r"module.w comes twice in the source, the first time as w\."):
         published({"w": ONE, "module.w": ONE}, {"w": ONE})
+
+
+def test_two_names_of_one_tensor_are_not_ambiguous():
+    vision = dict(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
+    model = tiny("gemma3", transformers.AutoModelForImageTextToText, text_config=TEXT, vision_config=vision)
+    embedding, heads = "language_model.model.embed_tokens.weight", ["lm_head.weight", "language_model.lm_head.weight"]
+    [layout] = catalog_of({embedding: model.lm_head.weight}).layouts.values()
+
+    def names(**fields):
+        source = stream(model, ignore=["model.*"])
+        return [shard.name for shard in shards(source, Catalog([msgspec.structs.replace(layout, **fields)]))]
+
+    assert names(aliases=dict.fromkeys(heads, embedding)) in ([heads[0]], [heads[1]])
+    with pytest.raises(SyncError, match=r"lm_head\.weight could be the served model's"):
+        names(aliases={heads[0]: embedding}, ignored=(heads[1],))
 
 
 def test_respelling_a_large_model_again_costs_little_more_than_reading_it():

@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from ckptsync.checkpoint.built import headers_from_config
 from ckptsync.checkpoint.files import read_headers, read_tensors
+from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.device.arena import arena_for
 from ckptsync.device.threads import share_cores
 from ckptsync.engines.vllm import internals
@@ -80,7 +81,7 @@ class LiveVllm:
         self._kv_scales = KvScales(model, config)
 
         self.start()
-        placement = place(model, config, headers, schemes)
+        placement = place(model, config, split_headers(headers), schemes)
         fixed = self._kv_scales.are_fixed()
         layout = msgspec.structs.replace(placement.layout, kv_scales_fixed=fixed, config=served_config(settings))
         if device.type != "cpu":
