@@ -17,6 +17,11 @@ class Witness(witness.Witness):
         """What the receiver asks the publisher for: a box of each name."""
         return {piece.name: piece.box for piece in self.weight_transfer_engine._live.mirror.layout.slices}
 
+    def not_patched(self):
+        """The tensors and layers that a patch commit loads whole."""
+        chooser = self.weight_transfer_engine._live._chooser
+        return [thing.name for thing in (*chooser._placement.untraced, *chooser._alone)]
+
     def set_environment(self, variables):
         """Workers have the variables that the fork server started with."""
         os.environ.update(variables)

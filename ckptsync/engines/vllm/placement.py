@@ -1,20 +1,24 @@
 """Which slices this worker needs and where each goes, traced from vLLM's own loaders."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import nn
 from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.layers import input_scales, is_input_scale
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
+from ckptsync.engines.vllm.reordered import find_rows
 from ckptsync.engines.vllm.units import Forms, Place, storage_of
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.formats.base import Box
@@ -42,8 +46,12 @@ class Placement(NamedTuple):
 
 
 @internals.quiet_loaders()
-def _trace(model: nn.Module, headers: Headers) -> Any:
-    return backports.plan_loads(model, headers)
+def trace(model: nn.Module, headers: Headers) -> Any:
+    """vLLM's load plan. Its own would give up on the `detach` by which a loader fills two shards from one tensor."""
+    tracer = getattr(reload, "trace", None)
+    views = getattr(tracer, "VIEW_OPS", None)
+    with mock.patch.object(tracer, "VIEW_OPS", views | {torch.Tensor.detach}) if views else contextlib.nullcontext():
+        return backports.plan_loads(model, headers)
 
 
 def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -53,14 +61,15 @@ def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str, Scheme]) -> Placement:
     """Call it between `start_reload` and `finish_reload`."""
     dummy, in_blocks = internals.is_dummy(config), is_block_fp8(config)
-    tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
+    configs = config.model_config.hf_text_config, config.model_config.hf_config
+    tied = any(getattr(own, "tie_word_embeddings", False) for own in configs)
     ignored = [name for name in checkpoint if name.rpartition(".")[2] in ZERO_POINTS]
     ignored += internals.deleted_zero_points(model, checkpoint)
     derived = {name for name in checkpoint if in_blocks and name.endswith(SCALE_SUFFIX)}.union(ignored)
     # The first trace shows what the live model makes of each tensor; the second places the tensors in that form.
     headers = {name: header for name, header in checkpoint.items() if name not in derived}
     try:
-        probe = _trace(model, headers)
+        probe = trace(model, headers)
     except RuntimeError as error:
         raise InputError(f"vLLM cannot load the checkpoint's tensors: {error}. Does config.json match them?") from error
     quantized = {}
@@ -79,7 +88,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
             headers[name + SCALE_SUFFIX] = _meta(scheme.grid(entry.shape), torch.float32)
     own_scales, foreign_scales = _absent_kv_scales(model, probe)
     headers |= own_scales | ({} if in_blocks else absent_scales(model, checkpoint, probe))
-    plan = _trace(model, headers)
+    plan = trace(model, headers)
     formats, calibrated = live_formats(model, config, headers, plan), input_scales(headers)
     formats |= {name: BlockFp8.of(name, scheme) for name, (_, scheme) in quantized.items()}
 
@@ -105,12 +114,17 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
             copies += _copies(model, plan, name, slice_of)
         else:
             ignored.append(name)
+    reordered = _reordered(model, untraced, copies)
+    copies += reordered
+    untraced = [piece for piece in untraced if not any(piece.name == copy.piece.name for copy in reordered)]
     untraced.sort(key=lambda piece: piece.name)  # where several write one place, the last wins, as at a cold start
     fine_scales = narrow.fine_scales(model, shards)
     through_loaders = _load_stand_ins(model, untraced)
     destinations = [copy.live for copy in copies] + [fine.live for fine in fine_scales]
     _check_covered(model, destinations, through_loaders, untraced, dummy)
     aliases = _aliases(model, copies)
+    if tied and get_pp_group().is_last_rank:
+        aliases |= _absent_head(model, copies, untraced)
     aliases |= {a + SCALE_SUFFIX: name + SCALE_SUFFIX for a, name in aliases.items() if name in quantized}
     placed = (own for copy in copies for own in (copy.piece.stored if copy.piece.scheme else [copy.piece]))
     slices = dict.fromkeys([*placed, *untraced])
@@ -134,7 +148,7 @@ def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]
     names = scale_names_to_try(model, loaded)
     foreign = scale_names_to_try(model, [name for name, entry in probe.entries.items() if entry.writes == ()])
     try:
-        plan = _trace(model, dict.fromkeys(names, _meta((), torch.float32)))
+        plan = trace(model, dict.fromkeys(names, _meta((), torch.float32)))
     except RuntimeError:  # the model names its attention layers otherwise, so such scales are refused as unknown
         return {}, []
     return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}, foreign
@@ -159,6 +173,17 @@ def _copies(model: nn.Module, plan: Any, name: str, slice_of: Callable[[Any, Box
     return copies
 
 
+def _reordered(model: nn.Module, untraced: list[Slice], traced: list[Copy]) -> list[Copy]:
+    """Copies for the untraced tensors that need no loader, where they and the traced ones just fill a parameter."""
+    with internals.update_in_progress():
+        found = [own for piece in untraced if (own := find_rows(model, piece))]
+    copies = [Copy(own.piece, own.piece.values, own.live, own.module, own.tensor) for own in found]
+    written: Counter[Place] = Counter()
+    for copy in (*traced, *copies) if copies else ():
+        written[copy.module, copy.tensor] += copy.live.nbytes
+    return [c for c in copies if written[c.module, c.tensor] == getattr(model.get_submodule(c.module), c.tensor).nbytes]
+
+
 def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
     """A tied output head, which trainers send and checkpoints mostly lack."""
     sources = {(copy.module, copy.tensor): copy.piece.name for copy in copies}
@@ -171,6 +196,17 @@ def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
             if name.endswith(".lm_head"):  # transformers keeps a multimodal model's head at the top
                 aliases["lm_head.weight"] = filled[id(weight)]
     return aliases
+
+
+def _absent_head(model: nn.Module, copies: list[Copy], untraced: list[Slice]) -> dict[str, str]:
+    """The alias for a tied model that has no head at all, and computes its logits with its embedding."""
+    tables = {name: module for name, module in model.named_modules() if isinstance(module, VocabParallelEmbedding)}
+    names = [piece.name for piece in (*(copy.piece for copy in copies), *untraced)]
+    has_head = any(isinstance(table, ParallelLMHead) for table in tables.values())
+    embeddings = [copy.piece.name for copy in copies if copy.module in tables and copy.tensor == "weight"]
+    if has_head or any(name.endswith("lm_head.weight") for name in names) or not embeddings:
+        return {}
+    return {"lm_head.weight": min(embeddings, key=lambda name: ("embed_tokens." not in name, len(name)))}
 
 
 def _foreign_heads(model: nn.Module) -> list[str]:
