@@ -36,10 +36,7 @@ MISTRAL_3 = dict(text_config=TEXT | dict(model_type="mistral"), image_token_inde
 MISTRAL_3 |= dict(vision_config=TOWER | PATCHES | dict(model_type="pixtral", head_dim=64))
 
 
-def as_gemma_3_is_released(folder):
-    """With a processor, and with the names of its tower that vLLM takes. A model made from a config saves others."""
-    tensors = {n.replace("vision_tower.", "vision_tower.vision_model."): t for n, t in tensors_of(folder).items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+def save_gemma_3_processor(folder):
     words = ["<pad>", "<bos>", "<eos>", *(f"w{n}" for n in range(3, 505)), *GEMMA_3_TOKENS.values()]
     words += ["\n", "\n\n", "\n\n\n", "\n\n\n\n"]
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>"))
@@ -76,7 +73,7 @@ FAMILIES = {
         TEXT_ONLY,
     ),
     "gemma2": Family("gemma2", GEMMA, ATTENTION + MLP),
-    "gemma3": Family("gemma3", GEMMA_3, OUTPUT + MLP, dict(skip_tokenizer_init=False), as_gemma_3_is_released),
+    "gemma3": Family("gemma3", GEMMA_3, OUTPUT + MLP, dict(skip_tokenizer_init=False), save_gemma_3_processor),
     "gemma4": Family(
         "gemma4_text",
         GEMMA_4 | dict(attention_k_eq_v=True, num_global_key_value_heads=2),

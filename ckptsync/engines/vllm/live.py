@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 
 from ckptsync.checkpoint.built import headers_from_config
 from ckptsync.checkpoint.files import read_headers, read_tensors
+from ckptsync.checkpoint.names import nested_towers
 from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.device.arena import arena_for
 from ckptsync.device.threads import share_cores
@@ -75,13 +76,15 @@ class LiveVllm:
         settings, dummy = config.model_config, internals.is_dummy(config)
         files = engine_files(settings, config.load_config, dummy)
         headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
+        nested = nested_towers(headers)
+        headers = split_headers({nested.get(name, name): header for name, header in headers.items()})
         schemes = live_schemes(model, config)
         if internals.is_online(config):
             check_online_blocks(model, schemes)
         self._kv_scales = KvScales(model, config)
 
         self.start()
-        placement = place(model, config, split_headers(headers), schemes)
+        placement = place(model, config, headers, schemes)
         fixed = self._kv_scales.are_fixed()
         layout = msgspec.structs.replace(placement.layout, kv_scales_fixed=fixed, config=served_config(settings))
         if device.type != "cpu":
