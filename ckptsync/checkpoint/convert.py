@@ -85,8 +85,9 @@ def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, absent: lis
     if recipe.unproven and not why_not_asked(config):
         remote = " If the model has code of its own, add --trust-remote-code." if config.get("auto_map") else ""
         raise UnsupportedError(
-            f"vLLM would not load {src}, in FP8 or as it is: {recipe.unproven}. Check it with `ckptsync doctor`."
-            f"{remote} To quantize it for another engine, by its tensors' names, set {ASK}=0."
+            f"Cannot prove that vLLM would load {src} once quantized: {recipe.unproven}. Nothing was written. "
+            "Compare the folder with the maker's, or check it with `ckptsync doctor`."
+            f"{remote} To quantize it unproven, by its tensors' names, set {ASK}=0."
         )
     if not recipe.weights:
         found = " ".join(notes) or "Expected matrices named like layers.0.mlp.up_proj.weight, and not kept."

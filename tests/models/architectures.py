@@ -10,6 +10,8 @@ WIDTH = 256
 SIZES = dict.fromkeys(["hidden_size", "d_model", "n_embd", "embed_dim", "word_embed_proj_dim"], WIDTH)
 SIZES |= dict.fromkeys(["out_hidden_size", "projection_dim", "text_hidden_size", "output_dim"], WIDTH)
 SIZES |= dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"], 2)
+SIZES |= dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 2)
+SIZES |= dict.fromkeys(["unpadded_vocab_size"], 512)
 SIZES |= dict.fromkeys(["num_key_value_heads", "num_kv_heads", "num_global_key_value_heads"], 2)
 SIZES |= dict.fromkeys(["head_dim", "global_head_dim", "q_lora_rank", "v_head_dim", "qk_nope_head_dim"], 128)
 SIZES |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 4)
@@ -21,8 +23,56 @@ INNER = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "intermediate_size_m
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "encoder_layers", "decoder_layers")
 DEPTH = 4
 
-# What the defaults leave open, or what does not follow from the sizes above.
-SETTINGS = {}
+SLIDING = dict(layer_types=["sliding_attention", "full_attention"] * 2)
+HEAD = dict(head_dim=128, num_key_value_heads=2)
+DEEPSEEK = dict(topk_method="noaux_tc", scoring_func="sigmoid")
+MAMBA = dict(mamba_n_heads=8, mamba_d_head=64, mamba_d_state=128)
+LFM = dict(block_dim=WIDTH, conv_dim=WIDTH, block_ff_dim=384, block_auto_adjust_ff_dim=False)
+GEMMA_4 = SLIDING | dict(per_layer_config=None, hidden_size_per_layer_input=0)
+LLAMA_4 = dict(moe_layers=[0, 1, 2, 3], no_rope_layers=[1, 1, 1, 0])
+QWEN_4 = dict(indexer_budget=64, indexer_compress_ratio=4, indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=128)
+
+# What the defaults leave open, what vLLM expects of the makers' configs, and what the sizes above do not settle.
+SETTINGS = {
+    "afmoe": dict(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v32": DEEPSEEK,
+    "diffusion_gemma": dict(text_config=GEMMA_4),
+    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1),
+    "dots3_note_text": dict(per_layer_config=None),
+    "gemma3n_text": SLIDING | dict(num_kv_shared_layers=0, intermediate_size=384),
+    "gemma4": dict(text_config=GEMMA_4),
+    "gemma4_text": GEMMA_4,
+    "gemma4_unified": dict(text_config=GEMMA_4),
+    "glm4_moe": HEAD,
+    "glm4_moe_lite": DEEPSEEK | dict(first_k_dense_replace=1, mlp_layer_types=["dense"] + ["sparse"] * 3),
+    "glm4v_moe": dict(text_config=HEAD),
+    "glm5_next": dict(text_config=dict(mhc=True)),
+    "glm_moe_dsa": DEEPSEEK,
+    "granitemoehybrid": MAMBA,
+    "hunyuan_v1_dense": HEAD,
+    "hunyuan_v1_moe": HEAD,
+    "hunyuan_vl": dict(text_config=HEAD),
+    "hy_v3": dict(first_k_dense_replace=3, expert_hidden_dim=384, route_norm=True),
+    "kimi_linear": dict(mla_use_nope=True),
+    "lfm2": LFM,
+    "lfm2_moe": LFM | dict(layer_types=["conv", "full_attention"] * 2),
+    "lfm2_vl": dict(text_config=LFM),
+    "llama4": dict(text_config=LLAMA_4),
+    "llama4_text": LLAMA_4,
+    "longcat_flash": dict(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
+    "mamba2": dict(num_heads=4),
+    "minimax_m2": dict(rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
+    "molmo2": dict(adapter_config=dict(vision_feature_layer=[3, 1])),
+    "muse_glimmer": dict(out_hidden_size=1024),
+    "nemo_speechlm": dict(head_config=dict(audio_hidden_size=WIDTH)),
+    "nemotron": HEAD,
+    "qwen3_vl_moe": dict(text_config=dict(norm_topk_prob=True)),
+    "qwen4_exp": dict(text_config=QWEN_4),
+    "qwen4_exp_text": QWEN_4,
+    "zamba2": dict(attention_hidden_size=512, attention_head_dim=256),
+    "zaya": dict(num_experts_per_tok=1),
+}
 
 
 def model_types():
@@ -48,7 +98,7 @@ def _shrunk(settings):
             value = _shrunk(value)
         elif type(value) is int and value > 0:
             if key.endswith(INNER):
-                value = 384
+                value = 4 * WIDTH if key == "ffn_hidden_size" else 384
             elif key in DEPTHS:
                 value = min(value, DEPTH)
             elif key.endswith(("token_id", "token_index")) and value >= SIZES["vocab_size"]:
@@ -73,7 +123,7 @@ def tiny_config(architecture):
     return kind.from_dict(copy.deepcopy(settings) | {"architectures": [architecture]})
 
 
-def tiny_model(architecture, most=60_000_000):
+def tiny_model(architecture, most=250_000_000):
     """Every value is random, so that no two tensors are alike."""
     with torch.device("meta"):
         model = getattr(transformers, architecture)._from_config(tiny_config(architecture), dtype=torch.bfloat16)

@@ -4,6 +4,7 @@ It patches vLLM and torch for good, so it belongs in a process of its own. No ke
 """
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -66,6 +67,7 @@ def prepare() -> None:
 
     load_expert = RoutedExperts.weight_loader
 
+    @functools.wraps(load_expert)
     def load_first_and_last(layer: Any, param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
         """Of a stack. Experts that come one by one have been thinned out already."""
         is_alone = loaded_weight.dim() == 3 or re.search(r"\.experts\.\d+\.", getattr(loaded_weight, "_name", ""))
@@ -74,7 +76,6 @@ def prepare() -> None:
             return load_expert(layer, param, loaded_weight, *args, **kwargs)
         return True
 
-    vars(load_first_and_last).update(vars(load_expert))
     RoutedExperts.weight_loader = load_first_and_last
 
 
@@ -212,7 +213,7 @@ def _current(config: Any) -> Iterator[None]:
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(config.model_config.dtype),
-        mock.patch.object(type(current_platform), "device_type", "meta"),
+        mock.patch.object(type(current_platform), "device_type", META.type),
     ):
         yield
 
