@@ -47,5 +47,5 @@ def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch
         saved = revert_weight_conversion(model, untied)
     except Exception as error:
         raise _no_names(error) from error
-    nested = nested_towers(saved)
+    nested = nested_towers(saved, config.to_dict())
     return {nested.get(name, name): header for name, header in saved.items()}

@@ -53,7 +53,7 @@ def quantize_checkpoint(
     files = usable_files(src, contents, tolerated={ENCODING})  # the config and the index are written anew
     companions = [name for name in repo.names() if _is_companion(name)]  # the tokenizer, the chat template and so on
     refuse(src, (missing(repo, name) for name in companions if repo.link(name) and repo.size(name) is None))
-    nested = nested_towers(contents.tensors)
+    nested = nested_towers(contents.tensors, config)
     headers = {nested.get(name, name): as_meta(tensor) for name, tensor in contents.tensors.items()}
     recipe = recipe_for(Blueprint(config, str(src), trust_remote_code), headers, block, keep)
     shapes = shapes_of(split_headers(headers))

@@ -21,6 +21,7 @@ import xxhash
 
 from ckptsync import builds
 from ckptsync.checkpoint import rules
+from ckptsync.checkpoint.files import Shapes
 from ckptsync.checkpoint.recipe import UNSHARDED, Block, Recipe, Sharding
 from ckptsync.checkpoint.stacks import find_stacks, split_headers
 from ckptsync.child import LOCAL, Child
@@ -81,10 +82,12 @@ def recipe_for(
     block: Block | None = None,
     keep: Sequence[str] = (),
     sharding: Sharding = UNSHARDED,
+    is_written: bool = True,
 ) -> Recipe:
     """For an unquantized checkpoint, whose stacks it names split. It refuses a `sharding` that cuts its blocks.
 
-    `keep` has glob patterns of tensors to leave as they are.
+    `keep` has glob patterns of tensors to leave as they are. A recipe that `is_written` to files must be right, where
+    one for an engine need not be: the engine quantizes whatever its layers hold in FP8.
     """
     served = split_headers(headers)
     kept = _kept(headers, served, keep)
@@ -95,11 +98,25 @@ def recipe_for(
         recipe = _ask(Question("recipe", blueprint, _plain(few), block, tuple(sorted(kept)), sharding), Recipe)
     except UnbuiltError as error:
         shapes = {name: tuple(header.shape) for name, header in few.items()}
-        recipe = rules.by_names(blueprint.config, shapes, block, kept, str(error))
+        recipe = rules.by_names(shapes, block, kept, str(error))
+        if is_written:
+            rules.check_understood(blueprint.config, shapes, str(error))
         rules.check_sharding(blueprint.config, {n: shapes[n] for n in recipe.weights}, recipe.block, sharding, False)
     weights = frozenset(name for name, spokesman in spokesmen.items() if spokesman in recipe.weights)
     left = {name: recipe.left[spokesman] for name, spokesman in spokesmen.items() if spokesman in recipe.left}
     return msgspec.structs.replace(recipe, weights=weights, left=left)
+
+
+def list_for(blueprint: Blueprint, shapes: Shapes, weights: Collection[str]) -> list[str]:
+    """The modules that a config must list, for vLLM to hold just `weights` in FP8."""
+    headers = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes.items()}
+    kept = shapes.keys() - weights
+    few = {name: headers[name] for name in _spokesmen(headers, kept).values()}
+    try:
+        return _ask(Question("list_for", blueprint, _plain(few), kept=tuple(sorted(kept & few.keys()))), list[str])
+    except UnbuiltError as error:
+        rules.check_understood(blueprint.config, shapes, str(error))
+        return list(rules.list_for(shapes, weights))
 
 
 def stated_weights(blueprint: Blueprint, headers: Headers) -> frozenset[str]:

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 # The projections that vLLM stacks in one matrix, top to bottom, under the name that it gives the whole.
 FUSED = (
@@ -24,6 +25,7 @@ PROJECTIONS = SHARDED_BY_ROWS | SHARDED_BY_COLUMNS | {"qkv_proj", "gate_up_proj"
 _WRAPPERS = r"(?:(?:model|language_model|text_model|thinker|llm|transformer|backbone)\.)*"
 _DECODER_LAYER = re.compile(_WRAPPERS + r"layers\.(\d{1,9})\.")
 _WRAPPED = re.compile(_WRAPPERS)
+_NESTED_TOWERS = ("clip_vision_model", "siglip_vision_model", "siglip2_vision_model")
 _RENAMED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "block_sparse_moe": "mlp", "ffn": "mlp"}
 
 
@@ -32,11 +34,14 @@ def decoder_layer(name: str) -> int | None:
     return int(match[1]) if (match := _DECODER_LAYER.match(name)) else None
 
 
-def nested_towers(names: Iterable[str]) -> dict[str, str]:
+def nested_towers(names: Iterable[str], config: dict[str, Any]) -> dict[str, str]:
     """The names that vLLM takes for the tensors of a CLIP or SigLIP tower, where a checkpoint has others.
 
     transformers 5 drops a level of these names, and saves it again only in a model that it has loaded with it.
     """
+    tower = config.get("vision_config")
+    if not (isinstance(tower, dict) and tower.get("model_type") in _NESTED_TOWERS):
+        return {}
     names = list(names)
     mark = "vision_tower.encoder.layers.0.self_attn.out_proj.weight"
     towers = tuple(name.partition("encoder.")[0] for name in names if name.endswith(mark))

@@ -1,9 +1,11 @@
 """A recipe from the tensors' names alone, for when vLLM cannot be asked.
 
-The rules know the projections that most models share. They leave any other matrix unquantized and list it, and they
-refuse a model whose experts they could not list under the name that vLLM gives them.
+The rules know the projections that most models share. They leave any other matrix unquantized, and list it. vLLM
+may know such a matrix by another name, and would then hold it in FP8 without scales. So a checkpoint with one is
+written only for the architectures where that has been checked.
 """
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,23 +18,44 @@ from ckptsync.errors import UnsupportedError
 
 _KNOWN = PROJECTIONS | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "wq_b"}
 _ORDER = {part: number for _, parts in FUSED for number, part in enumerate(parts)}
-_ASK = "Run `ckptsync quantize` where vLLM is installed and has this architecture, and use its output."
+# vLLM leaves these unquantized under any name, or knows them by the checkpoint's.
+_SAFE_TO_LIST = re.compile(r"(^|\.)(\w*(embed|head)\w*|wte|wpe|score|gate|router|shared_expert_gate)\.|conv")
+# Models with other matrices too, such as a tower's, whose names the sweep of architectures has shown vLLM to know.
+_CHECKED = re.compile(
+    r"qwen(2_vl|2_5_vl|3_vl|3_vl_moe|3_next|3_5|3_5_moe)(_text)?|gemma[34](_text)?|llama4(_text)?|gpt_oss|nemotron_h"
+    r"|deepseek_v32|glm_moe_dsa|llava|llava_next|internvl"
+)
 
 
-def by_names(config: dict[str, Any], shapes: Shapes, block: Block | None, kept: Collection[str], why: str) -> Recipe:
+def by_names(shapes: Shapes, block: Block | None, kept: Collection[str], why: str) -> Recipe:
     """`why` says why vLLM was not asked."""
-    candidates = {n: shape for n, shape in shapes.items() if is_candidate(n) and len(shape) > 1}
-    for name, shape in candidates.items():
-        if len(shape) > 2 and "conv" not in name and min(shape) > 1:
-            raise UnsupportedError(f"{name} stacks matrices in a way that only vLLM can explain, but {why}. {_ASK}")
-    matrices = {name: shape for name, shape in candidates.items() if len(shape) == 2}
+    matrices = {name: shape for name, shape in shapes.items() if is_candidate(name) and len(shape) == 2}
     layers = [layer for layer in _layers(matrices) if all(map(_is_known, layer.weights))]
     block, chosen, left = choose(layers, block, kept)
     weights = frozenset(name for layer in chosen for name in layer.weights)
     unknown = matrices.keys() - weights - left.keys() - set(kept)
     left |= dict.fromkeys(unknown, f"their names do not tell how vLLM holds them, and {why}")
-    wholes = {_holder(name) for name in matrices if name not in weights}
-    return Recipe(block, weights, tuple(sorted(unconverted_modules(shapes, weights) | wholes)), left, why)
+    return Recipe(block, weights, list_for(shapes, weights), left, why)
+
+
+def list_for(shapes: Shapes, weights: Collection[str]) -> tuple[str, ...]:
+    """Each other matrix under its own name, and under that of its fused layer."""
+    wholes = {_holder(name) for name, shape in shapes.items() if len(shape) == 2 and name not in weights}
+    return tuple(sorted(unconverted_modules(shapes, weights) | wholes))
+
+
+def check_understood(config: dict[str, Any], shapes: Shapes, why: str) -> None:
+    """Refuses a model for which vLLM might not follow the list of `by_names`."""
+    if _CHECKED.fullmatch(str(config.get("model_type"))):
+        return
+    for name, shape in shapes.items():
+        is_matrix = len(shape) in (2, 3) and min(shape) > 1 and not _SAFE_TO_LIST.search(name)
+        is_quantized = len(shape) == 2 and is_candidate(name) and _is_known(name)
+        if is_matrix and not is_quantized and (config.get("architectures") or len(shape) == 3):
+            raise UnsupportedError(
+                f"Only vLLM can tell how it holds {name}, but {why}. Run `ckptsync quantize` where vLLM is installed "
+                "and builds this model, and use its output. Or serve it unquantized, with --format bf16."
+            )
 
 
 def check_sharding(
@@ -69,7 +92,7 @@ def _is_known(name: str) -> bool:
 def _holder(name: str) -> str:
     """The module in which vLLM most likely holds a weight."""
     parent, _, projection = _module(name).rpartition(".")
-    return experts_of(name) or f"{parent}.{FUSED_INTO.get(projection, projection)}"
+    return experts_of(name) or f"{parent}.{FUSED_INTO.get(projection, projection)}".lstrip(".")
 
 
 def _layers(matrices: Shapes) -> Iterator[Layer]:

@@ -18,9 +18,9 @@ from ckptsync.checkpoint.config import CONFIG, MODELOPT_CONFIG, language_part, s
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.files import refuse
-from ckptsync.checkpoint.inquiry import Blueprint
+from ckptsync.checkpoint.inquiry import Blueprint, list_for
 from ckptsync.checkpoint.layers import quantized_layers
-from ckptsync.checkpoint.recipe import BLOCK_SIDES, quantization_config, unconverted_modules
+from ckptsync.checkpoint.recipe import BLOCK_SIDES, quantization_config
 from ckptsync.checkpoint.repos import Folder, HubRepo, Repo
 from ckptsync.checkpoint.shards import ABSENT, DTYPES, LFS_PULL, Tensor
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
@@ -93,8 +93,8 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
         _state_dtype(config, halves.pop())
     if (scheme := _common_scheme(layout)) and not stated_quantization(config):
         shapes = {piece.name: piece.shape for piece in layout.slices if piece.is_weight or not piece.format}
-        weights = {piece.name: piece.shape for piece in layout.slices if piece.is_weight}
-        config["quantization_config"] = quantization_config(unconverted_modules(shapes, weights), scheme)
+        weights = {piece.name for piece in layout.slices if piece.is_weight}
+        config["quantization_config"] = quantization_config(list_for(Blueprint(config), shapes, weights), scheme)
     is_described = bool(stated_quantization(config)) == any(piece.format for piece in layout.slices)
     return Like(layout, _with_config(files, config) if is_described else {}, {})
 

@@ -103,5 +103,5 @@ def test_without_vllm_a_matrix_of_an_unknown_name_is_left_and_listed():
 
 
 def test_without_vllm_an_unknown_stack_is_refused():
-    with pytest.raises(ckptsync.SyncError, match=r"mystery.weight stacks matrices.* where vLLM is installed"):
+    with pytest.raises(ckptsync.SyncError, match=r"how it holds .*mystery.weight.* where vLLM is installed"):
         by_names(o_proj=(256, 256), mystery=(4, 256, 256))

@@ -76,7 +76,7 @@ class LiveVllm:
         settings, dummy = config.model_config, internals.is_dummy(config)
         files = engine_files(settings, config.load_config, dummy)
         headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
-        nested = nested_towers(headers)
+        nested = nested_towers(headers, settings.hf_config.to_dict())
         headers = split_headers({nested.get(name, name): header for name, header in headers.items()})
         schemes = live_schemes(model, config)
         if internals.is_online(config):

@@ -93,7 +93,7 @@ def vllm_args(
 
     trust = bool(args.get("trust_remote_code"))
     if files:
-        nested = nested_towers(headers := read_headers(files))
+        nested = nested_towers(headers := read_headers(files), config)
         headers = {nested.get(name, name): header for name, header in headers.items()}
     else:
         headers = headers_from_config(transformers_config(model, args.get("revision"), trust, overrides), trust)
@@ -108,11 +108,13 @@ def vllm_args(
         check_stated_sharding(blueprint, headers, own, sharding)
         return _kernel_args(own) | args
 
-    recipe = recipe_for(blueprint, headers, block, keep, sharding)
+    recipe = recipe_for(blueprint, headers, block, keep, sharding, is_written=False)
     for share, note in recipe.notes(shapes_of(split_headers(headers))):
         log.log(logging.WARNING if share >= NOTABLE_SHARE else logging.INFO, "In %s, %s", model, printable(note))
     if recipe.unproven:
-        log.warning("%s", printable(f"The FP8 layers of {model} are not proven, because {recipe.unproven}."))
+        log.warning(
+            "%s", printable(f"The engine will be the first to try this choice of FP8 layers: {recipe.unproven}.")
+        )
     if not recipe.weights:
         log.warning("No layer of %s is in FP8, so it is served and synced unquantized.", model)
         return args

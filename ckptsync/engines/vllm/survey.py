@@ -33,13 +33,14 @@ from ckptsync.errors import InputError, listed
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme
 
 MOST_ATTEMPTS = 6
+ANY_BLOCK = (128, 128)  # for a model that is built with no layer in FP8
 
 
 def recipe(question: Question) -> Recipe:
     """Chooses among the layers that vLLM offers to quantize, and takes back each that its loader then fails on."""
     headers = _headers(question)
     shapes = shapes_of(headers)
-    plain = meta.build(_with_list(question.blueprint, unconverted_modules(shapes, ()), (128, 128)), quantized=())
+    plain = meta.build(_with_list(question.blueprint, unconverted_modules(shapes, ()), ANY_BLOCK), quantized=())
     traced = meta.trace(plain, headers)
     fault = _fault(_reviewed(plain, headers, traced))
     layers, left = _layers(plain, traced)
@@ -67,6 +68,17 @@ def recipe(question: Question) -> Recipe:
             left |= dict.fromkeys(layers.pop(name).weights, reason)
     left |= {name: "vLLM cannot hold the model's other layers apart" for own in layers.values() for name in own.weights}
     return Recipe(block, frozenset(), (), _unasked(left, question), fault)
+
+
+def list_for(question: Question) -> list[str]:
+    headers = _headers(question)
+    shapes, weights = shapes_of(headers), headers.keys() - question.kept
+    plain = meta.build(_with_list(question.blueprint, (), ANY_BLOCK), quantized=())
+    sources = _sources(meta.trace(plain, headers))
+    unknown = {prefix for name, prefix in plain.offered.items() if weights.isdisjoint(sources[name])}
+    listing = unconverted_modules(shapes, weights)
+    built = meta.build(_with_list(question.blueprint, listing, ANY_BLOCK), quantized=())
+    return sorted(listing | (unknown - {built.offered[name] for name in built.skipped}))
 
 
 def stated_weights(question: Question) -> list[str]:
@@ -281,7 +293,7 @@ def _sides(module: Any, names: tuple[str, ...]) -> Iterator[Side]:
 
 
 SUBJECTS: dict[str, Callable[[Question], object]] = {
-    subject.__name__: subject for subject in (recipe, stated_weights, stated_sharding, review)
+    subject.__name__: subject for subject in (recipe, list_for, stated_weights, stated_sharding, review)
 }
 
 
