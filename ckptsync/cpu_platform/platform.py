@@ -1,5 +1,6 @@
 """What vLLM is told about this platform, and which configurations it refuses."""
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -103,6 +104,8 @@ class PlainCpuPlatform(CpuPlatform):
         model, cache = vllm_config.model_config, vllm_config.cache_config
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
 
+        if vllm_config.aux_output_config.enabled:
+            _allow_routed_experts(type(vllm_config))
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "ckptsync.cpu_platform.worker.PlainCpuWorker"
         if cache.kv_cache_memory_bytes is None:
@@ -128,10 +131,23 @@ class PlainCpuPlatform(CpuPlatform):
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
+@functools.cache
+def _allow_routed_experts(config_class: Any) -> None:
+    """vLLM lists them among what its CPU model runner lacks, and the worker adds them. For 0.36."""
+    lacking = config_class._get_standalone_cpu_model_runner_unsupported_features
+
+    def still_lacking(config: Any) -> list[str]:
+        return [feature for feature in lacking(config) if feature != "routed-expert auxiliary outputs"]
+
+    config_class._get_standalone_cpu_model_runner_unsupported_features = still_lacking
+
+
 def _refuse_unsupported(config: "VllmConfig") -> None:
+    is_old = installed_release() in ("0.34", "0.35")
     refuse(
         {
             "speculative decoding": config.speculative_config is not None,
+            "--enable-return-routed-experts before vLLM 0.36": is_old and config.aux_output_config.enabled,
             "LoRA": config.lora_config is not None,
             "dual-batch overlap": config.parallel_config.enable_dbo,
             "context parallelism": config.parallel_config.decode_context_parallel_size > 1
@@ -142,7 +158,7 @@ def _refuse_unsupported(config: "VllmConfig") -> None:
         recurrent = model.is_hybrid or model.is_attention_free
         refuse(
             {
-                "state-space layers before vLLM 0.36": recurrent and installed_release() in ("0.34", "0.35"),
+                "state-space layers before vLLM 0.36": recurrent and is_old,
                 "--use-replayssm": recurrent and getattr(config.cache_config, "use_replayssm", False),
                 f"{model.quantization} quantization": model.quantization not in (None, *QUANTIZATIONS),
             }

@@ -26,6 +26,13 @@ class PlainCpuWorker(CPUWorker):
             workarounds.install_recurrences()
         self._sleepers: dict[str, Sleeper] = {}
 
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        super().initialize_from_config(kv_cache_config)
+        if self.vllm_config.aux_output_config.enabled:
+            from .routing import return_routed_experts
+
+            return_routed_experts(self.model_runner, kv_cache_config)
+
     def sleep(self, level: int = 1) -> None:
         """Like a GPU's, level 2 discards the parameters and keeps the buffers."""
         if self.model_config.enable_sleep_mode and "weights" not in self._sleepers:
