@@ -67,6 +67,11 @@ def keeping_input_cache() -> dict[str, bool]:
     return {} if _is_0_34() else {"reset_mm_cache": False}
 
 
+def can_keep_routing() -> bool:
+    """`routed_experts` is written for the connector of 0.36."""
+    return installed_release() not in ("0.34", "0.35")
+
+
 def scales_that_start_at_one() -> tuple[str, ...]:
     """In compressed-tensors. 0.35 marks a q_scale as unset, where 0.34 would serve with that mark."""
     return ("q_scale", "k_scale", "v_scale") if _is_0_34() else ("k_scale", "v_scale")

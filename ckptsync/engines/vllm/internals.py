@@ -1,7 +1,7 @@
 """Where ckptsync adds to vLLM's classes or steps around its checks. All is for vLLM 0.35 and 0.36.
 
-`launch`, `pause`, `prefix_cache`, `sleep` and `turns` do so too, each for its own subject. `backports` has what
-differs on 0.34.
+`launch`, `pause`, `prefix_cache`, `routed_experts`, `sleep` and `turns` do so too, each for its own subject.
+`backports` has what differs on 0.34.
 """
 
 import contextlib

@@ -10,7 +10,7 @@ from collections import deque
 from typing import Any
 
 from ckptsync.engines.vllm.backports import keeping_input_cache
-from ckptsync.engines.vllm.prefix_cache import forget_cache
+from ckptsync.engines.vllm.prefix_cache import forget_cache, forget_encodings
 from ckptsync.engines.vllm.turns import begin_turn, watch_turns
 
 PAUSE_CALL = "ckptsync_pause"
@@ -21,7 +21,7 @@ TIMED_RPC_CALL = "ckptsync_timed_rpc"
 class _Hold:
     def __init__(self, core: Any) -> None:
         self.pause, self.resume_after = core.pause_scheduler, not core.is_scheduler_paused()
-        self.recomputes = False
+        self.recomputes = self.keeps = False
 
         @functools.wraps(self.pause)
         def pause_for_longer(*args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def hold(core: Any, in_flight: str) -> Any:
         pause("keep", clear_cache=False)
         _collect_batches(core)
     if in_flight == "keep":
-        paused = pause("keep", clear_cache=False)
+        paused, held.keeps = pause("keep", clear_cache=False), True
         forget_cache(core.scheduler)
         return paused
     aborts = in_flight == "halt" or (in_flight == "abort" and not was_paused)
@@ -101,6 +101,8 @@ def _hand_out_collected_batches() -> None:
 def release(core: Any) -> None:
     if held := vars(core).pop("ckptsync_hold", None):
         del core.pause_scheduler, core.resume_scheduler
+        if held.keeps:
+            forget_encodings(core)
         if held.resume_after:
             core.resume_scheduler()
             if held.recomputes:

@@ -3,6 +3,7 @@
 vLLM 0.35 resets its prefix cache only when no block is in use. But every hit goes through one index, from hash to
 block, and a request looks there only while it holds no blocks. So it is enough to empty the index, and to let
 kept requests add nothing to it: what they go on to compute rests on the old weights' cache.
+Recurrent states are blocks of the same pool.
 
 No request's hashes or `cache_salt` change, so it does not matter where one is queued, or who hashed it.
 """
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptsync.engines.vllm import backports
+from ckptsync.engines.vllm.routed_experts import forget_routing
 
 
 def guard_block_pool() -> None:
@@ -28,6 +30,15 @@ def forget_cache(scheduler: Any) -> None:
         if request.num_computed_tokens:  # not only running ones: a streaming session waits with its blocks
             request.ckptsync_kept_in_run = request.num_preemptions
     _empty_index(scheduler.kv_cache_manager)
+    if scheduler.vllm_config.aux_output_config.enabled:
+        forget_routing(scheduler.aux_output_connector, _is_kept)
+
+
+def forget_encodings(core: Any) -> None:
+    """Once no batch is in flight. A request that is part-way through an image has it encoded anew."""
+    if core.vllm_config.model_config.is_multimodal_model:
+        core.scheduler.reset_encoder_cache()  # the core's own method warns of running requests
+        core.model_executor.reset_encoder_cache()
 
 
 def _empty_index(cache: Any) -> None:

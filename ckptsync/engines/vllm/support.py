@@ -37,6 +37,8 @@ def check_engine(config: Any) -> None:
         "--checkpoint-prepare-on-startup": config.model_config.checkpoint_prepare_on_startup,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
+        # These objects are named by their tokens alone and never overwritten, so they would outlive a commit.
+        "object_key_prefix in --aux-output-config": getattr(config.aux_output_config, "object_key_prefix", None),
         f"--load-format {load_format}": load_format not in LOAD_FORMATS,
         str(no_direct_reload): no_direct_reload,
     }
@@ -85,8 +87,9 @@ def check_front_end(config: Any, engines: int) -> None:
 def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
     scheduler = config.scheduler_config.scheduler_cls
     other_caches = {
-        "a multimodal model's encoder cache": config.model_config.is_multimodal_model,
-        "the routing that --enable-return-routed-experts stores": config.aux_output_config.enabled,
+        "the routing that --enable-return-routed-experts stores before vLLM 0.36": (
+            config.aux_output_config.enabled and not backports.can_keep_routing()
+        ),
         f"the prefix cache of --scheduler-cls {scheduler}": scheduler and config.cache_config.enable_prefix_caching,
     }
     if in_flight == "keep" and (refused := [cache for cache, is_on in other_caches.items() if is_on]):

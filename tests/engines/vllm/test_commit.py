@@ -14,7 +14,6 @@ import ckptsync
 from ckptsync.vllm_release import installed_release
 from tests.support.engines import PROMPT, Setup, assert_same, counting, observe
 
-MULTIMODAL_REFUSAL = "Install vLLM 0.35" if installed_release() == "0.34" else "encoder cache"
 SETUP = Setup("dense", tp=2, fp8_kv=True)
 K_SCALE, UP = "model.layers.1.self_attn.k_scale", "model.layers.1.mlp.up_proj.weight"
 
@@ -267,15 +266,25 @@ def test_an_engine_that_was_paused_stays_paused(rig, llm):
     rig.assert_serves(2, "B")
 
 
+def only_on(*releases):
+    return pytest.mark.skipif(installed_release() not in releases, reason=f"refused only on vLLM {releases}")
+
+
 @pytest.mark.parametrize(
     ("part", "field", "value", "name"),
     [
-        ("model_config", "multimodal_config", MultiModalConfig(), MULTIMODAL_REFUSAL),
-        ("aux_output_config", "enable_return_routed_experts", True, "--enable-return-routed-experts"),
+        pytest.param(
+            *("model_config", "multimodal_config", MultiModalConfig(), "Install vLLM 0.35"), marks=only_on("0.34")
+        ),
+        pytest.param(
+            *("aux_output_config", "enable_return_routed_experts", True, "--enable-return-routed-experts"),
+            marks=only_on("0.34", "0.35"),
+        ),
+        pytest.param("aux_output_config", "object_key_prefix", "run", "object_key_prefix"),
         ("scheduler_config", "scheduler_cls", "their.Scheduler", "--scheduler-cls their.Scheduler"),
     ],
 )
 def test_keeping_cache_is_refused_while_later_requests_could_hit_it(llm, monkeypatch, part, field, value, name):
-    monkeypatch.setattr(getattr(llm.llm_engine.vllm_config, part), field, value)
+    monkeypatch.setattr(getattr(llm.llm_engine.vllm_config, part), field, value, raising=False)
     with pytest.raises(ckptsync.SyncError, match=name):
         ckptsync.attach(llm, "tcp://127.0.0.1:1", in_flight="keep")
