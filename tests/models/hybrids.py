@@ -40,8 +40,14 @@ def image_prompt(before=PROMPT[:20], after=PROMPT[20:70]):
 
 class Witness(witness.Witness):
     def skips_for_flashinfer(self):
-        """The copies of Mamba-2's `D` that FlashInfer's prefill is given. vLLM makes each when it is first asked."""
-        return [layer.D_bf16().tolist() for layer in self.get_model().modules() if hasattr(layer, "D_bf16")]
+        """The copy of Mamba-2's `D` that FlashInfer's prefill would be given now.
+
+        vLLM makes it anew when it likes, so between calls it is kept out of sight of the address check.
+        """
+        [layer] = (layer for layer in self.get_model().modules() if hasattr(layer, "D_bf16"))
+        layer.D_bf16_cache = getattr(self, "skips", None)
+        self.skips, layer.D_bf16_cache = layer.D_bf16(), None
+        return self.skips.tolist()
 
 
 DELTA_NET = TEXT | dict(
@@ -64,10 +70,10 @@ VISION = dict(
 )
 MAMBA = {name: value for name, value in TEXT.items() if name != "num_hidden_layers"} | dict(
     hybrid_override_pattern="ME*-",
-    mamba_num_heads=128,  # so that the rows of `in_proj` end on a block
-    mamba_head_dim=2,
+    mamba_num_heads=16,  # as in the releases, the rows of `in_proj` end within a block
+    mamba_head_dim=16,
     n_groups=2,
-    ssm_state_size=64,
+    ssm_state_size=128,
     chunk_size=32,
     n_routed_experts=4,
     moe_intermediate_size=256,
@@ -76,9 +82,9 @@ MAMBA = {name: value for name, value in TEXT.items() if name != "num_hidden_laye
 LARGE = (".in_proj_qkvz.weight", ".out_proj.weight", ".o_proj.weight")
 
 
-def seeing(model_type, text, in_fp8):
+def seeing(model_type, text, in_fp8, rope=ROPE, **vision):
     """As Qwen releases them."""
-    settings = dict(text_config=text | dict(rope_parameters=ROPE), vision_config=VISION)
+    settings = dict(text_config=text | dict(rope_parameters=rope), vision_config=VISION | vision)
     settings |= {f"{name}_token_id": token for name, token in MARK_IDS.items()}
     args = dict(skip_tokenizer_init=False, limit_mm_per_prompt=dict(image=1, video=0))
     return Family(model_type, settings, in_fp8, args, save_processor)
