@@ -18,6 +18,7 @@ from ckptsync.checkpoint.layers import input_scales, is_input_scale
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
+from ckptsync.engines.vllm.precision import widened
 from ckptsync.engines.vllm.reordered import find_rows
 from ckptsync.engines.vllm.units import Forms, Place, storage_of
 from ckptsync.errors import InputError, UnsupportedError
@@ -117,6 +118,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
     reordered = _reordered(model, untraced, copies)
     copies += reordered
     untraced = [piece for piece in untraced if not any(piece.name == copy.piece.name for copy in reordered)]
+    untraced = [widened(model, piece) for piece in untraced]
     untraced.sort(key=lambda piece: piece.name)  # where several write one place, the last wins, as at a cold start
     fine_scales = narrow.fine_scales(model, shards)
     through_loaders = _load_stand_ins(model, untraced)
