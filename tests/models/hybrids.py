@@ -70,7 +70,7 @@ VISION = dict(
 )
 MAMBA = {name: value for name, value in TEXT.items() if name != "num_hidden_layers"} | dict(
     hybrid_override_pattern="ME*-",
-    mamba_num_heads=16,  # as in the releases, the rows of `in_proj` end within a block
+    mamba_num_heads=16,  # as in the releases, the rows of `in_proj` end within a block, so it stays in BF16
     mamba_head_dim=16,
     n_groups=2,
     ssm_state_size=128,
@@ -96,6 +96,9 @@ QWEN3_NEXT = Family("qwen3_next", DELTA_NET | EXPERTS, (*LARGE, ".w13_weight"))
 NEMOTRON_H = Family(
     "nemotron_h",
     MAMBA,
-    (".in_proj.weight", ".out_proj.weight", ".o_proj.weight", ".w13_weight"),
+    (".out_proj.weight", ".o_proj.weight", ".w13_weight"),
     dict(worker_extension_cls="tests.models.hybrids.Witness"),
+)
+NEMOTRON_H_IN_WHOLE_BLOCKS = NEMOTRON_H._replace(
+    settings=MAMBA | dict(mamba_num_heads=128, mamba_head_dim=2), in_fp8=(".in_proj.weight", *NEMOTRON_H.in_fp8)
 )

@@ -7,7 +7,7 @@ from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.selftest.engine import greedy, logprobs_of
 from ckptsync.vllm_release import installed_release
 from tests.models.families import check_family, make_model, save
-from tests.models.hybrids import NEMOTRON_H, QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT, image_prompt
+from tests.models.hybrids import NEMOTRON_H, NEMOTRON_H_IN_WHOLE_BLOCKS, QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT, image_prompt
 from tests.support.engines import ENGINE, assert_same, observe, running
 
 pytestmark = [
@@ -32,7 +32,7 @@ def skips(llm):
         pytest.param(QWEN3_5, dict(tensor_parallel_size=2), id="qwen3.5-tp2"),
         pytest.param(QWEN3_5_MOE, dict(also=answer_to_an_image), id="qwen3.5-moe-image"),
         pytest.param(QWEN3_NEXT, {}, id="qwen3-next"),
-        pytest.param(NEMOTRON_H, dict(also=skips), id="nemotron-h"),
+        pytest.param(NEMOTRON_H_IN_WHOLE_BLOCKS, dict(also=skips), id="nemotron-h"),
         pytest.param(NEMOTRON_H, dict(tensor_parallel_size=2), id="nemotron-h-tp2"),
     ],
 )
