@@ -32,6 +32,10 @@ MROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[24, 20, 20], mr
 QWEN = TEXT | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, norm_topk_prob=True)
 QWEN_TOWER = dict(depth=1, hidden_size=128, intermediate_size=128, num_heads=2, out_hidden_size=256)
 QWEN_TOWER |= dict(deepstack_visual_indexes=[0])
+GRANITE = TEXT | dict(num_local_experts=4, num_experts_per_tok=2, head_dim=64, num_key_value_heads=4)
+GRANITE |= dict(attention_multiplier=0.125)
+GRANITE_HYBRID = dict(layer_types=["mamba", "attention"], shared_intermediate_size=256, position_embedding_type="rope")
+GRANITE_HYBRID |= dict(mamba_n_heads=8, mamba_d_head=64, mamba_d_state=64, mamba_chunk_size=64)
 MISTRAL_3 = dict(text_config=TEXT | dict(model_type="mistral"), image_token_index=510)
 MISTRAL_3 |= dict(vision_config=TOWER | PATCHES | dict(model_type="pixtral", head_dim=64))
 
@@ -98,14 +102,8 @@ FAMILIES = {
     "llama4-text": Family("llama4_text", LLAMA_4, OUTPUT + EXPERTS),
     "llama4": Family("llama4", dict(text_config=LLAMA_4, vision_config=LLAMA_4_TOWER), OUTPUT + EXPERTS, TEXT_ONLY),
     "gpt-oss": Family("gpt_oss", TEXT | dict(num_local_experts=4, num_experts_per_tok=2), ATTENTION),
-    "granite-moe": Family(
-        "granitemoe",
-        TEXT
-        | dict(
-            num_local_experts=4, num_experts_per_tok=2, head_dim=64, attention_multiplier=0.125, num_key_value_heads=4
-        ),
-        ATTENTION + EXPERTS,
-    ),
+    "granite-moe": Family("granitemoe", GRANITE, ATTENTION + EXPERTS),
+    "granite-hybrid": Family("granitemoehybrid", GRANITE | GRANITE_HYBRID, ATTENTION + EXPERTS),
     "mistral3": Family("mistral3", MISTRAL_3, ATTENTION + MLP, TEXT_ONLY),
 }
 FAMILIES["qwen3-vl-moe-transposed"] = FAMILIES["qwen3-vl-moe"]._replace(finish=as_qwen_is_released)

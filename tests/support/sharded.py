@@ -155,6 +155,24 @@ def wrap(kind, seed, how):
     here.model = fully_shard(model, mesh=outer)
 
 
+def wrap_family(name, is_stepped):
+    """Under FSDP2. Even layers have their stacks divided by experts, and odd ones along their last dimension."""
+    from torch.distributed.fsdp import fully_shard
+
+    from tests.models.families import make_model, stepped
+    from tests.models.unusual import FAMILIES
+
+    model = make_model(FAMILIES[name], 1)
+    model = stepped(model) if is_stepped else model
+    layers = [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]
+    for number, layer in enumerate(layers):
+        placements = {3: Shard(2 * (number % 2))}  # by a tensor's dimensions
+        fully_shard(
+            layer, mesh=mesh(dist.get_world_size()), shard_placement_fn=lambda p, by=placements: by.get(p.dim())
+        )
+    here.model = fully_shard(model, mesh=mesh(dist.get_world_size()))
+
+
 def train_step():
     tokens = torch.randint(500, (2, 16), generator=torch.Generator().manual_seed(dist.get_rank()))
     here.model(tokens, labels=tokens).loss.backward()

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
-from ckptsync.checkpoint.layers import input_scales, is_input_scale
+from ckptsync.checkpoint.layers import input_scales, is_input_scale, is_unquantized
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
 from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
@@ -28,6 +28,8 @@ from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme
 from ckptsync.source.names import canonical
 from ckptsync.weights.layout import Layout
 from ckptsync.weights.slice import Slice, dtype_name, whole
+
+_LEAVE_UNQUANTIZED = "Serve the unquantized model without --quantization, which leaves such layers in 16 bits."
 
 
 class Copy(NamedTuple):
@@ -80,6 +82,10 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
             headers[name] = _meta(entry.shape, max(dtypes, key=lambda dtype: dtype.itemsize))
             if FP8 in dtypes and in_blocks:
                 quantized[name] = entry, schemes[entry.writes[0].module]
+            elif FP8 in dtypes and len(entry.shape) > 2 and is_unquantized(checkpoint[name].dtype):
+                raise UnsupportedError(
+                    f"ckptsync cannot quantize the stacked experts of {name} in this format. {_LEAVE_UNQUANTIZED}"
+                )
     alignment.check_blocks(model, quantized)
     refined = set()
     for name, (entry, scheme) in quantized.items():
@@ -254,7 +260,7 @@ def _check_covered(
             if tensor.dtype == FP8 and not passes_fp8:
                 raise UnsupportedError(
                     f"vLLM's loader computes {name} from the checkpoint, which ckptsync cannot do in FP8 yet. "
-                    "Add its layer to modules_to_not_convert."
+                    f"{_LEAVE_UNQUANTIZED}"
                 )
             continue
         got = written[storage_of(tensor)]
