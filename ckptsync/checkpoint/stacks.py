@@ -67,7 +67,7 @@ def find_stacks(headers: Mapping[str, torch.Tensor]) -> dict[str, Stack]:
     known = {name for own in layers.values() for name in own}
     stems = tuple(name.removesuffix(".weight") for name in known if not name.endswith(SCALE_SUFFIX))
     others = [name for name in headers if name not in known and name.startswith(stems)]
-    stacks = {}
+    stacks: dict[str, Stack] = {}
     for own in layers.values():
         if any(other.startswith(name.removesuffix(".weight")) for other in others for name in own):
             continue
