@@ -66,9 +66,11 @@ class Review(msgspec.Struct, frozen=True):
     """What vLLM's loader makes of a checkpoint. Of experts that are alike it names only the first and the last."""
 
     unbuilt: str | None = None  # why nothing could be checked
-    rejected: dict[str, str] = {}  # tensors on which it fails, and how. One stands for its like in the later layers.
+    rejected: dict[str, str] = {}  # tensors on which it fails, and how
+    misshapen: dict[str, str] = {}  # tensors that it crops or rejects for their shape, and the parameter with its own
+    untraceable: list[str] = []  # tensors of which nothing is known
     ignored: list[str] = []  # tensors that it passes over
-    unfilled: list[str] = []  # vLLM's parameters that the checkpoint does not fill
+    unfilled: list[str] = []  # vLLM's parameters that the checkpoint does not fill, in modules with no other fault
     mislabelled: list[str] = []  # tensors that are FP8 where vLLM's layer is not, or the reverse
 
 
@@ -206,12 +208,14 @@ _lasting: dict[tuple[int, bool], Child] | None = None
 def keeping_child() -> Iterator[None]:
     """For one thread that asks about many models: the child imports vLLM only once."""
     global _lasting
-    before, children = _lasting, dict[tuple[int, bool], Child]()
-    _lasting = children
+    if _lasting is not None:  # a caller keeps it for longer
+        yield
+        return
+    _lasting = children = dict[tuple[int, bool], Child]()
     try:
         yield
     finally:
-        _lasting = before
+        _lasting = None
         for child in children.values():
             child.close()
 

@@ -5,9 +5,11 @@ It patches vLLM and torch for good, so it belongs in a process of its own. No ke
 
 import contextlib
 import functools
+import importlib
 import json
 import math
 import re
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -21,10 +23,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
+from ckptsync.checkpoint.choice import SINGLE
 from ckptsync.checkpoint.config import CONFIG
 from ckptsync.checkpoint.inquiry import Blueprint, Headers
 from ckptsync.checkpoint.recipe import UNSHARDED, Sharding, pattern_of
-from ckptsync.engines.vllm import backports, internals
+from ckptsync.checkpoint.shards import DTYPES
+from ckptsync.engines.vllm import internals, placement
 from ckptsync.errors import describe
 
 META = torch.device("meta")
@@ -49,20 +53,14 @@ def prepare() -> None:
         torch.cuda.Stream = torch.cuda.Event = mock.MagicMock  # type: ignore[misc, assignment]
 
     from vllm.config import ModelConfig
-    from vllm.model_executor.layers.fused_moe import RoutedExperts, unquantized_fused_moe_method
-    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-    from vllm.model_executor.layers.quantization import fp8
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
     registry._run_in_subprocess = lambda inspect: inspect()
     ModelConfig._supports_multimodal_inputs = lambda config: config.is_multimodal_model  # without the processor's files
-    fp8.init_fp8_linear_kernel = lambda **_: mock.Mock()
-    fp8.expose_input_quant_key = lambda *_: None
-    fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, _Kernel)
-    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda **_: (UnquantizedMoeBackend.TRITON, _Kernel)
+    _choose_no_kernels()
     platform.get_attn_backend_cls = classmethod(_attention_backend)
 
     load_expert = RoutedExperts.weight_loader
@@ -70,13 +68,36 @@ def prepare() -> None:
     @functools.wraps(load_expert)
     def load_first_and_last(layer: Any, param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
         """Of a stack. Experts that come one by one have been thinned out already."""
-        is_alone = loaded_weight.dim() == 3 or re.search(r"\.experts\.\d+\.", getattr(loaded_weight, "_name", ""))
+        name = getattr(loaded_weight, "_name", None)  # only a trace has one
+        is_alone = loaded_weight.dim() == 3 or not name or re.search(r"\.experts\.\d+\.", name)
         expert = kwargs.get("expert_id", args[2] if len(args) > 2 else 0)
         if is_alone or expert in (0, layer.global_num_experts - 1):
             return load_expert(layer, param, loaded_weight, *args, **kwargs)
         return True
 
     RoutedExperts.weight_loader = load_first_and_last
+
+
+def _choose_no_kernels() -> None:
+    """So that a machine builds the layers of a format for which it has no kernel."""
+    from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp4, nvfp4, unquantized
+
+    backends = {
+        "unquantized": unquantized.UnquantizedMoeBackend.TRITON,
+        "fp8": fp8.Fp8MoeBackend.TRITON,
+        "int8": int8.Int8MoeBackend.TRITON,
+        "wna16": int_wna16.WNA16MoEBackend.TRITON,
+        "nvfp4": nvfp4.NvFp4MoeBackend.MARLIN,
+        "mxfp4": mxfp4.Mxfp4MoeBackend.MARLIN,
+        "deepseek_v4_mxfp4": mxfp4.Mxfp4MoeBackend.MARLIN,
+    }
+    answers: dict[str, Any] = {f"select_{kind}_moe_backend": (backend, _Kernel) for kind, backend in backends.items()}
+    answers |= {f"init_{kind}_linear_kernel": mock.Mock() for kind in ("fp8", "int8", "mxfp4", "mxfp8", "nvfp4")}
+    answers |= {"choose_mp_linear_kernel": mock.Mock(__name__="kernel"), "expose_input_quant_key": None}
+    importlib.import_module("vllm.model_executor.kernels.linear")
+    for name, module in list(sys.modules.items()):  # where they are defined, and wherever they are imported by now
+        for function in answers.keys() & vars(module).keys() if name.startswith("vllm.") else ():
+            setattr(module, function, lambda *_, answer=answers[function], **__: answer)
 
 
 class _Kernel:
@@ -146,8 +167,16 @@ class Built(NamedTuple):
     unclear: set[str]  # those of which it covers only some parts
 
 
-def build(blueprint: Blueprint, sharding: Sharding = UNSHARDED, quantized: Collection[str] | None = None) -> Built:
-    """With `quantized`, just the layers that ask under those names are FP8, whatever the config lists."""
+def build(
+    blueprint: Blueprint,
+    sharding: Sharding = UNSHARDED,
+    quantized: Collection[str] | None = None,
+    headers: Headers | None = None,
+) -> Built:
+    """With `quantized`, just the layers that ask under those names are FP8, whatever the config lists.
+
+    vLLM looks into the `headers` for an untied head, and for the layers that GPTQ and AWQ have left unquantized.
+    """
     from vllm.model_executor.layers.quantization import fp8
     from vllm.model_executor.model_loader.utils import initialize_model
 
@@ -166,7 +195,7 @@ def build(blueprint: Blueprint, sharding: Sharding = UNSHARDED, quantized: Colle
         return bool(verdicts[prefix]) if quantized is None else prefix not in quantized
 
     with (
-        _configured(blueprint, sharding) as config,
+        _configured(blueprint, sharding, headers) as config,
         mock.patch.object(fp8.Fp8Config, "get_quant_method", note_layer),
         mock.patch.object(fp8, "is_layer_skipped", note_verdict),
         _current(config),
@@ -181,7 +210,7 @@ def build(blueprint: Blueprint, sharding: Sharding = UNSHARDED, quantized: Colle
 
 
 @contextlib.contextmanager
-def _configured(blueprint: Blueprint, sharding: Sharding) -> Iterator[Any]:
+def _configured(blueprint: Blueprint, sharding: Sharding, headers: Headers | None) -> Iterator[Any]:
     from vllm import EngineArgs
 
     with tempfile.TemporaryDirectory() as folder:
@@ -189,6 +218,8 @@ def _configured(blueprint: Blueprint, sharding: Sharding) -> Iterator[Any]:
             if file.suffix in _COMPANIONS and file.name != CONFIG:
                 Path(folder, file.name).symlink_to(file.resolve())
         Path(folder, CONFIG).write_text(json.dumps(blueprint.config))
+        if headers:
+            Path(folder, SINGLE).write_bytes(_without_values(headers))
         args = dict(skip_tokenizer_init=True, load_format="dummy", enforce_eager=True, config_format="hf")
         args |= dict(trust_remote_code=blueprint.trust_remote_code, **blueprint.engine_args)
         config = EngineArgs(model=folder, generation_config="vllm", **args).create_engine_config()
@@ -202,6 +233,13 @@ def _configured(blueprint: Blueprint, sharding: Sharding) -> Iterator[Any]:
         config.device_config.device = META
         _join_ranks(sharding)
         yield config
+
+
+def _without_values(headers: Headers) -> bytes:
+    """The start of a safetensors file."""
+    dtypes = {dtype: name for name, dtype in DTYPES.items()}
+    text = json.dumps({name: {"dtype": dtypes.get(t.dtype, "U8"), "shape": t.shape} for name, t in headers.items()})
+    return len(text).to_bytes(8, "little") + text.encode()
 
 
 @contextlib.contextmanager
@@ -220,11 +258,21 @@ def _current(config: Any) -> Iterator[None]:
 
 class Trace(NamedTuple):
     entries: dict[str, Any]  # of vLLM's load plan, for the tensors that the loader took
-    rejected: dict[str, str]  # the others, and how it failed
+    failures: dict[str, BaseException]  # for the others
+
+    @property
+    def rejected(self) -> dict[str, str]:
+        return {name: brief(failure) for name, failure in self.failures.items()}
+
+
+@contextlib.contextmanager
+def loading(built: Built) -> Iterator[None]:
+    with _current(built.config), internals.update_in_progress(), internals.quiet_loaders():
+        yield
 
 
 def trace(built: Built, headers: Headers) -> Trace:
-    """Where the loader fails on a tensor, that and its like in other layers are left out of another attempt."""
+    """Where the loader fails on a tensor, that and those of its like that fail too are left out of another attempt."""
     from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
     model: Any = built.model
@@ -238,26 +286,38 @@ def trace(built: Built, headers: Headers) -> Trace:
             handed.append(name)
             yield name, tensor
 
-    rest, rejected = dict(sorted(headers.items())), {}
-    with (
-        mock.patch.object(model, "load_weights", lambda weights: load(noted(weights))),
-        _current(built.config),
-        internals.update_in_progress(),
-        internals.quiet_loaders(),
-    ):
+    def failure_of(name: str) -> BaseException | None:
+        try:
+            placement.trace(model, {name: headers[name]})
+        except RuntimeError as error:
+            return error.__cause__
+        return None
+
+    rest, failures = dict(sorted(headers.items())), dict[str, BaseException]()
+    entries = {}
+    with mock.patch.object(model, "load_weights", lambda weights: load(noted(weights))), loading(built):
         for _ in range(MOST_REJECTIONS):
             handed.clear()
             try:
-                return Trace(backports.plan_loads(model, rest).entries, rejected)
+                entries = placement.trace(model, rest).entries
+                break
             except RuntimeError as error:
-                named = [name for name in re.findall(r"[\w.]+", brief(error)) if name in rest]
-                if not (named or handed):
+                failure = error.__cause__ or error
+                if not handed:
                     raise
-                culprit, reason = (named or handed[-1:])[0], brief(error.__cause__ or error)
-            alike = [name for name in rest if pattern_of(name) == pattern_of(culprit) and name >= culprit]
-            rejected |= dict.fromkeys(alike, reason)
-            rest = {name: header for name, header in rest.items() if name not in rejected}
-    return Trace({}, rejected)
+            if str(failure).startswith("load plan:"):  # as for a loader that combines a weight with its scale
+                named = [name for name in re.findall(r"[\w.]+", str(failure)) if name in rest] or handed[-1:]
+                modules = {pattern_of(name).rpartition(".")[0] for name in named}
+                found = {name: failure for name in rest if pattern_of(name).rpartition(".")[0] in modules}
+            else:
+                # A loader may read ahead, so the culprit is the last tensor that fails in the same way on its own.
+                suspects = handed[::-1]
+                culprit = next((name for name in suspects if repr(failure_of(name)) == repr(failure)), suspects[0])
+                alike = {name: failure_of(name) for name in rest if pattern_of(name) == pattern_of(culprit)}
+                found = {name: own for name, own in alike.items() if own} | {culprit: failure}
+            failures |= found
+            rest = {name: header for name, header in rest.items() if name not in failures}
+    return Trace(entries, failures)
 
 
 def brief(error: BaseException) -> str:
@@ -278,24 +338,5 @@ def is_full(module: Any, tensor: torch.Tensor, count: int) -> bool:
     """Whether `count` elements are all that the loader should write. Only two experts are traced."""
     if hasattr(module, "num_embeddings_per_partition") or internals.is_zeroed_by_reload(tensor):
         return count > 0  # padded
-    experts = getattr(module, "global_num_experts", 1) if tensor.dim() > 1 else 1
+    experts = getattr(module, "global_num_experts", 1) if tensor.dim() else 1
     return count * experts >= tensor.numel() * min(experts, 2)
-
-
-def unfilled(built: Built, traced: Trace) -> list[str]:
-    """The parameters that the checkpoint leaves as they were allocated."""
-    model: Any = built.model
-    counts, computed = written(traced.entries.values()), set[str]()
-    for entry in (entry for entry in traced.entries.values() if entry.writes is None):
-        device = META if math.prod(entry.shape) > 1 << 16 else "cpu"  # a loader may read a scale's value
-        with _current(built.config), internals.update_in_progress(), internals.quiet_loaders():
-            with contextlib.suppress(Exception):
-                stand_in = torch.ones(entry.shape, device=device).to(entry.dtype)
-                computed.update(model.load_weights([(entry.name, stand_in)]) or ())
-    absent = []
-    for name, tensor in model.named_parameters():
-        module = model.get_submodule(name.rpartition(".")[0])
-        is_optional = not tensor.numel() or re.search(r"\._?([qkv]|prob)_(scale|zero_point)$", name)
-        if not (is_optional or name in computed or is_full(module, tensor, counts[name])):
-            absent.append(name)
-    return absent

@@ -29,6 +29,7 @@ from ckptsync.checkpoint.recipe import (
 )
 from ckptsync.engines.vllm import alignment, meta
 from ckptsync.engines.vllm.meta import Built, Trace
+from ckptsync.engines.vllm.review import mislabelled, reviewed
 from ckptsync.errors import InputError, listed
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme
 
@@ -42,7 +43,7 @@ def recipe(question: Question) -> Recipe:
     shapes = shapes_of(headers)
     plain = meta.build(_with_list(question.blueprint, unconverted_modules(shapes, ()), ANY_BLOCK), quantized=())
     traced = meta.trace(plain, headers)
-    fault = _fault(_reviewed(plain, headers, traced))
+    fault = _fault(reviewed(plain, headers, traced))
     layers, left = _layers(plain, traced)
     block, chosen, odd = choose(list(layers.values()), question.block, set(question.kept))
     layers, left = {name: layer for name, layer in layers.items() if layer in chosen}, left | odd
@@ -97,8 +98,9 @@ def stated_sharding(question: Question) -> None:
 
 
 def review(question: Question) -> Review:
-    built, headers = meta.build(question.blueprint), _headers(question)
-    return _reviewed(built, headers, meta.trace(built, headers))
+    headers = _headers(question)
+    built = meta.build(question.blueprint, headers=headers)
+    return reviewed(built, headers, meta.trace(built, headers))
 
 
 def _headers(question: Question) -> dict[str, torch.Tensor]:
@@ -223,7 +225,7 @@ def _failures(
                 failed[name] = reason
     weights = {weight for layer in layers.values() for weight in layer.weights}
     others = [name for name in traced.rejected if name.removesuffix(SCALE_SUFFIX) not in weights]
-    if not failed and (others := others or _mislabelled(built, stored, traced)):
+    if not failed and (others := others or mislabelled(stored, traced)):
         return dict.fromkeys(layers, f"vLLM's loader does not take {others[0]} beside FP8 layers")
     return failed
 
@@ -238,23 +240,13 @@ def _misplacement(built: Built, traced: Trace, weight: str, block: Block) -> str
     return None
 
 
-def _mislabelled(built: Built, headers: Headers, traced: Trace) -> list[str]:
-    return [
-        name
-        for name, entry in traced.entries.items()
-        for write in (entry.writes or ())[:1]
-        if (getattr(built.model.get_submodule(write.module), write.tensor).dtype == FP8) != (entry.dtype == FP8)
-    ]
-
-
-def _reviewed(built: Built, headers: Headers, traced: Trace) -> Review:
-    ignored = [name for name, entry in traced.entries.items() if entry.writes == ()]
-    return Review(None, traced.rejected, ignored, meta.unfilled(built, traced), _mislabelled(built, headers, traced))
-
-
 def _fault(found: Review) -> str | None:
+    for name, parameter in found.misshapen.items():
+        return f"the shape of {name} does not fit vLLM's {parameter}"
     for name, error in found.rejected.items():
         return f"vLLM's loader fails on {name} ({error})"
+    for name in found.untraceable:
+        return f"vLLM's loader cannot be traced through {name}"
     return f"the checkpoint does not fill vLLM's {listed(found.unfilled, 3)}" if found.unfilled else None
 
 
