@@ -68,7 +68,8 @@ def test_with_only_its_declared_dependencies_it_syncs(tmp_path):
     # These repairs need the gguf and compressed-tensors libraries.
     mixed = Export("ct-int4").store(f"{MLP}.up_proj", "float").save(tmp_path / "mixed")
     for broken in (mixed, save_gguf(tmp_path / "mixed.gguf", dict(attn_q="Q8_0", attn_k="F16"))):
-        assert "No faults found" in run(command, "doctor", broken, "--fix", f"fixed-{broken.name}", cwd=tmp_path)
+        report = run(command, "doctor", broken, "--fix", f"fixed-{broken.name}", cwd=tmp_path)
+        assert report.rstrip().endswith("0 error(s), 0 warning(s) in what could be checked.")
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ckptsync.checkpoint.findings import Finding, has_errors
+from ckptsync.checkpoint.inquiry import keeping_child
 from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.cli.terminal import cleaning_up_on_sigterm, progress_bar, say
 from ckptsync.doctor.checkpoint import Subject, find
@@ -30,22 +31,30 @@ def doctor(
     expert_parallel: Annotated[bool, typer.Option("--enable-expert-parallel", help="As for vLLM.")] = False,
     kv_cache_dtype: Annotated[str, typer.Option(help="As for vLLM.")] = "auto",
     deep: Annotated[bool, typer.Option("--deep", help="Read every value, not only headers and scales.")] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="As for vLLM.")] = False,
     dst: Annotated[Path | None, typer.Option("--fix", metavar="DST", help="Write a repaired copy there.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and all else on stderr.")] = False,
 ) -> None:
-    """Find what keeps a quantized checkpoint from loading or serving. Exits with 1 on errors, 2 if unreadable."""
-    options = Options(sharding=Sharding(tp, 1, expert_parallel), kv_cache_dtype=kv_cache_dtype, deep=deep)
+    """Find what keeps a checkpoint from loading or serving. Exits with 1 on errors, 2 if unreadable."""
+    options = Options(
+        sharding=Sharding(tp, 1, expert_parallel),
+        kv_cache_dtype=kv_cache_dtype,
+        deep=deep,
+        compare=True,
+        trust_remote_code=trust_remote_code,
+    )
     try:
         if kv_cache_dtype not in _CACHE_DTYPES and not kv_cache_dtype.startswith(_SELF_SCALING_CACHES):
             raise InputError(f"--kv-cache-dtype takes a value of vLLM's, such as auto or fp8, not {kv_cache_dtype!r}.")
         subject = find(path)
         if dst:
             check_destination(subject, dst)
-        with progress_bar("Reading") as progress:
-            diagnosis = examine(subject, replace(options, progress=progress))
-        print(printable(_report(path, diagnosis)), file=sys.stderr if as_json else sys.stdout, flush=True)
-        if dst:
-            diagnosis = _fix(subject, diagnosis, dst, options, as_json)
+        with keeping_child():
+            with progress_bar("Reading") as progress:
+                diagnosis = examine(subject, replace(options, progress=progress))
+            print(printable(_report(path, diagnosis, deep)), file=sys.stderr if as_json else sys.stdout, flush=True)
+            if dst:
+                diagnosis = _fix(subject, diagnosis, dst, options, as_json)
     except InputError as error:
         say(f"error: {error}")
         raise typer.Exit(UNREADABLE) from None
@@ -65,14 +74,18 @@ def _fix(subject: Subject, diagnosis: Diagnosis, dst: Path, options: Options, as
             return diagnosis
         raise typer.Exit(FAULTY) from None
     if repaired:
-        lines = [*(f"repair: {cost}" for cost in repaired.costs), "", _report(f"Wrote {dst}", repaired.diagnosis)]
+        lines = [
+            *(f"repair: {cost}" for cost in repaired.costs),
+            "",
+            _report(f"Wrote {dst}", repaired.diagnosis, options.deep),
+        ]
     else:
         lines = [f"There is nothing to repair, so {dst} was not written."]
     print(printable("\n".join(["", *lines])), file=sys.stderr if as_json else sys.stdout)
     return repaired.diagnosis if repaired else diagnosis
 
 
-def _report(title: str, diagnosis: Diagnosis) -> str:
+def _report(title: str, diagnosis: Diagnosis, deep: bool) -> str:
     quant, summary, reason = diagnosis.quant, diagnosis.quant.as_json(), diagnosis.why_not_syncable
     facts = {
         "weights": f"{'; '.join(map(str, quant.precisions))} ({quant.method})"
@@ -83,14 +96,19 @@ def _report(title: str, diagnosis: Diagnosis) -> str:
         "read": diagnosis.read,
         "sync": f"ckptsync cannot sync it. {reason}" if reason else "ckptsync can sync this scheme.",
     }
-    errors = sum(each.severity == "error" for each in diagnosis.findings)
     head = "\n".join([title, *(f"  {key:<12} {value}" for key, value in facts.items())])
-    tail = (
-        f"{errors} error(s), {len(diagnosis.findings) - errors} warning(s)"
-        if diagnosis.findings
-        else "No faults found."
-    )
-    return "\n\n".join([head, *map(_described, diagnosis.findings), tail])
+    unchecked = (f"not checked: {sentence}" for sentence in diagnosis.unchecked)
+    return "\n\n".join([head, *map(_described, diagnosis.findings), *unchecked, _verdict(diagnosis, deep)])
+
+
+def _verdict(diagnosis: Diagnosis, deep: bool) -> str:
+    errors = sum(each.severity == "error" for each in diagnosis.findings)
+    counts = f"{errors} error(s), {len(diagnosis.findings) - errors} warning(s)"
+    if diagnosis.unchecked:
+        return f"{counts} in what could be checked."
+    if diagnosis.findings:
+        return counts
+    return "No faults found." if deep else "No faults found. The weights' own values were not read; --deep reads them."
 
 
 def _described(finding: Finding) -> str:

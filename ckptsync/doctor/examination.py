@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptsync.checkpoint.findings import Finding, merged
+from ckptsync.checkpoint.inquiry import Review
 from ckptsync.checkpoint.recipe import UNSHARDED, Sharding
 from ckptsync.checkpoint.syncable import why_not_syncable
+from ckptsync.doctor.architecture import Comparison, ask_vllm, check_architecture
 from ckptsync.doctor.blocks import check_blocks
 from ckptsync.doctor.checkpoint import Checkpoint, Subject, read_checkpoint
 from ckptsync.doctor.fused import check_fused, mixed_layers
@@ -22,6 +24,8 @@ class Options:
     sharding: Sharding = UNSHARDED
     kv_cache_dtype: str = "auto"
     deep: bool = False
+    compare: bool = False  # the tensors with vLLM's own model. A sync has a live one to go by.
+    trust_remote_code: bool = False
     weights: bool = True  # or else only the config is read
     overrides: dict[str, Any] = field(default_factory=dict)  # of the config's keys
     ignored: Callable[[str], bool] = lambda name: False  # a sync will leave it out, so its faults do not count
@@ -34,9 +38,11 @@ class Diagnosis:
     findings: list[Finding]
     read: str  # how much of the checkpoint
     why_not_syncable: str | None
+    unchecked: list[str]  # a sentence for each thing that could not be checked
 
     def as_json(self) -> dict[str, Any]:
-        return {"scheme": self.quant.as_json(), "findings": [each.as_json() for each in self.findings]}
+        findings = [each.as_json() for each in self.findings]
+        return {"scheme": self.quant.as_json(), "findings": findings, "unchecked": self.unchecked}
 
 
 def examine(subject: Subject, options: Options) -> Diagnosis:
@@ -47,13 +53,22 @@ def examine(subject: Subject, options: Options) -> Diagnosis:
         model = read_model(subject)
         findings = merged(check_model(model, options.deep, options.progress))
         read = f"{'the values' if options.deep else 'the headers'} of {len(model.tensors):,} tensors"
-        return Diagnosis(model.quant, findings, read, "It does not read GGUF. Serve the safetensors checkpoint.")
+        unchecked = ["The tensors of a GGUF file are not compared with what the architecture needs."]
+        return Diagnosis(
+            model.quant, findings, read, "It does not read GGUF. Serve the safetensors checkpoint.", unchecked
+        )
 
     checkpoint = read_checkpoint(subject, options.overrides, options.weights)
     scales, total = read_scales(checkpoint, options.deep, options.progress)
-    found = _findings(checkpoint, scales, options)
+    comparison = Comparison(Review("vLLM was not asked"), [])
+    if options.compare:
+        comparison = ask_vllm(checkpoint, options.sharding, options.trust_remote_code)
+    found = _findings(checkpoint, scales, comparison, options)
     findings = merged(each for each in found if not all(map(options.ignored, each.names)))
-    count, sampled = len(checkpoint.tensors), len(scales) < total
+    count, sampled = len(checkpoint.tensors), len(scales) < total and not options.deep
+    unchecked = list(comparison.unchecked)
+    if len(scales) < total:
+        unchecked.append(f"The values of {total - len(scales):,} scales were not read.")
     if not count:
         read = "the config only"
     elif options.deep:
@@ -63,18 +78,23 @@ def examine(subject: Subject, options: Options) -> Diagnosis:
         read += f" out of {total:,} (--deep reads all)" * sampled
     unknown = checkpoint.quant.method == "unknown"
     reason = "That takes a valid config.json to tell." if unknown else why_not_syncable(checkpoint.config)
-    return Diagnosis(checkpoint.quant, findings, read, reason)
+    return Diagnosis(checkpoint.quant, findings, read, reason, unchecked)
 
 
-def _findings(checkpoint: Checkpoint, scales: Ranges, options: Options) -> Iterator[Finding]:
+def _findings(checkpoint: Checkpoint, scales: Ranges, comparison: Comparison, options: Options) -> Iterator[Finding]:
     mixed = mixed_layers(checkpoint)
     yield from checkpoint.faults
     yield from check_settings(checkpoint.quant, options.kv_cache_dtype)
-    yield from check_fused(checkpoint, mixed)
-    yield from check_tensors(checkpoint, reported={part.name for parts in mixed for part in parts})
-    yield from check_blocks(checkpoint, options.sharding)
+    by_rules = [
+        *check_fused(checkpoint, mixed),
+        *check_tensors(checkpoint, reported={part.name for parts in mixed for part in parts}),
+        *check_input_scales(checkpoint, scales),
+    ]
+    cuts = list(check_blocks(checkpoint, options.sharding))
+    if comparison.cut and all(each.code == comparison.cut.code for each in cuts):
+        cuts = [comparison.cut]  # its ways out allow for every layer
+    yield from check_architecture(checkpoint, comparison.review, by_rules + cuts)
     yield from check_weight_scales(checkpoint, scales)
-    yield from check_input_scales(checkpoint, scales)
     yield from check_kv_scales(checkpoint, scales, options.kv_cache_dtype)
     if options.deep:
         yield from check_values(checkpoint, set(scales), options.progress)

@@ -12,7 +12,7 @@ CODE = "fused-partly-quantized"
 CURE = "Bring the parts to one precision, as --fix does."
 
 
-def stacks(layers: dict[str, Layer]) -> Iterator[list[Layer]]:
+def fused_parts(layers: dict[str, Layer]) -> Iterator[list[Layer]]:
     """The parts of each fused matrix, top to bottom. An absent part is simply left out."""
     parents = {name.rpartition(".")[0]: None for name, layer in layers.items() if layer.projection in FUSED_INTO}
     for parent in parents:
@@ -28,7 +28,7 @@ def mixed_layers(checkpoint: Checkpoint) -> list[list[Layer]]:
         if layer.weight and layer.served and layer.projection in PROJECTIONS and (key := experts_of(layer.name)):
             experts.setdefault(key, []).append(layer)
     mixed = [parts for parts in experts.values() if len({part.stored for part in parts}) > 1]
-    for parts in stacks(checkpoint.layers):
+    for parts in fused_parts(checkpoint.layers):
         if not experts_of(parts[0].name) and len({_kind(part) for part in parts}) > 1:
             mixed.append(parts)
     return mixed

@@ -20,6 +20,8 @@ _ROLES = {
 }
 # Experts that share a 3-D tensor have no module of their own, so an underscore stands for the dot.
 _STACKED = re.compile(r"(.*\.experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+# vLLM knows Granite's stacks by the usual names, and an ignore list has to use those.
+_GRANITE_STACKS = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
 # MiMo's blocks start afresh for each kv head, and vLLM pads DeepSeek-V4's shared experts.
 _OWN_LAYOUTS = (("mimo_v2", ".self_attn."), ("deepseek_v4", ".shared_experts."))
 
@@ -87,6 +89,9 @@ def gather(tensors: dict[str, Tensor], quant: Quantization, dimensions: Dimensio
         module, _, last = name.rpartition(".")
         if last not in _ROLES and (stacked := _STACKED.fullmatch(name)):
             module, last = stacked[1], stacked[2] or "weight"
+        elif module.rpartition(".")[2] in _GRANITE_STACKS and _is_stack(tensors.get(f"{module}.weight")):
+            parent, _, leaf = module.rpartition(".")
+            module = f"{parent}.experts.{_GRANITE_STACKS[leaf]}"
         if role := _ROLES.get(last):
             setattr(layers.get(module) or layers.setdefault(module, Layer(module)), role, tensor)
     for layer in layers.values():
@@ -96,6 +101,10 @@ def gather(tensors: dict[str, Tensor], quant: Quantization, dimensions: Dimensio
     # A norm's weight is a vector.
     matrices = (each for each in layers.values() if each.scale or (each.weight and len(each.weight.shape) > 1))
     return {layer.name: _described(layer, quant, dimensions) for layer in matrices}
+
+
+def _is_stack(weight: Tensor | None) -> bool:
+    return weight is not None and len(weight.shape) == 3
 
 
 def _described(layer: Layer, quant: Quantization, dimensions: Dimensions) -> Layer:

@@ -54,6 +54,8 @@ def find_remedy(checkpoint: Checkpoint, findings: list[Finding]) -> Remedy:
         if matching and "config-invalid" not in codes and (cost := repair(checkpoint, remedy)):
             remedy.costs.append(cost)
             remedy.cured |= matching
+    if all(name in remedy.dropped for each in findings if each.code == "tensor-extra" for name in each.names):
+        remedy.cured.add("tensor-extra")
     return remedy
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding, error
-from ckptsync.checkpoint.names import PROJECTIONS
+from ckptsync.checkpoint.names import PROJECTIONS, experts_of
 from ckptsync.checkpoint.shards import FETCH_AGAIN
 from ckptsync.doctor.checkpoint import Checkpoint
 from ckptsync.doctor.layers import Layer
@@ -79,6 +79,8 @@ def _contradiction(checkpoint: Checkpoint, layer: Layer) -> Finding | None:
         if layer.projection not in PROJECTIONS or quant.ignore.may_mean(layer.name):
             return None
         message = f"{weight.name} is {weight.dtype} with no scales, but the config makes it {precision.weights}."
+        if len(weight.shape) == 3 and (experts := experts_of(layer.name)):
+            message += f" vLLM would serve {experts} unscaled."
         cure = f"Add its layer to {listed}; or, if nothing is quantized, remove {quant.key}."
         return error("weight-not-quantized", weight.name, message, cure)
     if fault := _misnamed(checkpoint, layer, precision):

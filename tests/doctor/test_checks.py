@@ -131,7 +131,7 @@ def test_tensors_that_contradict_the_config_are_named(tmp_path):
 def test_a_cut_block_comes_with_sizes_that_work(tmp_path):
     shapes = SHAPES | {"self_attn.k_proj": (192, 256), "self_attn.v_proj": (192, 256)}
     fused = assert_finds(Export("fp8-block", shapes).save(tmp_path), "block-cut", "k_proj")
-    assert "64, 32, 16, 8" in fused["cure"]
+    assert "leave small or odd layers in BF16, and keep 128x128" in fused["cure"]
     assert "v_proj" not in fused["where"]  # the last part may end anywhere
 
     sharded = assert_finds(Export("fp8-block").save(tmp_path), "block-cut", "k_proj", "--tp", 2)
@@ -147,6 +147,22 @@ def test_cut_experts_are_an_error_unless_vllm_refines_their_blocks(dialect, code
     folder = Export(dialect, shapes, num_key_value_heads=1).save(tmp_path)
     assert "192" in assert_finds(folder, code, "experts.0.gate_proj", "--tp", 2)["message"]
     assert_silent(folder, "--tp", 2, "--enable-expert-parallel")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_experts_are_cut_as_their_matrices_are(transposed, tmp_path):
+    export = Export(
+        "ct-block-kv", {name: shape for name, shape in SHAPES.items() if "attn" in name}, num_key_value_heads=1
+    )
+    for name, shape in {"gate_up_proj": (768, 256), "down_proj": (256, 384)}.items():
+        rows, columns = shape[::-1] if transposed else shape
+        export.tensors[f"{MLP}.experts.{name}"] = torch.ones(2, rows, columns).to(FP8)
+        export.tensors[f"{MLP}.experts.{name}_scale"] = torch.full((2, rows // 128, columns // 128), 1e-3)
+    assert_silent(export.save(tmp_path))
+    cut = assert_finds(tmp_path, "block-cut", "experts.gate_up_proj", "--tp", 2)
+    assert "or 192 on each of 2 ranks" in cut["message"]
+    assert "--enable-expert-parallel" in cut["cure"]
+    assert_silent(tmp_path, "--tp", 2, "--enable-expert-parallel")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The largest checkpoints."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 
+from ckptsync.checkpoint.inquiry import ASK
 from tests.support.stand_in import save_stand_in
 
 # VmHWM, unlike ru_maxrss, does not start from the peak of the process that ran it.
@@ -24,7 +26,7 @@ def test_a_671b_checkpoint_is_checked_in_under_a_gigabyte_and_without_vllm(tmp_p
     assert count > 90_000
     assert size > 671e9
     command = [sys.executable, "-c", MEASURED, "doctor", tmp_path, "--tp", "8", "--json"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {ASK: "0"})
     shutil.rmtree(tmp_path)  # a tool that copies old test folders might fill the holes
     assert [each["where"] for each in json.loads(result.stdout)["findings"]] == [zero]
     imported_vllm, peak_kib = result.stderr.split()[-2:]

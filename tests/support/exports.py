@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
+from ckptsync.checkpoint.inquiry import ASK
 from ckptsync.cli import app
 
 FP8 = torch.float8_e4m3fn
@@ -201,6 +202,7 @@ class Run(NamedTuple):
     status: int
     scheme: dict
     findings: list
+    unchecked: list
     text: str  # what went to stderr
 
     @property
@@ -209,12 +211,14 @@ class Run(NamedTuple):
         return {each["code"] + "?" * (each["severity"] == "warning") for each in self.findings}
 
 
-def doctor(path, *flags):
-    result = CliRunner().invoke(app, ["doctor", str(path), "--json", *map(str, flags)], catch_exceptions=False)
-    report = json.loads(result.stdout) if result.stdout else {"scheme": None, "findings": []}
-    assert list(report) == ["scheme", "findings"]
+def doctor(path, *flags, vllm=False):
+    """By default as where vLLM is not installed, since most exports are no whole model."""
+    arguments, environment = ["doctor", str(path), "--json", *map(str, flags)], {ASK: str(int(vllm))}
+    result = CliRunner().invoke(app, arguments, env=environment, catch_exceptions=False)
+    report = json.loads(result.stdout) if result.stdout else {"scheme": None, "findings": [], "unchecked": []}
+    assert list(report) == ["scheme", "findings", "unchecked"]
     assert all(list(each) == ["severity", "code", "where", "message", "cure"] for each in report["findings"])
-    return Run(result.exit_code, report["scheme"], report["findings"], result.stderr)
+    return Run(result.exit_code, *report.values(), result.stderr)
 
 
 def contents(folder):

@@ -43,11 +43,16 @@ def _tensors():
 
 def save_stand_in(folder, zero=None):
     """Returns how many tensors it has, and their bytes. The scale named `zero` is left a hole."""
-    tensors, places, total = list(_tensors()), {}, 0
+    return save_sparse(folder, CONFIG, list(_tensors()), SHARDS, zero)
+
+
+def save_sparse(folder, config, tensors, shards, zero=None):
+    """`tensors` has a name, a dtype and a shape for each. Those in F32 get values."""
+    places, total = {}, 0
     scales = np.random.default_rng(0).uniform(1e-4, 1e-3, 1 << 15).astype("<f4").tobytes()
-    for number in range(SHARDS):
-        file, header, end = f"model-{number + 1:05}-of-{SHARDS:06}.safetensors", {}, 0
-        share = tensors[len(tensors) * number // SHARDS : len(tensors) * (number + 1) // SHARDS]
+    for number in range(shards):
+        file, header, end = f"model-{number + 1:05}-of-{shards:06}.safetensors", {}, 0
+        share = tensors[len(tensors) * number // shards : len(tensors) * (number + 1) // shards]
         for name, dtype, shape in sorted(share, key=lambda each: -SIZES[each[1]]):  # as safetensors orders them
             header[name] = dict(
                 dtype=dtype, shape=shape, data_offsets=[end, end := end + SIZES[dtype] * math.prod(shape)]
@@ -63,5 +68,5 @@ def save_stand_in(folder, zero=None):
             output.write(b"\1")  # a file that ends in zeros is taken for an unfinished download
         places, total = places | dict.fromkeys(header, file), total + end
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     return len(tensors), total
