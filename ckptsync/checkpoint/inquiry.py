@@ -150,7 +150,7 @@ def review(blueprint: Blueprint, headers: Headers) -> Review:
     """Gives the tensors to the loader just as they are, in whatever format the config states."""
     few = {name: headers[name] for name in _spokesmen(headers).values()}
     try:
-        found = _ask(Question("review", blueprint, _plain(few)), Review)
+        found: Review = _ask(Question("review", blueprint, _plain(few)), Review)
     except UnbuiltError as error:
         return Review(str(error))
     return msgspec.structs.replace(found, unfilled=found.unfilled + absent_experts(headers))

@@ -113,7 +113,7 @@ def _layer_of(tensor: str) -> tuple[int | None, str]:
 def _faults(checkpoint: Checkpoint, found: Review) -> Iterator[Finding]:
     tensors = checkpoint.tensors
     stacks = find_stacks({name: as_meta(tensor) for name, tensor in tensors.items() if len(tensor.shape) == 3})
-    rewritten = stacks.keys() | nested_towers(tensors).keys()
+    rewritten = stacks.keys() | nested_towers(tensors, checkpoint.config).keys()
     for name, parameter in found.misshapen.items():
         effect = "vLLM fails on it" if name in found.rejected else "vLLM would pad or crop it in silence"
         message = f"{name} has shape {list(tensors[name].shape)}, but the config gives vLLM {parameter}. {effect}."

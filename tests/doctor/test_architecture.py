@@ -106,6 +106,12 @@ def test_tied_heads_drafters_and_towers_are_sound(tmp_path):
     assert_sound(model.save(tmp_path))
 
 
+def test_a_bias_that_the_loader_makes_up_is_not_absent(tmp_path):
+    sizes = dict(d_model=128, encoder_layers=1, decoder_layers=1, encoder_attention_heads=2, decoder_attention_heads=2)
+    transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)).save_pretrained(tmp_path)
+    assert_sound(tmp_path)
+
+
 def test_absent_tensors_are_named(tmp_path):
     head = finds(without(Export("fp8-block"), "lm_head"), tmp_path, "tensor-missing", "lm_head.weight")
     assert "tie_word_embeddings" in head["cure"]
@@ -114,6 +120,8 @@ def test_absent_tensors_are_named(tmp_path):
     finds(without(Model("qwen2_moe", fp8=None), EXPERT(1)), tmp_path, "tensor-missing", EXPERT(1))
     last = finds(without(Model("qwen2_moe", fp8=None), EXPERT(3)), tmp_path, "tensor-missing")
     assert f"{MLP}.experts" in last["where"]
+    model = without(Model("qwen2_moe"), f"{ATTENTION}.k_proj.bias")
+    finds(model, tmp_path, "tensor-missing", f"{ATTENTION}.qkv_proj.bias")
     assert "vision_tower" in finds(without(Model("gemma3"), "vision_tower"), tmp_path, "tensor-missing")["where"]
 
 

@@ -259,10 +259,24 @@ def _current(config: Any) -> Iterator[None]:
 class Trace(NamedTuple):
     entries: dict[str, Any]  # of vLLM's load plan, for the tensors that the loader took
     failures: dict[str, BaseException]  # for the others
+    made_up: Counter[int]  # by storage, the elements that the loader supplies itself, such as Whisper's bias for k
 
     @property
     def rejected(self) -> dict[str, str]:
         return {name: brief(failure) for name, failure in self.failures.items()}
+
+
+class _MadeUp(TorchFunctionMode):
+    """Counts the elements that are copied from no checkpoint tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts = Counter[int]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_ and type(args[0]) is type(args[1]) is torch.Tensor:
+            self.counts[args[0].untyped_storage()._cdata] += args[0].numel()
+        return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
@@ -299,7 +313,8 @@ def trace(built: Built, headers: Headers) -> Trace:
         for _ in range(MOST_REJECTIONS):
             handed.clear()
             try:
-                entries = placement.trace(model, rest).entries
+                with _MadeUp() as made_up:
+                    entries = placement.trace(model, rest).entries
                 break
             except RuntimeError as error:
                 failure = error.__cause__ or error
@@ -317,7 +332,7 @@ def trace(built: Built, headers: Headers) -> Trace:
                 found = {name: own for name, own in alike.items() if own} | {culprit: failure}
             failures |= found
             rest = {name: header for name, header in rest.items() if name not in failures}
-    return Trace(entries, failures)
+    return Trace(entries, failures, made_up.counts)
 
 
 def brief(error: BaseException) -> str:

@@ -114,7 +114,8 @@ def _unfilled(built: Built, traced: Trace, computed: Collection[str]) -> Iterato
     by_storage: dict[int, dict[str, torch.Tensor]] = {}  # the trace gives all writes to one of those that share it
     for name, parameter in model.named_parameters():
         by_storage.setdefault(parameter.untyped_storage()._cdata, {})[name] = parameter
-    for sharers in by_storage.values():
+    for storage, sharers in by_storage.items():
+        counts[next(iter(sharers))] += traced.made_up[storage]
         if len(sharers) > 1 and sum(map(counts.__getitem__, sharers)) >= sum(map(torch.numel, sharers.values())):
             continue
         for name, tensor in sharers.items():
