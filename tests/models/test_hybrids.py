@@ -59,3 +59,20 @@ def test_decay_rates_keep_the_precision_of_float32_master_weights(tmp_path, fami
         assert observe(llm).contents != cold.contents
         publisher.publish(master)
         assert_same(observe(llm), cold)
+
+
+def test_a_version_published_in_sleep_is_served_after_the_wake(tmp_path):
+    """Level 2 wipes `A`, and the convolution's weights, of which the layer holds a second view."""
+    first, second = (make_model(NEMOTRON_H, seed) for seed in (0, 1))
+    with (
+        running(**ckptsync.vllm_args(save(NEMOTRON_H, second, tmp_path), **ENGINE, enable_sleep_mode=True)) as llm,
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        ckptsync.attach(llm, publisher.address),
+    ):
+        at_start = observe(llm)
+        publisher.publish(first)
+        assert observe(llm).logprobs != at_start.logprobs
+        llm.sleep(level=2)
+        publisher.publish(second)
+        llm.wake_up()
+        assert_same(observe(llm), at_start)

@@ -15,7 +15,7 @@ from vllm import LLM
 
 import ckptsync
 from ckptsync.engines.vllm import pause, prefix_cache
-from ckptsync.selftest.engine import greedy, logprobs_of
+from ckptsync.selftest.engine import Engine, greedy, logprobs_of
 from ckptsync.vllm_release import installed_release
 from tests.models.families import make_model, save
 from tests.models.hybrids import IMAGE_TOKENS, QWEN3_5_MOE, image_prompt
@@ -211,3 +211,40 @@ def kept_with_routing(rig, in_flight):
 
 def test_under_keep_each_request_gets_the_routing_that_made_its_own_cache(run):
     run(kept_with_routing, "keep")
+
+
+@pytest.mark.long
+def test_a_crowded_server_keeps_its_requests_through_many_commits(tmp_path):
+    """Two workers, a core in a process of its own, and a cache so small that requests are preempted."""
+    use_fork_server()
+    versions = [make_model(QWEN3_5_MOE, seed) for seed in (0, 1)]
+    args = ENGINE | QWEN3_5_MOE.args | dict(enable_return_routed_experts=True, max_num_batched_tokens=CHUNK)
+    args |= dict(tensor_parallel_size=2, max_model_len=320, num_gpu_blocks_override=32)
+    prompts = [image_prompt(), TEXT, image_prompt(before=PROMPT[:70])]
+
+    def submit(prompt, tokens):
+        return engine.submit(engine.complete(prompt, greedy(tokens), 0))
+
+    def first_tokens():
+        """The routing of each prompt, which does not depend on its batch."""
+        return [routing_of(submit(prompt, 1).result()) for prompt in prompts]
+
+    with (
+        contextlib.closing(Engine(**ckptsync.vllm_args(save(QWEN3_5_MOE, versions[0], tmp_path), **args))) as engine,
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+    ):
+        expected, crowd = [], []
+        with ckptsync.attach(engine.target, publisher.address):
+            for step, version in enumerate(versions):
+                publisher.publish(version, step)
+                expected.append(first_tokens())
+        with ckptsync.attach(engine.target, publisher.address, in_flight="keep"):
+            for step in range(2, 8):
+                crowd += [submit(prompt, 70) for prompt in prompts * 2]
+                submit(prompts[step % 3], 1).result()
+                publisher.publish(versions[step % 2], step)
+                assert first_tokens() == expected[step % 2]
+        outputs = [request.result() for request in crowd]
+    assert [len(routing_of(output)) - len(output.prompt_token_ids) for output in outputs] == [69] * len(crowd)
+    assert any(len(output.outputs[0].weight_versions) > 1 for output in outputs)
+    assert any(output.metrics.num_preemptions for output in outputs)
