@@ -100,5 +100,6 @@ NEMOTRON_H = Family(
     dict(worker_extension_cls="tests.models.hybrids.Witness"),
 )
 NEMOTRON_H_IN_WHOLE_BLOCKS = NEMOTRON_H._replace(
-    settings=MAMBA | dict(mamba_num_heads=128, mamba_head_dim=2), in_fp8=(".in_proj.weight", *NEMOTRON_H.in_fp8)
+    settings=MAMBA | dict(mamba_num_heads=128, mamba_head_dim=2, hybrid_override_pattern="M*E"),
+    in_fp8=(".in_proj.weight", *NEMOTRON_H.in_fp8),
 )

@@ -4,7 +4,6 @@ The tests also run with the reset taken out, to show that they would notice.
 """
 
 import contextlib
-import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -24,17 +23,17 @@ from tests.support.engines import ENGINE, PROMPT, use_fork_server
 pytestmark = pytest.mark.skipif(installed_release() in ("0.34", "0.35"), reason="the CPU platform needs 0.36 for these")
 
 CHUNK = 72  # a page of 64 tokens, and room for the requests that decode
+ARGS = ENGINE | QWEN3_5_MOE.args | dict(enable_return_routed_experts=True, max_num_batched_tokens=CHUNK)
 TEXT = {"prompt_token_ids": (PROMPT * 2)[:230]}
 
 
 class Rig:
     """An engine in this process, stepped by hand."""
 
-    def __init__(self, folder):
+    def __init__(self, args):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         self.versions = {name: make_model(QWEN3_5_MOE, seed) for seed, name in enumerate("AB")}
-        args = ENGINE | QWEN3_5_MOE.args | dict(enable_return_routed_experts=True, max_num_batched_tokens=CHUNK)
-        self.llm = LLM(**ckptsync.vllm_args(save(QWEN3_5_MOE, self.versions["A"], folder), **args))
+        self.llm = LLM(**args)
         self.engine, self.core = self.llm.llm_engine, self.llm.llm_engine.engine_core.engine_core
         self.outputs = {}
 
@@ -90,21 +89,23 @@ def answer_of(output):
     return output.num_cached_tokens, logprobs_of(output), routing_of(output)
 
 
-rig_in = functools.cache(Rig)
+rigs = []  # the child's one
 
 
-def with_rig(folder, test, in_flight):
-    with (rig := rig_in(folder)).attached(in_flight):
-        test(rig, in_flight)
+def with_rig(args, test, in_flight):
+    if not rigs:
+        rigs.append(Rig(args))
+    with rigs[0].attached(in_flight):
+        test(rigs[0], in_flight)
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """An in-process core leaves torch patched, so it lives in a child process."""
     use_fork_server()
-    folder = tmp_path_factory.mktemp("hybrid")
+    args = ckptsync.vllm_args(save(QWEN3_5_MOE, make_model(QWEN3_5_MOE, 0), tmp_path_factory.mktemp("hybrid")), **ARGS)
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        yield lambda test, in_flight: pool.submit(with_rig, folder, test, in_flight).result()
+        yield lambda test, in_flight: pool.submit(with_rig, args, test, in_flight).result()
 
 
 def recurrent_state(rig, in_flight):
@@ -218,8 +219,7 @@ def test_a_crowded_server_keeps_its_requests_through_many_commits(tmp_path):
     """Two workers, a core in a process of its own, and a cache so small that requests are preempted."""
     use_fork_server()
     versions = [make_model(QWEN3_5_MOE, seed) for seed in (0, 1)]
-    args = ENGINE | QWEN3_5_MOE.args | dict(enable_return_routed_experts=True, max_num_batched_tokens=CHUNK)
-    args |= dict(tensor_parallel_size=2, max_model_len=320, num_gpu_blocks_override=32)
+    args = ARGS | dict(tensor_parallel_size=2, max_model_len=320, num_gpu_blocks_override=32)
     prompts = [image_prompt(), TEXT, image_prompt(before=PROMPT[:70])]
 
     def submit(prompt, tokens):
