@@ -1,13 +1,14 @@
 """Writing the block-FP8 form of a checkpoint."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
+from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.config import stated_rounding
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
@@ -15,7 +16,7 @@ from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
 from ckptsync.checkpoint.files import as_meta, read_tensors, refuse, shapes_of, usable_files
 from ckptsync.checkpoint.inquiry import ASK, Blueprint, absent_experts, recipe_for, why_not_asked
 from ckptsync.checkpoint.names import nested_towers
-from ckptsync.checkpoint.recipe import Recipe, quantization_config
+from ckptsync.checkpoint.recipe import Recipe
 from ckptsync.checkpoint.repos import Folder
 from ckptsync.checkpoint.shards import INDEX, missing
 from ckptsync.checkpoint.stacks import find_stacks, split, split_headers
@@ -60,7 +61,9 @@ def quantize_checkpoint(
     notes = [note for _, note in recipe.notes(shapes)]
     _check_proven(src, config, recipe, absent_experts(shapes), notes)
     scheme = Scheme(recipe.block, scale, stated_rounding(config))
-    config["quantization_config"] = quantization_config(recipe.unconverted, scheme)
+    if recipe.is_compressed and scale != "float":
+        raise InputError(f"vLLM takes {src} only as compressed-tensors, which has float scales. Leave --scale out.")
+    config["quantization_config"] = recipe.stated(scheme)
     config.pop("transformers_weights", None)  # it names a file of the source
 
     with draft_of(dst := dst.resolve()) as draft:
@@ -69,7 +72,7 @@ def quantize_checkpoint(
                 shutil.copyfile(src / name, draft / name)
         write_json(draft / "config.json", config)
         source = split(((nested.get(name, name), t) for name, t in read_tensors(files)), find_stacks(headers))
-        tensors = _converted(source, recipe.weights, scheme, lambda n: progress(n, len(shapes)))
+        tensors = _converted(source, recipe, scheme, lambda n: progress(n, len(shapes)))
         _save_shards(tensors, draft, shard_bytes)
         draft.replace(dst)
     for note in notes:
@@ -107,12 +110,14 @@ def _is_companion(name: str) -> bool:
 
 def _converted(
     source: Iterable[tuple[str, torch.Tensor]],
-    weights: Collection[str],
+    recipe: Recipe,
     scheme: Scheme,
     progress: Callable[[int], None],
 ) -> Iterator[dict[str, torch.Tensor]]:
     for done, (name, tensor) in enumerate(source, 1):
-        if name in weights:
+        if name in recipe.weights and recipe.is_compressed:
+            yield compressed.quantize(name, tensor, scheme)
+        elif name in recipe.weights:
             yield dict(zip((name, name + SCALE_SUFFIX), quantize_named(name, tensor, scheme), strict=True))
         else:
             if name.endswith((".k_scale", ".v_scale")) and tensor.numel() == 1:

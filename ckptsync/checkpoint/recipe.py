@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
+from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.files import Shapes
 from ckptsync.checkpoint.names import SHARDED_BY_COLUMNS, SHARDED_BY_ROWS, experts_of
 from ckptsync.errors import InputError, listed
@@ -66,9 +67,16 @@ class Recipe(msgspec.Struct, frozen=True):
     unconverted: tuple[str, ...]  # the modules that the config must list, for vLLM to hold just those in FP8
     left: dict[str, str] = {}  # why, for each weight of a candidate layer that stays unquantized unasked
     unproven: str | None = None  # why vLLM's loader has not vouched for it
+    is_compressed: bool = False  # it is in the format of compressed-tensors
+
+    def stated(self, scheme: Scheme) -> dict[str, Any]:
+        """The `quantization_config`."""
+        if self.is_compressed:
+            return compressed.quantization_config(self.unconverted, self.block)
+        return quantization_config(self.unconverted, scheme)
 
     def notes(self, shapes: Shapes) -> list[tuple[float, str]]:
-        """For each reason to leave weights unquantized: their share of the model, and a sentence for the user."""
+        """For each departure from plain block FP8: the share of the model, and a sentence for the user."""
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.left.items():
             by_reason.setdefault(reason, []).append(name)
@@ -78,7 +86,7 @@ class Recipe(msgspec.Struct, frozen=True):
             patterns = listed(sorted(set(map(pattern_of, names))), 4)
             amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
             notes.append((share, f"{patterns} ({amount} of the model) stay unquantized: {reason}."))
-        return notes
+        return notes + [(1.0, compressed.NOTE)] * self.is_compressed
 
 
 def choose(

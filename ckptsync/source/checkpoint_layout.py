@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.config import language_part, stated_depth, stated_rounding
 from ckptsync.checkpoint.inquiry import Blueprint, recipe_for, stated_weights
 from ckptsync.checkpoint.layers import input_scales, quantized_layers
 from ckptsync.checkpoint.names import decoder_layer
-from ckptsync.checkpoint.recipe import quantization_config
 from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.checkpoint.syncable import stated_quantization
 from ckptsync.errors import InputError
@@ -43,7 +43,9 @@ def checkpoint_layout(blueprint: Blueprint, checkpoint: State) -> tuple[Layout, 
         recipe = recipe_for(blueprint, headers)
         scheme, in_blocks = Scheme(recipe.block, "float", stated_rounding(config)), set(recipe.weights)
         if in_blocks:
-            config = config | {"quantization_config": quantization_config(recipe.unconverted, scheme)}
+            config = config | {"quantization_config": recipe.stated(scheme)}
+        if recipe.is_compressed:
+            headers, in_blocks = compressed.stored_headers(headers, in_blocks, scheme), set()
     slices, settings = tuple(_slices(headers, in_blocks, scheme)), accepting(parsed_settings(config))
     return Layout(slices, aliases, tuple(sorted(unserved)), config=settings, is_stored=True), config
 

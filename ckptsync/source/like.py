@@ -12,6 +12,7 @@ import msgspec
 import torch
 from torch import nn
 
+from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.built import headers_from_config, transformers_config
 from ckptsync.checkpoint.companions import companions_in, companions_of_loaded
 from ckptsync.checkpoint.config import CONFIG, MODELOPT_CONFIG, language_part, stated_rounding
@@ -26,6 +27,7 @@ from ckptsync.checkpoint.shards import ABSENT, DTYPES, LFS_PULL, Tensor
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.formats.checks import is_power_of_two
+from ckptsync.formats.scaled_fp8 import WHOLE
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme
 from ckptsync.source.checkpoint_layout import check_config_suffices, checkpoint_layout
 from ckptsync.source.configs import language_config
@@ -91,10 +93,15 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
         return Like(layout, {}, {})
     if len(halves := {piece.dtype for piece in layout.slices if not piece.format} & {"float16", "bfloat16"}) == 1:
         _state_dtype(config, halves.pop())
-    if (scheme := _common_scheme(layout)) and not stated_quantization(config):
+    scheme, block = _common_scheme(layout), _compressed_block(layout)
+    if (scheme or block) and not stated_quantization(config):
         shapes = {piece.name: piece.shape for piece in layout.slices if piece.is_weight or not piece.format}
         weights = {piece.name for piece in layout.slices if piece.is_weight}
-        config["quantization_config"] = quantization_config(list_for(Blueprint(config), shapes, weights), scheme)
+        unconverted = list_for(Blueprint(config), shapes, weights)
+        if scheme:
+            config["quantization_config"] = quantization_config(unconverted, scheme)
+        elif block:
+            config["quantization_config"] = compressed.quantization_config(unconverted, block)
     is_described = bool(stated_quantization(config)) == any(piece.format for piece in layout.slices)
     return Like(layout, _with_config(files, config) if is_described else {}, {})
 
@@ -121,6 +128,13 @@ def _common_scheme(layout: Layout) -> Scheme | None:
     if len(known) < len(schemes) or len({scheme.block for scheme in known}) != 1:
         return None
     return next((scheme for scheme in known if scheme.scale == "float"), known[0])
+
+
+def _compressed_block(layout: Layout) -> tuple[int, int] | None:
+    """If all of its FP8 weights are in one kind of block, in the format of compressed-tensors."""
+    scalings = {getattr(piece.format, "scaling", None) for piece in layout.slices if piece.format}
+    scaling = scalings.pop() if len(scalings) == 1 else None
+    return scaling.block if scaling and scaling.method == "compressed-tensors" and WHOLE not in scaling.block else None
 
 
 # A plain module

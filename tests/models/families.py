@@ -37,6 +37,7 @@ class Family(NamedTuple):
     args: Mapping = {}  # of the engine
     finish: Callable = lambda folder: None  # adds to a saved model, such as a processor
     gains: Mapping[str, float] = {}  # factors for the tensors whose names end so, where random ones are too sensitive
+    has_ue8m0: bool = True  # whether its format has such scales
 
 
 class Outcome(NamedTuple):
@@ -95,7 +96,7 @@ def check_family(family, folder, *, device="cpu", also=lambda llm: None, **args)
     last = stepped(near)
     start = save(family, first, folder / "first")
     # A GPU's kernels differ in the scales that they want, but all take UE8M0 from a checkpoint that has it.
-    scale = "float" if os.environ.get("CKPTSYNC_CPU") == "1" else "ue8m0"
+    scale = "float" if os.environ.get("CKPTSYNC_CPU") == "1" or not family.has_ue8m0 else "ue8m0"
     quantize_checkpoint(save(family, last, folder / "last"), folder / "last-fp8", scale=scale)
     if scale == "ue8m0":
         quantize_checkpoint(start, folder / "first-fp8", scale=scale)

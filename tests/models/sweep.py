@@ -21,7 +21,8 @@ from ckptsync.checkpoint.inquiry import ASK, Blueprint, keeping_child
 from ckptsync.errors import describe
 from tests.models.architectures import model_types, tiny_model
 
-SCALES = "_scale_inv"
+SCALES = ("_scale_inv", "_scale")  # the second is that of compressed-tensors
+KV_CACHE = r"\.([qkv]|prob)_(scale|zero_point)$"  # a checkpoint need not have these
 
 
 def prepare():
@@ -35,9 +36,11 @@ def prepare():
 
 
 def dequantized(tensors, block):
-    plain = {name: tensor for name, tensor in tensors.items() if not name.endswith(SCALES)}
-    for name in (name for name in plain if name + SCALES in tensors):
-        scales = tensors[name + SCALES].repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    pairs = [(name, name + end) for name in tensors for end in SCALES if name + end in tensors]
+    plain = {name: tensor for name, tensor in tensors.items() if not name.endswith(SCALES[0])}
+    for name, own in pairs:
+        plain.pop(own, None)
+        scales = tensors[own].float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
         plain[name] = (plain[name].float() * scales[..., : plain[name].shape[-2], : plain[name].shape[-1]]).bfloat16()
     return plain
 
@@ -50,7 +53,7 @@ def loaded(config, tensors):
     from ckptsync.engines.vllm import meta
 
     built = meta.build(Blueprint(config))
-    parameters = {n: p for n, p in built.model.named_parameters() if not re.search(r"\.([qkv]|prob)_scale$", n)}
+    parameters = {n: p for n, p in built.model.named_parameters() if not re.search(KV_CACHE, n)}
     for parameter in parameters.values():
         if parameter.is_floating_point():
             parameter.data.copy_(torch.tensor(torch.nan))
@@ -62,7 +65,8 @@ def loaded(config, tensors):
 def verdict(source, output):
     """On one output: "whole", "rejected" if vLLM raises, or "wrong". And then why."""
     config = json.loads((output / "config.json").read_text())
-    block = config["quantization_config"]["weight_block_size"]
+    stated = config["quantization_config"]
+    block = stated.get("weight_block_size") or stated["config_groups"]["group_0"]["weights"]["block_structure"]
     stored, given = (dict(read_tensors(weight_files(folder))) for folder in (output, source))
     values = dequantized(stored, block)
     for name in values.keys() & given.keys():

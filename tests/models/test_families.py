@@ -15,7 +15,7 @@ PARALLEL = {
     "pp2": dict(pipeline_parallel_size=2),
 }
 DIVIDED = [("gemma2", "pp2"), ("gemma4", "tp2"), ("llama4-text", "tp2"), ("llama4", "ep2")]
-DIVIDED += [("gpt-oss", "tp2"), ("gpt-oss", "ep2"), ("granite-moe", "ep2")]
+DIVIDED += [("gpt-oss", "tp2"), ("gpt-oss", "ep2"), ("granite-moe", "ep2"), ("mistral3", "tp2")]
 
 
 @pytest.mark.long
@@ -33,7 +33,11 @@ def test_so_it_is_on_two_ranks(name, parallel, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "told"),
-    [("gpt-oss", r"experts.gate_up_proj .* stay unquantized"), ("llama4-text", r"q_proj.* stay unquantized")],
+    [
+        ("gpt-oss", r"experts.gate_up_proj .* stay unquantized"),
+        ("llama4-text", r"q_proj.* stay unquantized"),
+        ("mistral3", "in the format of compressed-tensors"),
+    ],
 )
 def test_the_user_is_told_of_what_vllm_cannot_hold_in_block_fp8(name, told, tmp_path, caplog):
     ckptsync.vllm_args(save(FAMILIES[name], make_model(FAMILIES[name], 0), tmp_path))

@@ -104,6 +104,6 @@ FAMILIES = {
     "gpt-oss": Family("gpt_oss", TEXT | dict(num_local_experts=4, num_experts_per_tok=2), ATTENTION),
     "granite-moe": Family("granitemoe", GRANITE, ATTENTION + EXPERTS),
     "granite-hybrid": Family("granitemoehybrid", GRANITE | GRANITE_HYBRID, ATTENTION + EXPERTS),
-    "mistral3": Family("mistral3", MISTRAL_3, ATTENTION + MLP, TEXT_ONLY),
+    "mistral3": Family("mistral3", MISTRAL_3, ATTENTION + MLP, TEXT_ONLY, has_ue8m0=False),
 }
 FAMILIES["qwen3-vl-moe-transposed"] = FAMILIES["qwen3-vl-moe"]._replace(finish=as_qwen_is_released)

@@ -30,12 +30,12 @@ def corner(model: nn.Module, name: str, write: Any) -> tuple[int, int, int]:
     return region.offset // (rows * cols), region.offset // cols % rows, region.offset % cols
 
 
-def is_aligned(model: nn.Module, values: Any, scales: Any, scheme: Scheme) -> bool:
+def is_aligned(model: nn.Module, values: Any, scales: Any, scheme: Scheme, suffix: str = SCALE_SUFFIX) -> bool:
     """Whether each block of a weight lands whole, under its own scale. It takes the load plan's entries for both."""
     if not values.writes or len(values.writes) != len(scales.writes or ()):
         return False
     for own, other in zip(values.writes, scales.writes, strict=True):
-        is_pair = (other.module, other.tensor) == (own.module, own.tensor + SCALE_SUFFIX)
+        is_pair = (other.module, other.tensor) == (own.module, own.tensor + suffix)
         if not (is_pair and is_upright(model, own) and is_upright(model, other)):
             return False
         matrix, *place = corner(model, values.name, own)

@@ -13,7 +13,7 @@ from ckptsync.checkpoint.documents import check_encoding, read_config
 from ckptsync.checkpoint.files import read_headers, refuse, shapes_of
 from ckptsync.checkpoint.inquiry import Blueprint, check_stated_sharding, recipe_for
 from ckptsync.checkpoint.names import nested_towers
-from ckptsync.checkpoint.recipe import Sharding, quantization_config
+from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.checkpoint.repos import Folder
 from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
@@ -118,7 +118,7 @@ def vllm_args(
     if not recipe.weights:
         log.warning("No layer of %s is in FP8, so it is served and synced unquantized.", model)
         return args
-    added = {"quantization_config": quantization_config(recipe.unconverted, Scheme(recipe.block))}
+    added = {"quantization_config": recipe.stated(Scheme(recipe.block))}
     return _kernel_args(recipe.block) | args | {"hf_overrides": overrides | added}
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import torch
 
+from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.cuts import Side, check_cuts
 from ckptsync.checkpoint.files import Shapes, shapes_of
 from ckptsync.checkpoint.inquiry import Answer, Blueprint, Headers, Question, Review
@@ -34,6 +35,7 @@ from ckptsync.errors import InputError, listed
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme
 
 MOST_ATTEMPTS = 6
+NO_SCALES = "vLLM's loader for this architecture does not take their block scales"
 ANY_BLOCK = (128, 128)  # for a model that is built with no layer in FP8
 
 
@@ -48,6 +50,7 @@ def recipe(question: Question) -> Recipe:
     block, chosen, odd = choose(list(layers.values()), question.block, set(question.kept))
     layers, left = {name: layer for name, layer in layers.items() if layer in chosen}, left | odd
     ignored = [name for name, entry in traced.entries.items() if entry.writes == ()]
+    candidates = dict(layers)
 
     for _ in range(MOST_ATTEMPTS):
         # Layers that ask under one name get one answer.
@@ -68,7 +71,39 @@ def recipe(question: Question) -> Recipe:
         for name, reason in failed.items():
             left |= dict.fromkeys(layers.pop(name).weights, reason)
     left |= {name: "vLLM cannot hold the model's other layers apart" for own in layers.values() for name in own.weights}
+    unscaled = {name: layer for name, layer in candidates.items() if left[layer.weights[0]] == NO_SCALES}
+    if unscaled and (unconverted := _as_compressed_tensors(question, plain, unscaled, block, traced.rejected)):
+        weights = {name for layer in unscaled.values() for name in layer.weights}
+        left = {name: reason for name, reason in left.items() if name not in weights}
+        return Recipe(block, frozenset(weights), unconverted, _unasked(left, question), fault, is_compressed=True)
     return Recipe(block, frozenset(), (), _unasked(left, question), fault)
+
+
+def _as_compressed_tensors(
+    question: Question, plain: Built, layers: dict[str, Layer], block: Block, rejected: Collection[str]
+) -> tuple[str, ...] | None:
+    """The modules to list, if vLLM takes just these layers in that format. It `rejected` some tensors in any."""
+    headers, scheme = _headers(question), Scheme(block)
+    weights = {name for layer in layers.values() for name in layer.weights}
+    quantized = {plain.offered[name] for name in layers}
+    blueprint, _ = _listing(question.blueprint, shapes_of(headers), weights, block, quantized)
+    unconverted = tuple(blueprint.config["quantization_config"]["modules_to_not_convert"])
+    config = blueprint.config | {"quantization_config": compressed.quantization_config(unconverted, block)}
+    stored = compressed.stored_headers({n: h for n, h in headers.items() if n not in rejected}, weights, scheme)
+    try:
+        built = meta.build(msgspec.structs.replace(blueprint, config=config))
+    except Exception:  # the model is then served unquantized
+        traceback.print_exc()
+        return None
+    traced, suffix = meta.trace(built, stored), compressed.SCALE_SUFFIX
+    if traced.rejected or mislabelled(stored, traced):
+        return None
+    for name in weights:
+        if not alignment.is_aligned(built.model, traced.entries[name], traced.entries[name + suffix], scheme, suffix):
+            return None
+    names = {name: layer.weights for name, layer in layers.items()}
+    _check_sharding(blueprint, names, block, question.sharding, is_quantized=False)
+    return unconverted
 
 
 def list_for(question: Question) -> list[str]:
@@ -233,7 +268,7 @@ def _failures(
 def _misplacement(built: Built, traced: Trace, weight: str, block: Block) -> str | None:
     """Unless each block of the weight, and its scale, are copied to places that go together."""
     if weight in traced.rejected or weight + SCALE_SUFFIX in traced.rejected:
-        return "vLLM's loader for this architecture does not take their block scales"
+        return NO_SCALES
     values, scales = (traced.entries.get(name) for name in (weight, weight + SCALE_SUFFIX))
     if not (values and scales and alignment.is_aligned(built.model, values, scales, Scheme(block))):
         return "vLLM's loader does not put block scales where it puts their values"
