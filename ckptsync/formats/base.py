@@ -84,6 +84,13 @@ class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, tag=
         """The tensors of `stored`, on the host. None if `part` has NaN or infinity."""
         raise NotImplementedError
 
+    def round_trip(self, weight: torch.Tensor, statistics: torch.Tensor | None, out: torch.Tensor) -> None:
+        """Fills `out` with what the encoding of a whole matrix stands for. It does not wait for a GPU, or check values.
+
+        `out` is contiguous, in any float dtype. It and `statistics` are on the weight's device.
+        """
+        raise NotImplementedError
+
     # Tensors that someone else has quantized
 
     def check_source(self, given: str, is_unquantized: bool, dtype: torch.dtype) -> None:

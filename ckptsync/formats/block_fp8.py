@@ -8,6 +8,7 @@ from ckptsync.errors import InputError
 from ckptsync.formats.base import Box, Format, Shape, Stored, stray_scales
 from ckptsync.formats.checks import QUANTIZE_AGAIN, refuse_any
 from ckptsync.formats.dispatch import quantize_into
+from ckptsync.formats.round_trip import through_blocks
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme
 
 BAD_SCALES = "zero, negative or non-finite"
@@ -48,6 +49,9 @@ class BlockFp8(Format, frozen=True):
         values = torch.empty(part.shape, dtype=FP8, device="cpu")
         scales = torch.empty(self.scheme.grid(part.shape), dtype=torch.float32, device="cpu")
         return [values, scales] if quantize_into(part, self.scheme, values, scales) else None
+
+    def round_trip(self, weight: torch.Tensor, statistics: torch.Tensor | None, out: torch.Tensor) -> None:
+        through_blocks(weight, self.scheme, out)
 
     def check_source(self, given: str, is_unquantized: bool, dtype: torch.dtype) -> None:
         if not is_unquantized and dtype != FP8:

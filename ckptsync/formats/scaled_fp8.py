@@ -21,6 +21,7 @@ from ckptsync.errors import InputError
 from ckptsync.formats.base import Box, Format, Shape, Stored
 from ckptsync.formats.checks import QUANTIZE_AGAIN, refuse_any
 from ckptsync.formats.cpu import _e4m3, _magnitude
+from ckptsync.formats.round_trip import dequantize_into
 from ckptsync.formats.scheme import AMAX_FLOOR, FLOATS, FP8, FP8_MAX, Rounding
 
 WHOLE = 1 << 40  # the side of a block that spans its dimension
@@ -88,6 +89,12 @@ class ScaledFp8(Format, frozen=True):
         apply_scales(part, corner, self.from_statistics(self.tensors[1], statistics), self.scaling, values)
         return [values]
 
+    def round_trip(self, weight: torch.Tensor, statistics: torch.Tensor | None, out: torch.Tensor) -> None:
+        assert statistics is not None
+        scales, values = scales_for(statistics, self.scaling), torch.empty_like(out, dtype=FP8)
+        apply_scales(weight, (0, 0), scales, self.scaling, values)
+        dequantize_into(values, scales, self.scaling.block, out)
+
     def check_source(self, given: str, is_unquantized: bool, dtype: torch.dtype) -> None:
         if self.scaling.method == "online" and not is_unquantized:
             raise InputError(f"{given} is {dtype}, but the engine quantizes online. Publish it unquantized.")
@@ -112,14 +119,14 @@ def _row_maxima(x: torch.Tensor, start: int, side: int) -> torch.Tensor:
 
 
 def raise_peaks(peaks: torch.Tensor, part: torch.Tensor, corner: Shape, scaling: Scaling) -> None:
-    """`peaks` is a float32 grid on the host, with the largest magnitude that each block has shown so far, or NaN."""
+    """`peaks` is a float32 grid, with the largest magnitude that each block has shown so far, or NaN."""
     height, width = scaling.block
     for top, band in _bands(part, scaling):
         top += corner[0]
         magnitudes = band.view(torch.int16) & 0x7FFF  # they order as their bits do, with NaN above all
         found = _row_maxima(_row_maxima(magnitudes, corner[1], width).T, top, height).T.view(band.dtype)
         cells = peaks[top // height :, corner[1] // width :][: len(found), : found.shape[1]]
-        cells.copy_(torch.maximum(cells, found.float().cpu()))
+        cells.copy_(torch.maximum(cells, found.to(peaks)))
 
 
 def scales_for(peaks: torch.Tensor, scaling: Scaling) -> torch.Tensor:
@@ -132,7 +139,7 @@ def scales_for(peaks: torch.Tensor, scaling: Scaling) -> torch.Tensor:
 
 
 def apply_scales(part: torch.Tensor, corner: Shape, scales: torch.Tensor, scaling: Scaling, out: torch.Tensor) -> None:
-    """`part` is finite. `scales` is the whole matrix's grid, and `out` is contiguous, both on the host."""
+    """`part` is finite. `scales` is the whole matrix's grid, and `out` is contiguous, and both are on one device."""
     if out.dtype != FP8 or out.shape != part.shape:
         raise ValueError("the output does not fit the weight")  # the kernel checks no bounds
     if not (part.is_cpu and scaling.rounding == "bfloat16"):

@@ -25,6 +25,17 @@ def quantize(dtype, scheme, shape=(256, 512), transposed=False):
         gpu.launch(weight, scheme, torch.empty(weight.shape, dtype=FP8), torch.empty(scheme.grid(weight.shape)))
 
 
+def round_trip(dtype, of_activations):
+    from ckptsync.formats import gpu_round_trip
+
+    matrix = torch.empty(256, 512, dtype=dtype)
+    with mock.patch.object(gpu_round_trip, "_casts_exactly", return_value=True):
+        if of_activations:
+            gpu_round_trip.launch_groups(matrix, 128, True, torch.bfloat16, 1e-6)
+        else:
+            gpu_round_trip.launch_blocks(matrix, Scheme(), torch.empty_like(matrix))
+
+
 def the_pass(dtype, form, view=lambda matrix: matrix):
     from tests.support.pass_checks import Host
 
@@ -71,6 +82,8 @@ VARIANTS = {
     "quantize-tiles-float16": (the_pass, torch.float16, Scheme((64, 64), rounding="float16")),
     "quantize-tiles-ragged": (the_pass, torch.bfloat16, Scheme((48, 100))),
     "quantize-tiles-strided": (the_pass, torch.bfloat16, Scheme(), torch.t),
+    "round-trip-weights": (round_trip, torch.bfloat16, False),
+    "round-trip-activations": (round_trip, torch.bfloat16, True),
     "cast-bytes": (the_pass, torch.uint8, torch.uint8),
     "cast-same": (the_pass, torch.bfloat16, torch.bfloat16),
     "cast-to-bfloat16": (the_pass, torch.float32, torch.bfloat16),
