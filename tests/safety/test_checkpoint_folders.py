@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import ckptsync
+from ckptsync.checkpoint.inquiry import ASK
 from ckptsync.cli import app
 from tests.support.exports import EXPERTS, Export, doctor
 from tests.support.models import make_model
@@ -213,7 +214,9 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("change", HARMLESS.values(), ids=HARMLESS)
-def test_every_command_takes_the_same_weights(folder, good_fp8, change):
+def test_every_command_takes_the_same_weights(folder, good_fp8, change, monkeypatch):
+    if change is HARMLESS["nulls"]:
+        monkeypatch.setenv(ASK, "0")  # vLLM would give that config more kv heads than the tensors have
     change(save(folder))
     assert published(folder) == as_bytes(GOOD)
     assert quantized(folder) == good_fp8
@@ -292,7 +295,7 @@ def test_zeros_that_models_have_are_not_taken_for_damage(folder):
     blocks, sparse = (tensors[f"model.layers.1.self_attn.{x}_proj.weight"] for x in "qo")
     blocks[64:128, 128:] = blocks[128:160] = blocks[160:192, :128] = 0
     sparse[sparse.abs() < 0.08] = sparse[::3] = 0
-    save(folder, tensors)
+    save(folder, tensors, architectures=None)  # none has all of these tensors
     assert published(folder, tensors) == as_bytes(tensors)
     assert doctor(folder, "--deep").codes == {"weight-zero?"}
     assert quantized(folder).keys() > tensors.keys()
