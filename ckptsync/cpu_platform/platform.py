@@ -105,7 +105,7 @@ class PlainCpuPlatform(CpuPlatform):
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
 
         if vllm_config.aux_output_config.enabled:
-            _allow_routed_experts(type(vllm_config))
+            _allow_routed_experts()
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "ckptsync.cpu_platform.worker.PlainCpuWorker"
         if cache.kv_cache_memory_bytes is None:
@@ -132,14 +132,16 @@ class PlainCpuPlatform(CpuPlatform):
 
 
 @functools.cache
-def _allow_routed_experts(config_class: Any) -> None:
+def _allow_routed_experts() -> None:
     """vLLM lists them among what its CPU model runner lacks, and the worker adds them. For 0.36."""
-    lacking = config_class._get_standalone_cpu_model_runner_unsupported_features
+    from vllm.config import VllmConfig
+
+    lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
 
     def still_lacking(config: Any) -> list[str]:
         return [feature for feature in lacking(config) if feature != "routed-expert auxiliary outputs"]
 
-    config_class._get_standalone_cpu_model_runner_unsupported_features = still_lacking
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = still_lacking
 
 
 def _refuse_unsupported(config: "VllmConfig") -> None:
