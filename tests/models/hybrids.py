@@ -40,9 +40,9 @@ def image_prompt(before=PROMPT[:20], after=PROMPT[20:70]):
 
 class Witness(witness.Witness):
     def skips_for_flashinfer(self):
-        """The copy of Mamba-2's `D` that FlashInfer's prefill would be given now.
+        """The BF16 form of Mamba-2's `D` that vLLM caches for FlashInfer. It follows a sync only because it is a view.
 
-        vLLM makes it anew when it likes, so between calls it is kept out of sight of the address check.
+        Between calls it is kept out of sight of the address check, which began before it was made.
         """
         [layer] = (layer for layer in self.get_model().modules() if hasattr(layer, "D_bf16"))
         layer.D_bf16_cache = getattr(self, "skips", None)

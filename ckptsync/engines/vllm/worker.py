@@ -35,7 +35,6 @@ class Backend(WeightTransferEngine):
         self._worker: Any = None  # set only during one of ckptsync's own steps
         with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
             self._live = LiveVllm(model, vllm_config, device, self._reload, self._refresh_drafter)
-        self._parameters = list(model.parameters())
         self.arena = self._live.arena
         self._receiver = Committer(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
@@ -51,9 +50,6 @@ class Backend(WeightTransferEngine):
             return self._receiver.step(step, *args)
         finally:
             self._worker = None
-            if step in ("write", "undo", "wake"):
-                # Writes go by address. Layers that keep a copy of a weight, as Mamba-2 does for FlashInfer, watch this.
-                torch.autograd.graph.increment_version(self._parameters)
 
     def _reload(self) -> None:
         """Through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
