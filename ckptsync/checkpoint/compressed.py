@@ -1,36 +1,89 @@
-"""Block FP8 as compressed-tensors states it: for a model whose loader takes block scales under no other name."""
+"""Checkpoints as compressed-tensors has them: in the grouped formats, and in block FP8 for a loader that needs it."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from ckptsync.checkpoint.layers import quantized_layers
+from ckptsync.checkpoint.names import Patterns
+from ckptsync.formats.base import Format
 from ckptsync.formats.checks import is_finite, refuse_non_finite
+from ckptsync.formats.choices import GROUPED
+from ckptsync.formats.grouped import Grouped
 from ckptsync.formats.scaled_fp8 import ScaledFp8, Scaling
-from ckptsync.formats.scheme import FP8, Scheme
+from ckptsync.formats.scheme import FP8, Rounding, Scheme
 
 SCALE_SUFFIX = "_scale"
 NOTE = (
     "the FP8 layers are in the format of compressed-tensors, since vLLM's loader for this architecture takes no other "
     "block scales. A publisher is slower to quantize those: --format bf16 syncs faster, and serves slower."
 )
+_PACKINGS = {
+    "mxfp8": "mxfp8-quantized",
+    "int4": "pack-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+}
+
+
+def _config(packing: str, weights: object, activations: object, unconverted: Iterable[str]) -> dict[str, Any]:
+    """vLLM looks a layer's experts up one by one, so a name that stands for all of them becomes a pattern."""
+    ignored = (rf"re:{re.escape(name)}\." if name.endswith(".experts") else name for name in sorted(unconverted))
+    return {
+        "quant_method": "compressed-tensors",
+        "format": packing,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": activations}},
+        "ignore": list(ignored),
+    }
 
 
 def quantization_config(unconverted: Iterable[str], block: tuple[int, int]) -> dict[str, Any]:
-    """The entry of config.json."""
+    """The entry of config.json, for block FP8."""
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "block", "block_structure": list(block), "dynamic": False},
-        "input_activations": fp8 | {"strategy": "group", "group_size": block[1], "dynamic": True},
+    weights = fp8 | {"strategy": "block", "block_structure": list(block), "dynamic": False}
+    activations = fp8 | {"strategy": "group", "group_size": block[1], "dynamic": True}
+    return _config("float-quantized", weights, activations, unconverted)
+
+
+def grouped_config(unconverted: Iterable[str], form: Grouped) -> dict[str, Any]:
+    """The same for a grouped format. It asks for no activation scales that would have to be calibrated."""
+    weights = {
+        "num_bits": 8 if form.name == "mxfp8" else 4,
+        "type": "int" if form.name == "int4" else "float",
+        "symmetric": True,
+        "strategy": "tensor_group" if form.name == "nvfp4" else "group",
+        "group_size": form.group,
+        "dynamic": False,
     }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": sorted(unconverted),
-    }
+    weights |= {} if form.name == "int4" else {"scale_dtype": str(form.scale_dtype)}
+    activations = weights | {"dynamic": True} if form.name == "mxfp8" else None
+    return _config(_PACKINGS[form.name], weights, activations, unconverted)
+
+
+def stated_forms(stated: Any, headers: Mapping[str, torch.Tensor], rounding: Rounding) -> dict[str, Format]:
+    """By weight of an unquantized checkpoint, if a config states one grouped format for all that it does not list."""
+    if not isinstance(stated, dict) or len(groups := list((stated.get("config_groups") or {}).values())) != 1:
+        return {}
+    kind = next((GROUPED[name] for name, packing in _PACKINGS.items() if packing == stated.get("format")), None)
+    weights = groups[0].get("weights") or {}
+    if not (kind and weights.get("group_size") in kind.groups) or quantized_layers(headers):
+        return {}
+    listed = Patterns(stated.get("ignore") or ())
+    matrices = (name for name, header in headers.items() if header.dim() == 2 and name.endswith(".weight"))
+    own = (name for name in matrices if name.removesuffix(".weight") not in listed)
+    return {name: kind.of(name, weights["group_size"], rounding) for name in own}
+
+
+def grouped_headers(headers: Mapping[str, torch.Tensor], forms: Mapping[str, Format]) -> dict[str, torch.Tensor]:
+    """A checkpoint's tensors on the meta device, once the weights of `forms` are in those."""
+    stored = {}
+    for name, header in headers.items():
+        form = forms.get(name)
+        stored |= form.headers(tuple(header.shape)) if isinstance(form, Grouped) else {name: header}
+    return stored
 
 
 def stored_headers(
@@ -44,13 +97,27 @@ def stored_headers(
     return stored
 
 
-def quantize(name: str, weight: torch.Tensor, scheme: Scheme) -> dict[str, torch.Tensor]:
-    """The values and the scales, as a publisher makes them for such an engine."""
-    names = name, name + SCALE_SUFFIX
-    form = ScaledFp8(name, names, scaling=Scaling(scheme.block, scheme.rounding, "compressed-tensors"))
-    peaks = form.statistics(weight.shape)
-    form.measure(peaks, weight, (0, 0))
-    if not is_finite(peaks):
-        refuse_non_finite(name, weight, form.rounded_to)
-    [values] = form.encode(weight, (0, 0), peaks)
-    return {name: values, names[1]: form.from_statistics(names[1], peaks).to(form.rounded_to)}
+def block_form(name: str, scheme: Scheme) -> ScaledFp8:
+    return ScaledFp8(
+        name, (name, name + SCALE_SUFFIX), (), Scaling(scheme.block, scheme.rounding, "compressed-tensors")
+    )
+
+
+def measure(form: Format, weight: torch.Tensor) -> torch.Tensor | None:
+    if (statistics := form.statistics(weight.shape)) is not None:
+        form.measure(statistics, weight, (0, 0))
+        if not is_finite(statistics):
+            refuse_non_finite(form.weight, weight, form.rounded_to)
+    return statistics
+
+
+def quantize(form: Format, weight: torch.Tensor, statistics: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    """The tensors of `form`, as a publisher makes them for such an engine."""
+    if (tensors := form.encode(weight, (0, 0), statistics)) is None:
+        refuse_non_finite(form.weight, weight, form.rounded_to)
+    made = dict(zip(form.tensors, tensors or (), strict=False))
+    for name in form.tensors[len(made) :]:
+        assert statistics is not None
+        found = form.from_statistics(name, statistics)
+        made[name] = found.to(form.rounded_to) if isinstance(form, ScaledFp8) else found
+    return made

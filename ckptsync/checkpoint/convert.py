@@ -1,10 +1,12 @@
-"""Writing the block-FP8 form of a checkpoint."""
+"""Writing the quantized form of a checkpoint."""
 
+import functools
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from safetensors.torch import save_file
 
@@ -14,7 +16,17 @@ from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
 from ckptsync.checkpoint.files import as_meta, read_tensors, refuse, shapes_of, usable_files
-from ckptsync.checkpoint.inquiry import ASK, Blueprint, absent_experts, recipe_for, why_not_asked
+from ckptsync.checkpoint.inquiry import (
+    ASK,
+    Blueprint,
+    Headers,
+    absent_experts,
+    fused_weights,
+    keeping_child,
+    recipe_for,
+    review,
+    why_not_asked,
+)
 from ckptsync.checkpoint.names import nested_towers
 from ckptsync.checkpoint.recipe import Recipe
 from ckptsync.checkpoint.repos import Folder
@@ -22,7 +34,9 @@ from ckptsync.checkpoint.shards import INDEX, missing
 from ckptsync.checkpoint.stacks import find_stacks, split, split_headers
 from ckptsync.checkpoint.syncable import stated_quantization
 from ckptsync.errors import InputError, UnsupportedError, listed
+from ckptsync.formats.base import Format
 from ckptsync.formats.checks import check_kv_scale, is_finite, refuse_non_finite
+from ckptsync.formats.choices import Quantized, chosen, joined
 from ckptsync.formats.dispatch import quantize_named
 from ckptsync.formats.scheme import FLOATS, SCALE_SUFFIX, ScaleFormat, Scheme
 
@@ -34,6 +48,7 @@ def quantize_checkpoint(
     src: Path,
     dst: Path,
     *,
+    format: Quantized = "fp8",
     block: tuple[int, int] | None = None,
     scale: ScaleFormat = "float",
     keep: Sequence[str] = (),
@@ -43,6 +58,8 @@ def quantize_checkpoint(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Scheme:
     """`dst` appears whole or not at all. `say` hears what stays unquantized, and `progress` counts tensors."""
+    if (grouped := chosen(format, block, Quantized)) and scale != "float":
+        raise InputError(f"The format {format} has no choice of scales. Leave --scale out.")
     if not src.is_dir():
         raise InputError(f"{src} is not a folder. Give the folder that holds config.json and the weights.")
     check_vacant(dst)
@@ -56,23 +73,32 @@ def quantize_checkpoint(
     refuse(src, (missing(repo, name) for name in companions if repo.link(name) and repo.size(name) is None))
     nested = nested_towers(contents.tensors, config)
     headers = {nested.get(name, name): as_meta(tensor) for name, tensor in contents.tensors.items()}
-    recipe = recipe_for(Blueprint(config, str(src), trust_remote_code), headers, block, keep)
-    shapes = shapes_of(split_headers(headers))
-    notes = [note for _, note in recipe.notes(shapes)]
-    _check_proven(src, config, recipe, absent_experts(shapes), notes)
-    scheme = Scheme(recipe.block, scale, stated_rounding(config))
-    if recipe.is_compressed and scale != "float":
-        raise InputError(f"vLLM takes {src} only as compressed-tensors, which has float scales. Leave --scale out.")
-    config["quantization_config"] = recipe.stated(scheme)
+    blueprint, served = Blueprint(config, str(src), trust_remote_code), split_headers(headers)
+    with keeping_child():
+        recipe, shapes = recipe_for(blueprint, headers, block, keep, grouped=grouped), shapes_of(served)
+        notes = [note for _, note in recipe.notes(shapes)]
+        _check_proven(src, config, recipe, absent_experts(shapes), notes)
+        scheme = Scheme(recipe.block, scale, stated_rounding(config))
+        if recipe.is_compressed and scale != "float":
+            raise InputError(f"vLLM takes {src} only as compressed-tensors, which has float scales. Leave --scale out.")
+        config = config | {"quantization_config": recipe.stated(scheme, grouped)}
+        forms: dict[str, Format] = {n: compressed.block_form(n, scheme) for n in recipe.weights if recipe.is_compressed}
+        if grouped:
+            forms = {name: grouped.of(name, grouped.group, scheme.rounding) for name in recipe.weights}
+            forms = joined(forms, functools.partial(fused_weights, blueprint, served))
+            stored = compressed.grouped_headers(served, forms)
+            _check_loaded(src, msgspec.structs.replace(blueprint, config=config), stored, format)
     config.pop("transformers_weights", None)  # it names a file of the source
+
+    def source() -> Iterable[tuple[str, torch.Tensor]]:
+        return split(((nested.get(name, name), t) for name, t in read_tensors(files)), find_stacks(headers))
 
     with draft_of(dst := dst.resolve()) as draft:
         for name in companions:
             if repo.size(name) is not None:
                 shutil.copyfile(src / name, draft / name)
         write_json(draft / "config.json", config)
-        source = split(((nested.get(name, name), t) for name, t in read_tensors(files)), find_stacks(headers))
-        tensors = _converted(source, recipe, scheme, lambda n: progress(n, len(shapes)))
+        tensors = _converted(source, recipe.weights, forms, scheme, lambda n: progress(n, len(shapes)))
         _save_shards(tensors, draft, shard_bytes)
         draft.replace(dst)
     for note in notes:
@@ -100,6 +126,21 @@ def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, absent: lis
         )
 
 
+def _check_loaded(src: Path, blueprint: Blueprint, stored: Headers, format: str) -> None:
+    """The layers were proven in block FP8, and a loader may know fewer formats."""
+    if why_not_asked(blueprint.config):
+        return
+    found = review(blueprint, stored)
+    faults = [f"it fails on {name} ({error})" for name, error in found.rejected.items()]
+    faults += [f"it has no place for {name}" for name in (*found.misshapen, *found.mislabelled)]
+    faults += [f"it does not fill {name}" for name in found.unfilled]
+    if fault := found.unbuilt or next(iter(faults), None):
+        raise UnsupportedError(
+            f"vLLM would not load {src} in {format}: {fault}. Nothing was written. Leave that layer unquantized with "
+            "--keep, or choose another format."
+        )
+
+
 def shard_name(number: int, count: int) -> str:
     return f"model-{number + 1:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
 
@@ -109,15 +150,21 @@ def _is_companion(name: str) -> bool:
 
 
 def _converted(
-    source: Iterable[tuple[str, torch.Tensor]],
-    recipe: Recipe,
+    source: Callable[[], Iterable[tuple[str, torch.Tensor]]],
+    weights: Collection[str],
+    forms: Mapping[str, Format],
     scheme: Scheme,
     progress: Callable[[int], None],
 ) -> Iterator[dict[str, torch.Tensor]]:
-    for done, (name, tensor) in enumerate(source, 1):
-        if name in recipe.weights and recipe.is_compressed:
-            yield compressed.quantize(name, tensor, scheme)
-        elif name in recipe.weights:
+    """`weights` are in block FP8, unless they have `forms`. Fused ones may lie apart, so they are read twice."""
+    fused = {name for name, form in forms.items() if form.fused}
+    shared = {n: compressed.measure(forms[n], tensor) for n, tensor in (source() if fused else ()) if n in fused}
+    for done, (name, tensor) in enumerate(source(), 1):
+        if form := forms.get(name):
+            parts = [own for other in form.fused if (own := shared[other]) is not None]
+            statistics = torch.stack(parts).amax(0) if parts else compressed.measure(form, tensor)
+            yield compressed.quantize(form, tensor, statistics)
+        elif name in weights:
             yield dict(zip((name, name + SCALE_SUFFIX), quantize_named(name, tensor, scheme), strict=True))
         else:
             if name.endswith((".k_scale", ".v_scale")) and tensor.numel() == 1:

@@ -1,7 +1,7 @@
 """Refusing a sharding that cuts a recipe's blocks, with the sizes and flags that do work."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ckptsync.checkpoint.recipe import BLOCK_SIDES, FINEST_EXPERT_GRID, Block, Sharding, pattern_of
@@ -28,8 +28,10 @@ class Side(NamedTuple):
 Sides = Callable[[Sharding], list[Side] | None]  # None if the model cannot be sharded so, whatever its format
 
 
-def check_cuts(sides_at: Sides, block: Block, sharding: Sharding, is_quantized: bool) -> None:
-    """`is_quantized` says that the blocks are a checkpoint's own."""
+def check_cuts(
+    sides_at: Sides, block: Block, sharding: Sharding, is_quantized: bool, offered: Sequence[int] = BLOCK_SIDES
+) -> None:
+    """`is_quantized` says that the blocks are a checkpoint's own. A cure names only `offered` sides."""
     sides = sides_at(sharding) or []
     if not (cuts := [side for side in sides if side.cuts(block)]):
         return
@@ -43,7 +45,7 @@ def check_cuts(sides_at: Sides, block: Block, sharding: Sharding, is_quantized: 
         ways.append(f"Tensor-parallel sizes that work: {', '.join(map(str, sizes))}.")
     if first.experts and works(sharding._replace(expert_parallel=True)):
         ways.append("With --enable-expert-parallel, vLLM keeps experts whole, and this size works.")
-    flags = [f"--block {n}" for n in BLOCK_SIDES if n < max(block) and not any(s.cuts((n, n)) for s in sides)][:1]
+    flags = [f"--block {n}" for n in offered if n < max(block) and not any(s.cuts((n, n)) for s in sides)][:1]
     if not is_quantized:
         patterns = sorted({pattern_of(name) for side in cuts for name in side.names})
         spared = {pattern_of(name) for side in sides for name in side.names} - set(patterns)

@@ -22,10 +22,12 @@ import xxhash
 from ckptsync import builds
 from ckptsync.checkpoint import rules
 from ckptsync.checkpoint.files import Shapes
-from ckptsync.checkpoint.recipe import UNSHARDED, Block, Recipe, Sharding
+from ckptsync.checkpoint.names import fused_by_name
+from ckptsync.checkpoint.recipe import BLOCK_SIDES, UNSHARDED, Block, Recipe, Sharding
 from ckptsync.checkpoint.stacks import find_stacks, split_headers
 from ckptsync.child import LOCAL, Child
 from ckptsync.errors import InputError
+from ckptsync.formats.grouped import Grouped
 from ckptsync.formats.scheme import SCALE_SUFFIX
 from ckptsync.platforms import gpu_models
 from ckptsync.vllm_release import may_run
@@ -54,6 +56,7 @@ class Question(msgspec.Struct, frozen=True):
     block: Block | None = None
     kept: tuple[str, ...] = ()
     sharding: Sharding = UNSHARDED
+    sides: tuple[int, ...] = BLOCK_SIDES  # of the blocks that the user may choose
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -85,19 +88,22 @@ def recipe_for(
     keep: Sequence[str] = (),
     sharding: Sharding = UNSHARDED,
     is_written: bool = True,
+    grouped: Grouped | None = None,
 ) -> Recipe:
     """For an unquantized checkpoint, whose stacks it names split. It refuses a `sharding` that cuts its blocks.
 
     `keep` has glob patterns of tensors to leave as they are. A recipe that `is_written` to files must be right, where
-    one for an engine need not be: the engine quantizes whatever its layers hold in FP8.
+    one for an engine need not be: the engine quantizes whatever its layers hold in FP8. A `grouped` format takes the
+    layers that block FP8 would, in square blocks as wide as its groups.
     """
+    block, sides = ((grouped.group,) * 2, grouped.groups[::-1]) if grouped else (block, BLOCK_SIDES)
     served = split_headers(headers)
     kept = _kept(headers, served, keep)
     spokesmen = _spokesmen(served, kept)
     few = {name: served[name] for name in spokesmen.values()}
     kept &= few.keys()
     try:
-        recipe = _ask(Question("recipe", blueprint, _plain(few), block, tuple(sorted(kept)), sharding), Recipe)
+        recipe = _ask(Question("recipe", blueprint, _plain(few), block, tuple(sorted(kept)), sharding, sides), Recipe)
     except UnbuiltError as error:
         shapes = {name: tuple(header.shape) for name, header in few.items()}
         recipe = rules.by_names(shapes, block, kept, str(error))
@@ -106,7 +112,24 @@ def recipe_for(
         rules.check_sharding(blueprint.config, {n: shapes[n] for n in recipe.weights}, recipe.block, sharding, False)
     weights = frozenset(name for name, spokesman in spokesmen.items() if spokesman in recipe.weights)
     left = {name: recipe.left[spokesman] for name, spokesman in spokesmen.items() if spokesman in recipe.left}
-    return msgspec.structs.replace(recipe, weights=weights, left=left)
+    is_compressed = recipe.is_compressed and not grouped
+    return msgspec.structs.replace(recipe, weights=weights, left=left, is_compressed=is_compressed)
+
+
+def fused_weights(blueprint: Blueprint, headers: Headers, weights: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """For each of `weights` that vLLM holds in one matrix with others: all of them. `headers` are unquantized."""
+    spokesmen = _spokesmen(own := {name: header for name, header in headers.items() if name in weights})
+    few = {name: own[name] for name in spokesmen.values()}
+    try:
+        found = _ask(Question("fused", blueprint, _plain(few)), dict[str, tuple[str, ...]])
+    except UnbuiltError:
+        return fused_by_name(weights)
+    fused = {}
+    for name, spokesman in spokesmen.items():
+        if spokesman in found:
+            expert = _EXPERT.search(name)
+            fused[name] = tuple(_EXPERT.sub(expert[0], other) if expert else other for other in found[spokesman])
+    return fused
 
 
 def list_for(blueprint: Blueprint, shapes: Shapes, weights: Collection[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 # The projections that vLLM stacks in one matrix, top to bottom, under the name that it gives the whole.
@@ -46,6 +46,19 @@ def nested_towers(names: Iterable[str], config: dict[str, Any]) -> dict[str, str
     mark = "vision_tower.encoder.layers.0.self_attn.out_proj.weight"
     towers = tuple(name.partition("encoder.")[0] for name in names if name.endswith(mark))
     return {n: n.replace("vision_tower.", "vision_tower.vision_model.", 1) for n in names if n.startswith(towers)}
+
+
+def fused_by_name(weights: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """For each of these that vLLM usually stacks with others of them: all that it stacks, sorted."""
+    fused = {}
+    for weight in weights:
+        module = weight.removesuffix(".weight")
+        last = module.rpartition(".")[2]
+        parts = next((parts for _, parts in FUSED if last in parts), ())
+        stacked = (f"{module.removesuffix(last)}{part}.weight" for part in sorted(parts))
+        if len(own := tuple(name for name in stacked if name in weights)) > 1:
+            fused[weight] = own
+    return fused
 
 
 def experts_of(module: str) -> str | None:

@@ -15,6 +15,7 @@ from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.files import Shapes
 from ckptsync.checkpoint.names import SHARDED_BY_COLUMNS, SHARDED_BY_ROWS, experts_of
 from ckptsync.errors import InputError, listed
+from ckptsync.formats.grouped import Grouped
 from ckptsync.formats.scheme import Scheme
 
 Block = tuple[int, int]
@@ -69,8 +70,10 @@ class Recipe(msgspec.Struct, frozen=True):
     unproven: str | None = None  # why vLLM's loader has not vouched for it
     is_compressed: bool = False  # it is in the format of compressed-tensors
 
-    def stated(self, scheme: Scheme) -> dict[str, Any]:
+    def stated(self, scheme: Scheme, grouped: Grouped | None = None) -> dict[str, Any]:
         """The `quantization_config`."""
+        if grouped:
+            return compressed.grouped_config(self.unconverted, grouped)
         if self.is_compressed:
             return compressed.quantization_config(self.unconverted, self.block)
         return quantization_config(self.unconverted, scheme)
@@ -90,11 +93,11 @@ class Recipe(msgspec.Struct, frozen=True):
 
 
 def choose(
-    layers: Sequence[Layer], wanted: Block | None, kept: Collection[str]
+    layers: Sequence[Layer], wanted: Block | None, kept: Collection[str], offered: Sequence[int] = BLOCK_SIDES
 ) -> tuple[Block, list[Layer], dict[str, str]]:
     """The block, the layers to quantize, and why the weights of the others are left, unless the user `kept` them.
 
-    The default block is 128x128, unless no layer at all is made of such blocks.
+    The default block is 128x128, unless no layer at all is made of such blocks. A cure names only `offered` sides.
     """
     for layer in layers:
         if 0 < len(own := [name for name in layer.weights if name in kept]) < len(layer.weights):
@@ -102,7 +105,7 @@ def choose(
             raise InputError(f"vLLM fuses {own[0]} with {other}, so keep both or neither.")
     layers = [layer for layer in layers if layer.weights[0] not in kept]
     large = [layer for layer in layers if not layer.is_sliver()]
-    sides = [side for side in BLOCK_SIDES if any(layer.is_tiled((side, side)) for layer in large)]
+    sides = [side for side in offered if any(layer.is_tiled((side, side)) for layer in large)]
     block = wanted or (max(sides, default=BLOCK_SIDES[0]),) * 2
     if wanted and large and not any(layer.is_tiled(block) for layer in large):
         raise InputError(
@@ -112,7 +115,7 @@ def choose(
     left = {name: "they are small" for layer in layers if layer.is_sliver() for name in layer.weights}
     for layer in large:
         if not layer.fits(block):
-            side = next((side for side in BLOCK_SIDES if layer.fits((side, side))), None)
+            side = next((side for side in offered if layer.fits((side, side))), None)
             cure = f" (--block {side} would quantize them)" if side else ""
             left |= dict.fromkeys(layer.weights, f"they do not divide into {block[0]}x{block[1]} blocks{cure}")
     return block, [layer for layer in large if layer.fits(block)], left

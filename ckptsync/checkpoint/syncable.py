@@ -15,7 +15,7 @@ def stated_quantization(config: dict[str, Any]) -> Any:
 
 
 def why_not_syncable(config: dict[str, Any]) -> str | None:
-    """The cause and the cure, or None. A 4-bit model counts as syncable, though only from sources in its own format.
+    """The cause and the cure, or None. It counts even if sources must be in the model's own format.
 
     `config` is a parsed config.json, with the content of any hf_quant_config.json as its "quantization_config".
     """

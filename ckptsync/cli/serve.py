@@ -17,8 +17,9 @@ from ckptsync.cli.terminal import BLOCK_HELP, KEEP_HELP, parse_block, parse_obje
 from ckptsync.doctor.examination import Options
 from ckptsync.engines.settings import InFlight, commit_setting, followed, serves_startup_weights
 from ckptsync.engines.vllm.catalog import model_folder
-from ckptsync.engines.vllm.settings import NAME, Format, vllm_args
+from ckptsync.engines.vllm.settings import NAME, vllm_args
 from ckptsync.errors import InputError
+from ckptsync.formats.choices import GROUPED, Served
 from ckptsync.store.bucket import Bucket
 from ckptsync.transport.messages import parse_label
 
@@ -31,7 +32,7 @@ def serve(
     pin: Annotated[str | None, typer.Option(metavar="VERSION", help="Serve this stored version, and no later.")] = None,
     block: Annotated[str | None, typer.Option(help=BLOCK_HELP)] = None,
     keep: Annotated[list[str] | None, typer.Option(help=KEEP_HELP)] = None,
-    format: Annotated[Format, typer.Option(help="What to hold an unquantized model in.")] = "fp8",
+    format: Annotated[Served, typer.Option(help="What to hold an unquantized model in.")] = "fp8",
     in_flight: Annotated[InFlight, typer.Option(help="What a commit does to running requests.")] = "recompute",
     serve_startup_weights: Annotated[
         bool, typer.Option("--serve-startup-weights", help="Answer without waiting for a publisher to confirm them.")
@@ -60,6 +61,8 @@ def serve(
     environment["CKPTSYNC_SERVE_STARTUP_WEIGHTS"] = str(int(serve_startup_weights))
     if added := args.get("hf_overrides", {}).get("quantization_config", {}).get("weight_block_size"):
         say(f"serving {model} as FP8 in {added[0]}x{added[1]} blocks")
+    elif format in GROUPED and "quantization_config" in args.get("hf_overrides", {}):
+        say(f"serving {model} as {format.upper()}")
     if args["load_format"] == "dummy":
         say(f"requests get 503 until the first sync from {address}")
     elif pin and kept_in:

@@ -17,7 +17,7 @@ from ckptsync.formats.scheme import as_block
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-BLOCK_HELP = "Block size, such as 128 or 64. Default: 128, unless no layer is made of such blocks."
+BLOCK_HELP = "Block size, such as 64. Default: 128, unless no layer is made of such blocks. For int4, the group: 32."
 KEEP_HELP = "Glob of tensors to leave unquantized. Repeatable."
 
 

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from .fp8 import scaled_matmul
 from .matmul import matmul
-from .packed import nvfp4_matmul
+from .packed import mx_matmul, nvfp4_matmul
 from .platform import refuse
 
 # By vLLM's names. Each gates a second projection, unless the name ends in "_no_mul".
@@ -60,6 +60,10 @@ class Experts(FusedMoEExpertsModular):
     # Abstract in the parent, but `is_supported_config` alone decides.
     _supports_current_device = _supports_no_act_and_mul = _supports_activation = _accept
     _supports_quant_scheme = _supports_parallel_config = _accept
+
+    @staticmethod
+    def prepare_mxfp4_weights(layer: Any, *tensors: Any) -> tuple[Any, ...]:
+        return tensors[:6]  # the weights, scales and biases, as they are
 
     @staticmethod
     def activation_format() -> Any:
@@ -130,6 +134,8 @@ class Experts(FusedMoEExpertsModular):
         if weights.dtype.is_floating_point and weights.itemsize > 1:  # vLLM unpacks INT4 experts while it loads them
             return matmul(x, weights[expert])
         assert scales is not None
+        if scales.dtype == torch.uint8:
+            return mx_matmul(x, weights[expert], scales[expert])
         if weights.dtype == torch.uint8:
             return nvfp4_matmul(x, weights[expert], scales[expert], factors[expert])
         if self.block_shape is None:

@@ -1,10 +1,15 @@
-"""4-bit weights, unpacked on every call. These kernels are slow, and leave activations unquantized."""
+"""Weights with a scale for each group. 4-bit ones are unpacked on every call.
+
+These kernels are slow, and leave activations unquantized.
+"""
 
 from typing import Any
 
 import torch
 from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
 from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
+from vllm.model_executor.kernels.linear.mxfp8 import Mxfp8LinearKernel
+from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import break_fp4_bytes
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.scalar_type import scalar_types
@@ -19,6 +24,12 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: t
 
 def nvfp4_matmul(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     return matmul(x, break_fp4_bytes(packed, torch.float32), scales.float() * factor, (1, 16))
+
+
+def mx_matmul(x: torch.Tensor, weight: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    """For MXFP8 and MXFP4."""
+    values = break_fp4_bytes(weight, torch.float32) if weight.dtype == torch.uint8 else weight
+    return matmul(x, values, exponents.view(torch.float8_e8m0fnu), (1, 32))
 
 
 class Int4Kernel(MPLinearKernel):
@@ -45,10 +56,30 @@ class Int4Kernel(MPLinearKernel):
         return _linear(x, (codes.flatten(1) - 8).float(), scales, bias)
 
 
-class Mxfp4Kernel(RunsAnywhere, MxFp4LinearKernel):
+class _WeightsOnly(RunsAnywhere):
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: Any) -> None:
+        """Activations are not quantized."""
+
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """It keeps the checkpoint's layout."""
 
+
+class _Mx(_WeightsOnly):
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        scales = layer.weight_scale.view(torch.float8_e8m0fnu)
-        return _linear(x, break_fp4_bytes(layer.weight, torch.float32), scales, bias)
+        return finish(mx_matmul(x, layer.weight, layer.weight_scale), bias, x)
+
+
+class Mxfp4Kernel(_Mx, MxFp4LinearKernel):
+    pass
+
+
+class Mxfp8Kernel(_Mx, Mxfp8LinearKernel):
+    pass
+
+
+class Nvfp4Kernel(_WeightsOnly, NvFp4LinearKernel):
+    """For a checkpoint that has no activation scales."""
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return finish(nvfp4_matmul(x, layer.weight, layer.weight_scale, layer.weight_global_scale), bias, x)

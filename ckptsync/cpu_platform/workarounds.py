@@ -9,7 +9,7 @@ from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import int4_emulation_moe
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_moe
-from vllm.model_executor.layers.fused_moe.oracle import int_wna16, nvfp4
+from vllm.model_executor.layers.fused_moe.oracle import int_wna16, mxfp4, mxfp8, nvfp4
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as unquantized_moe
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -81,6 +81,8 @@ def install(linear_kernel: type, experts: type) -> None:
     linear_kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [linear.ScaledFp8Kernel]
     linear_kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [packed.Int4Kernel]
     linear_kernels._POSSIBLE_MXFP4_KERNELS[PlatformEnum.CPU] = [packed.Mxfp4Kernel]
+    linear_kernels._POSSIBLE_MXFP8_KERNELS[PlatformEnum.CPU] = [packed.Mxfp8Kernel]
+    linear_kernels.MarlinNvFp4LinearKernel = packed.Nvfp4Kernel  # which vLLM insists on without activation scales
     linear_kernels._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear_kernels.EmulationNvFp4LinearKernel]
     layer_utils.cpu_unquantized_gemm = linear.unquantized
 
@@ -88,6 +90,9 @@ def install(linear_kernel: type, experts: type) -> None:
     PlainCpuPlatform.moe_backends = {MOE_BACKEND: experts}
     unquantized_moe.backend_to_kernel_cls = lambda backend: [experts]
     nvfp4.backend_to_kernel_cls = lambda backend: [experts] if backend == nvfp4.NvFp4MoeBackend.EMULATION else []
+    mxfp4._get_priority_backends_for_gpt_oss = lambda: [mxfp4.Mxfp4MoeBackend.EMULATION]
+    mxfp4.backend_to_kernel_cls = lambda backend: [experts]
+    mxfp8._mxfp8_backend_to_kernel_cls = lambda backend: [experts] if backend == fp8_moe.Fp8MoeBackend.EMULATION else []
     int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.EMULATION]
     int4_emulation_moe.Int4EmulationTritonExperts = experts
 

@@ -240,7 +240,9 @@ def _tiles_from(shard: Shard, fit: Fit) -> list[Slice]:
 
 
 def _is_made_with_a_weight(shard: Shard, fit: Fit) -> bool:
-    return any(map(fit.catalog.made_with, fit.catalog.wanted.get(shard.name, ())))
+    """With one that is stored under its own name, and is checked together with its scales."""
+    weights = map(fit.catalog.made_with, fit.catalog.wanted.get(shard.name, ()))
+    return any(weight and weight.stored[0].is_weight for weight in weights)
 
 
 def _checksum(tensor: torch.Tensor) -> int | torch.Tensor:

@@ -34,8 +34,8 @@ class Catalog:
             own = defaultdict(list)
             for piece in layout.slices:
                 own[piece.name].append(piece)
-                if (form := piece.format) and form.quantizes and form.weight != piece.name == form.tensors[0]:
-                    own[form.weight].append(piece.unpacked())
+                if piece.format and piece.is_packed:
+                    own[piece.format.weight].append(piece.unpacked())
             for name, source in (*zip(own, own, strict=True), *layout.aliases.items()):
                 wanted[name].update(dict.fromkeys(own.get(source, ())))
         self.wanted = {name: list(pieces) for name, pieces in wanted.items() if pieces}  # aliases included

@@ -2,14 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
 from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.config import language_part, stated_depth, stated_rounding
-from ckptsync.checkpoint.inquiry import Blueprint, recipe_for, stated_weights
+from ckptsync.checkpoint.inquiry import Blueprint, fused_weights, recipe_for, stated_weights
 from ckptsync.checkpoint.layers import input_scales, quantized_layers
 from ckptsync.checkpoint.names import decoder_layer
 from ckptsync.checkpoint.stacks import split_headers
@@ -46,7 +47,7 @@ def checkpoint_layout(blueprint: Blueprint, checkpoint: State) -> tuple[Layout, 
             config = config | {"quantization_config": recipe.stated(scheme)}
         if recipe.is_compressed:
             headers, in_blocks = compressed.stored_headers(headers, in_blocks, scheme), set()
-    slices, settings = tuple(_slices(headers, in_blocks, scheme)), accepting(parsed_settings(config))
+    slices, settings = tuple(_slices(blueprint, headers, in_blocks, scheme)), accepting(parsed_settings(config))
     return Layout(slices, aliases, tuple(sorted(unserved)), config=settings, is_stored=True), config
 
 
@@ -104,11 +105,18 @@ def _stated_blocks(blueprint: Blueprint, headers: State) -> tuple[Scheme, set[st
     return scheme, set(stated_weights(blueprint, headers))
 
 
-def _slices(headers: State, in_blocks: set[str], scheme: Scheme) -> Iterable[Slice]:
+def _fused(blueprint: Blueprint, headers: State, weights: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """Of weights that have two values in each byte."""
+    shapes = {weight: headers[f"{weight}_packed"].shape for weight in weights}
+    plain = {w: torch.empty(rows, 2 * cols, dtype=torch.bfloat16, device="meta") for w, (rows, cols) in shapes.items()}
+    return fused_weights(blueprint, plain, weights)
+
+
+def _slices(blueprint: Blueprint, headers: State, in_blocks: set[str], scheme: Scheme) -> Iterable[Slice]:
     layers = [name.removesuffix("o_proj.weight") for name in headers if name.endswith(".self_attn.o_proj.weight")]
     kv_scales = [layer + scale for layer in layers for scale in _KV_SCALES]
     made = {*kv_scales, *(name + SCALE_SUFFIX for name in in_blocks)}
-    formats, calibrated = other_formats(headers, scheme), input_scales(headers)
+    formats, calibrated = other_formats(headers, scheme, partial(_fused, blueprint, headers)), input_scales(headers)
     for name, header in headers.items():
         shape = tuple(header.shape)
         if name in in_blocks:

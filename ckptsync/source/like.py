@@ -27,6 +27,7 @@ from ckptsync.checkpoint.shards import ABSENT, DTYPES, LFS_PULL, Tensor
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.formats.checks import is_power_of_two
+from ckptsync.formats.grouped import Grouped
 from ckptsync.formats.scaled_fp8 import WHOLE
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme
 from ckptsync.source.checkpoint_layout import check_config_suffices, checkpoint_layout
@@ -93,12 +94,15 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
         return Like(layout, {}, {})
     if len(halves := {piece.dtype for piece in layout.slices if not piece.format} & {"float16", "bfloat16"}) == 1:
         _state_dtype(config, halves.pop())
-    scheme, block = _common_scheme(layout), _compressed_block(layout)
-    if (scheme or block) and not stated_quantization(config):
-        shapes = {piece.name: piece.shape for piece in layout.slices if piece.is_weight or not piece.format}
-        weights = {piece.name for piece in layout.slices if piece.is_weight}
+    scheme, block, grouped = _common_scheme(layout), _compressed_block(layout), _common_grouped(layout)
+    if (scheme or block or grouped) and not stated_quantization(config):
+        pieces = [piece.unpacked() if piece.is_packed else piece for piece in layout.slices]
+        shapes = {piece.name: piece.shape for piece in pieces if piece.is_weight or not piece.format}
+        weights = {piece.name for piece in pieces if piece.is_weight}
         unconverted = list_for(Blueprint(config), shapes, weights)
-        if scheme:
+        if grouped:
+            config["quantization_config"] = compressed.grouped_config(unconverted, grouped)
+        elif scheme:
             config["quantization_config"] = quantization_config(unconverted, scheme)
         elif block:
             config["quantization_config"] = compressed.quantization_config(unconverted, block)
@@ -128,6 +132,13 @@ def _common_scheme(layout: Layout) -> Scheme | None:
     if len(known) < len(schemes) or len({scheme.block for scheme in known}) != 1:
         return None
     return next((scheme for scheme in known if scheme.scale == "float"), known[0])
+
+
+def _common_grouped(layout: Layout) -> Grouped | None:
+    """If all of its quantized weights are in one, and no activation scale goes with them."""
+    forms = [piece.short_format for piece in layout.slices if piece.short_format]
+    own = {form.of("weight", form.group) if isinstance(form, Grouped) else None for form in forms}
+    return own.pop() if len(own) == 1 and all(piece.role != "input_scale" for piece in layout.slices) else None
 
 
 def _compressed_block(layout: Layout) -> tuple[int, int] | None:

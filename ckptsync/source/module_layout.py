@@ -4,10 +4,12 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.layers import input_scales, quantized_layers
+from ckptsync.checkpoint.names import fused_by_name
 from ckptsync.device.storage import check_memory, reach
 from ckptsync.errors import InputError
 from ckptsync.formats.base import Format
 from ckptsync.formats.block_fp8 import BlockFp8
+from ckptsync.formats.choices import Fuser, joined, recognize
 from ckptsync.formats.scaled_fp8 import PER_CHANNEL, PER_TENSOR, ScaledFp8, Scaling
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.source.configs import accepting, module_settings
@@ -84,16 +86,17 @@ def _scaling(weight: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> Scal
     return block and Scaling(block, scheme.rounding, "plain" if scales.dtype == torch.float32 else "compressed-tensors")
 
 
-def other_formats(state: State, scheme: Scheme) -> dict[str, Format]:
+def other_formats(state: State, scheme: Scheme, fuser: Fuser = fused_by_name) -> dict[str, Format]:
     """By tensor, for the quantized layers that are not in block FP8."""
-    formats = {}
+    forms: dict[str, Format] = {}
     for weight, names in quantized_layers(state).items():
         if weight + SCALE_SUFFIX not in names:
             is_pair = names == (weight, f"{weight}_scale")
-            scaling = _scaling(state[weight], state[names[1]], scheme) if is_pair else None
-            form = ScaledFp8(weight, names, scaling=scaling) if scaling else Format(weight, names)
-            formats.update(dict.fromkeys(names, form.short()))
-    return formats
+            if is_pair and (scaling := _scaling(state[weight], state[names[1]], scheme)):
+                forms[weight] = ScaledFp8(weight, names, scaling=scaling)
+            else:
+                forms[weight] = recognize(weight, names, state, scheme.rounding) or Format(weight, names)
+    return {name: form.short() for form in joined(forms, fuser).values() for name in form.tensors}
 
 
 def module_layout(model: nn.Module, state: State, block: tuple[int, int], scale: ScaleFormat) -> tuple[Layout, State]:

@@ -48,13 +48,15 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     def _check_formats(self) -> None:
         members = {piece: form for piece in self.slices if (form := piece.format)}
         tensors = {piece.name: (piece.shape, piece.torch_dtype) for piece in members}
+        weights = {form.weight for form in members.values()}
         for piece, form in members.items():
-            known = piece.name in form.tensors and all(name in tensors for name in (*form.tensors, *form.fused))
+            known = piece.name in form.tensors and tensors.keys() >= set(form.tensors) and weights >= set(form.fused)
             if not (known and tensors[piece.name] == (piece.shape, piece.torch_dtype) and form.fits(tensors)):
                 raise ValueError(f"{piece.name} does not fit its format")
-            if not piece.is_aligned:
+            weight = piece.unpacked() if piece.is_packed else piece
+            if not weight.is_aligned:
                 raise ValueError(f"{piece.box} cuts a block of {piece.name}")
-            if piece.is_weight and not all(own in members for own in piece.stored):
+            if weight.is_weight and not all(own in members for own in weight.stored):
                 raise ValueError(f"{piece.name} comes without the scales of its blocks")
 
     def _check_limits(self) -> None:
@@ -91,4 +93,5 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     def names(self) -> frozenset[str]:
         """Every name that a source may hold."""
         scales = (name + SCALE_SUFFIX for name in self.ignored)
-        return frozenset((*(piece.name for piece in self.slices), *self.aliases, *self.ignored, *scales))
+        names = frozenset((*(piece.name for piece in self.slices), *self.aliases, *self.ignored, *scales))
+        return names.union(name.removesuffix("_packed") for name in names if name.endswith(".weight_packed"))

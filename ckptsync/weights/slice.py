@@ -11,6 +11,10 @@ import torch
 from ckptsync import limits
 from ckptsync.formats.base import Box, Format, Shape
 from ckptsync.formats.block_fp8 import BlockFp8
+from ckptsync.formats.int4 import Int4
+from ckptsync.formats.mxfp4 import Mxfp4
+from ckptsync.formats.mxfp8 import Mxfp8
+from ckptsync.formats.nvfp4 import Nvfp4
 from ckptsync.formats.scaled_fp8 import ScaledFp8
 from ckptsync.formats.scheme import Scheme
 
@@ -64,7 +68,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
     box: Box
     dtype: Annotated[str, limits.NAME.length]
     role: Role = "weight"
-    short_format: Format | BlockFp8 | ScaledFp8 | None = None
+    short_format: Format | BlockFp8 | ScaledFp8 | Mxfp8 | Int4 | Nvfp4 | Mxfp4 | None = None
 
     def __post_init__(self) -> None:
         limits.NAME.check(len(self.name), self.name)
@@ -106,6 +110,12 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         return bool(self.format and self.format.quantizes and self.name == self.format.weight)
 
     @property
+    def is_packed(self) -> bool:
+        """Whether it has the values that its format makes of a weight, under another name than the weight's."""
+        form = self.format
+        return bool(form and form.quantizes and form.weight != self.name == form.tensors[0])
+
+    @property
     def units(self) -> Shape:
         return self.format.units(self.shape) if self.format and self.is_weight else (1,) * len(self.shape)
 
@@ -126,12 +136,12 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         return tuple(Slice(*own, self.role, self.short_format) for own in self.format.stored(self.shape, self.box))
 
     def unpacked(self) -> "Slice":
-        """Of packed values: the box of the weight that they stand for."""
+        """Of packed values: the box of the weight that they stand for. It counts a byte for each value."""
         assert self.format
         packing = self.format.packing
         shape, last = (*self.shape[:-1], self.shape[-1] * packing), self.box[-1]
         box = *self.box[:-1], (last[0] * packing, last[1] * packing)
-        return Slice(self.format.weight, shape, box, self.dtype, self.role, self.short_format)
+        return Slice(self.format.weight, shape, box, "uint8", self.role, self.short_format)
 
     def unquantized(self) -> "Slice":
         """What the `bf16` encoding sends in place of these values and their scales."""

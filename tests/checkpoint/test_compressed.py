@@ -20,10 +20,13 @@ MISTRAL_3 = FAMILIES["mistral3"]
 
 def test_a_weight_gets_the_bytes_that_the_library_gives_it():
     weight = torch.randn(256, 384, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert_same_tensors(compressed.quantize("weight", weight, Scheme()), FORMATS["ct-block"][1](weight)[0])
+    form = compressed.block_form("weight", Scheme())
+    assert_same_tensors(
+        compressed.quantize(form, weight, compressed.measure(form, weight)), FORMATS["ct-block"][1](weight)[0]
+    )
     weight[200, 3] = torch.nan
     with pytest.raises(ckptsync.SyncError, match=r"weight has 1 NaN"):
-        compressed.quantize("weight", weight, Scheme())
+        compressed.measure(form, weight)
 
 
 @pytest.mark.long

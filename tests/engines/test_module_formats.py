@@ -9,6 +9,7 @@ import ckptsync
 from benchmarks.ranks import Ranks
 from tests.support import sharded
 from tests.support.formats import FORMATS
+from tests.support.grouped import FORMS, their_checkpoint
 from tests.support.modules import FP8, as_bytes, holding
 
 FP8_FORMS = ["ct-block", "ct-channel", "ct-tensor", "autofp8", "quark-channel"]
@@ -76,8 +77,70 @@ def test_sharded_trainers_agree_on_scales_that_span_their_shards():
         assert as_bytes(modules["autofp8"].state_dict()) == held
 
 
+def fused_weights(seed):
+    """The largest value of gate and up lies in the last shard of up."""
+    state = dict(zip(["mlp.up_proj.weight", "mlp.down_proj.weight"], weights(seed).values(), strict=True))
+    state["mlp.gate_proj.weight"] = weights(seed + 100)["up.weight"]
+    state["mlp.up_proj.weight"][-1, -1] = 0.3 + seed
+    return state
+
+
+def in_grouped(state, name):
+    return their_checkpoint(state, FORMS[name].name, list(state), FORMS[name].group)
+
+
+def test_one_unquantized_source_feeds_replicas_of_every_grouped_format():
+    modules = {name: holding(in_grouped(fused_weights(0), name)) for name in FORMS}
+    with serving(*modules.values()) as publish:
+        state = fused_weights(1)
+        for source in (state, iter(state.items()), {name: tensor.float() for name, tensor in state.items()}):
+            whole = publish(fused_weights(2))
+            publish(source)
+            for name, module in modules.items():
+                assert_holds(module, in_grouped(state, name))
+        state["mlp.down_proj.weight"][5, :3] *= -1
+        assert publish({"mlp.down_proj.weight": state["mlp.down_proj.weight"]}, partial=True).wire_bytes < (
+            whole.wire_bytes / 50
+        )
+        for name, module in modules.items():
+            assert_holds(module, in_grouped(state, name))
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_a_grouped_replica_refuses_a_bad_source_and_changes_nothing(name):
+    module, state = holding(in_grouped(fused_weights(0), name)), fused_weights(1)
+    with serving(module) as publish:
+        publish(fused_weights(0))
+        if name == "nvfp4":
+            with pytest.raises(ckptsync.SyncError, match=r"up_proj.weight shares its scale with mlp.gate_proj.weight"):
+                publish({"mlp.up_proj.weight": state["mlp.up_proj.weight"]}, partial=True)
+        with pytest.raises(ckptsync.SyncError, match=r"up_proj.weight is torch.\w+, which the served model cannot"):
+            publish(state | {"mlp.up_proj.weight": state["mlp.up_proj.weight"].to(torch.uint8)})
+        state["mlp.gate_proj.weight"][7, 9] = torch.inf
+        with pytest.raises(ckptsync.SyncError, match=r"gate_proj.weight has 1 infinite value \(first at \[7, 9\]"):
+            publish(state)
+    assert_holds(module, in_grouped(fused_weights(0), name))
+
+
+@pytest.mark.long
+def test_sharded_trainers_feed_grouped_formats_wherever_their_shards_cut():
+    modules = {name: holding(in_grouped(fused_weights(0), name)) for name in FORMS}
+    with Ranks(3) as ranks, contextlib.ExitStack() as replicas:
+        address = ranks.run(sharded.open_publisher, "tcp://127.0.0.1:0")[0]
+        attached = {name: replicas.enter_context(ckptsync.attach(module, address)) for name, module in modules.items()}
+        ranks.run(sharded.wait_for, len(modules))
+        for seed, layout in enumerate(["rows", "columns", "rows, one by one", "disjoint", "disjoint, one by one"], 1):
+            ranks.run(sharded.publish, state := fused_weights(seed), layout)
+            for name, module in modules.items():
+                assert_holds(module, in_grouped(state, name))
+        for name in FORMS.keys() - {"int4"}:
+            attached[name].close()
+        ranks.run(sharded.publish, packed := in_grouped(fused_weights(9), "int4"), "rows")
+        assert_holds(modules["int4"], packed)
+
+
 @pytest.mark.parametrize("form", ["int4", "gptq", "nvfp4", "modelopt-nvfp4", "mxfp4", "gpt-oss"])
-def test_four_bit_layers_pass_through_with_deltas_and_refuse_bf16(form):
+def test_four_bit_layers_pass_through_with_deltas(form):
     module, state = holding(in_format(weights(0), form)), weights(1)
     with serving(module) as publish:
         whole = publish(in_format(state, form))
@@ -85,10 +148,9 @@ def test_four_bit_layers_pass_through_with_deltas_and_refuse_bf16(form):
         step = publish(held := in_format(state, form))
         assert (step.encoding, step.wire_bytes < whole.wire_bytes / 20) == ("delta", True)
 
-        with pytest.raises(
-            ckptsync.SyncError, match=r"module.up.weight is torch.bfloat16, but .* publish up\.q?weight"
-        ):
-            publish({"module.up.weight": state["up.weight"]}, partial=True)
+        if form not in FORMS:
+            with pytest.raises(ckptsync.SyncError, match=r"module.up.weight is torch.bfloat16, but .* up\.q?weight"):
+                publish({"module.up.weight": state["up.weight"]}, partial=True)
         first = next(name for name, tensor in held.items() if "scale" in name)
         with pytest.raises(ckptsync.SyncError, match=rf"{first} comes without up\.q?weight.* together"):
             publish({first: held[first]}, partial=True)

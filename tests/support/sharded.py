@@ -180,6 +180,16 @@ def train_step():
     here.model.zero_grad()
 
 
+@torch.no_grad()
+def nudge():
+    """Changes a few values of every weight, and on one rank the largest of the first layer's o_proj."""
+    for name, parameter in here.model.named_parameters():
+        flat = parameter.to_local().view(-1)
+        flat[::499] *= -1
+        if name.endswith("layers.0.self_attn.o_proj.weight") and dist.get_rank() == 1:
+            flat[7] = 1.1 * flat.abs().max()
+
+
 def calibrate(loud_rank):
     """One rank's values are a hundred times the others'. Returns the peak of this rank's, in the first layer."""
     layer, peaks = here.model.model.layers[0].self_attn.v_proj, []
@@ -191,7 +201,8 @@ def calibrate(loud_rank):
 
 
 def gathered():
-    return {name: tensor.full_tensor().clone() for name, tensor in here.model.state_dict().items()}
+    state = here.model.state_dict()
+    return {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).clone() for name, t in state.items()}
 
 
 def publish_model():

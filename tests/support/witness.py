@@ -22,6 +22,10 @@ class Witness(witness.Witness):
         chooser = self.weight_transfer_engine._live._chooser
         return [thing.name for thing in (*chooser._placement.untraced, *chooser._alone)]
 
+    def audit(self):
+        """The layers whose live bytes are not what the mirror says."""
+        return self.weight_transfer_engine._live.audit()
+
     def set_environment(self, variables):
         """Workers have the variables that the fork server started with."""
         os.environ.update(variables)

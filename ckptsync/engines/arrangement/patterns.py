@@ -34,6 +34,11 @@ def random_floats(out: np.ndarray, itemsize: int, rng: np.random.Generator) -> N
     high ^= (high & 0x7C == 0x7C).view(np.uint8) << 2
 
 
+def random_bytes(out: np.ndarray, allowed: np.ndarray, rng: np.random.Generator) -> None:
+    """Fills bytes with all that are `allowed`, in no order."""
+    out[:] = np.resize(allowed, 256).astype(np.uint8)[np.frombuffer(rng.bytes(len(out)), np.uint8)]
+
+
 def random_blocks(
     codes: np.ndarray, scales: np.ndarray, block: tuple[int, int], first_case: int, rng: np.random.Generator
 ) -> None:

@@ -1,5 +1,7 @@
 """Checks that every FP8 value will lie under its own scale. vLLM loads some layouts that break this in silence."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -7,8 +9,9 @@ from torch import nn
 from ckptsync.checkpoint.recipe import working_sides
 from ckptsync.engines.vllm import internals
 from ckptsync.errors import UnsupportedError
+from ckptsync.formats.grouped import Grouped
 from ckptsync.formats.scheme import SCALE_SUFFIX, Scheme
-from ckptsync.weights.slice import Slice
+from ckptsync.weights.slice import Slice, whole
 
 
 def is_upright(model: nn.Module, write: Any) -> bool:
@@ -28,6 +31,31 @@ def corner(model: nn.Module, name: str, write: Any) -> tuple[int, int, int]:
             "Add its layer to modules_to_not_convert."
         )
     return region.offset // (rows * cols), region.offset // cols % rows, region.offset % cols
+
+
+def fused(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    """For each weight that goes into one live matrix with others: all of them. It takes the load plan's entries."""
+    matrices = defaultdict(list)
+    for weight in sorted(entries):
+        for write in (entries[weight].writes or ())[:1]:
+            size = getattr(model.get_submodule(write.module), write.tensor).shape[-2:].numel()
+            matrices[write.module, write.tensor, write.dst.offset // size].append(weight)
+    return {weight: tuple(weights) for weights in matrices.values() if len(weights) > 1 for weight in weights}
+
+
+def follows_groups(form: Grouped, values: Any, scales: Any) -> bool:
+    """Whether a worker loads the scales of just those groups that it loads. It refuses a group that is cut."""
+    boxes, scale_boxes = ({w.src for w in e.writes} if e.writes else {whole(e.shape)} for e in (values, scales))
+    expected = set()
+    for rows, (start, stop) in boxes:
+        start, stop = start * form.packing, stop * form.packing
+        if start % form.group or stop % form.group:
+            raise UnsupportedError(
+                f"This rank takes columns {start}:{stop} of {form.weight}, which cuts a group of {form.group}, so vLLM "
+                "would apply the wrong scales. Choose another tensor-parallel size."
+            )
+        expected.add((rows, (start // form.group, stop // form.group)))
+    return expected == scale_boxes
 
 
 def is_aligned(model: nn.Module, values: Any, scales: Any, scheme: Scheme, suffix: str = SCALE_SUFFIX) -> bool:

@@ -173,16 +173,17 @@ class Chooser:
 
         touched = self._translator.touched(slices)
         due = dict.fromkeys([*touched, *self._computed, *self._hooked])
-        self._check_share({unit: self._alone[unit] for unit in due if unit in self._alone})
+        rescaled = dict.fromkeys(self._translator.rescaled(slices), "its overall scale moved")
+        self._check_share(rescaled | {unit: self._alone[unit] for unit in due if unit in self._alone})
         self._check_drift()
         self._survey([unit for unit in touched if unit not in self._alone and unit not in self._state])
-        alone = {unit: self._alone[unit] for unit in due if unit in self._alone}
+        alone = rescaled | {unit: self._alone[unit] for unit in due if unit in self._alone}
         edits, state = self._follow([unit for unit in touched if unit not in alone], positions, room)
         reason = "it changed too much, or only the device can tell how it rounds a scale"
         alone |= {unit: reason for unit in touched if unit not in state and unit not in alone}
         self._check_share(alone)
         self._mirror.check(np.append(self._loader.slices(alone), self._loader.untraced_slices).astype(np.int64))
-        self._tell(alone)
+        self._tell({unit: reason for unit, reason in alone.items() if unit not in rescaled})
         loads = bool(alone or self._placement.untraced)
         return Steps(self._writer.patch(edits), list(alone), loads, hooks, state)
 

@@ -50,7 +50,7 @@ def check_drafter(config: Any) -> None:
 
 
 def _has_scales(tensors: Iterable[tuple[str, Any]]) -> bool:
-    return any(name.endswith(SCALE_SUFFIX) for name, _ in tensors)
+    return any(name.endswith((SCALE_SUFFIX, "weight_scale")) for name, _ in tensors)
 
 
 def load_drafter(model: nn.Module, model_config: Any, load_config: Any) -> None:
@@ -62,7 +62,7 @@ def load_drafter(model: nn.Module, model_config: Any, load_config: Any) -> None:
     loader = DefaultModelLoader(load_config)
     if _has_scales(model.named_parameters()) and not _has_scales(loader.get_all_weights(model_config, model)):
         raise UnsupportedError(
-            f"vLLM builds the drafter in FP8, like the target, but {model_config.model} is not quantized, so the "
+            f"vLLM builds the drafter quantized, like the target, but {model_config.model} is not quantized, so the "
             "drafter would have no scales. Serve the output of `ckptsync quantize`."
         )
     loader.load_weights(model, model_config)

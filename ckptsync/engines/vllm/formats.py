@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.layers import is_unquantized, quantized_layers
 from ckptsync.engines.vllm import alignment, internals
 from ckptsync.errors import UnsupportedError
 from ckptsync.formats.base import Format
 from ckptsync.formats.checks import is_power_of_two
+from ckptsync.formats.choices import joined, recognize
 from ckptsync.formats.scaled_fp8 import PER_CHANNEL, PER_TENSOR, Method, ScaledFp8, Scaling
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme, rounding_for
 
@@ -82,6 +84,13 @@ def _live_block(model: nn.Module, entry: Any) -> tuple[int, int] | None:
     return PER_TENSOR if scales.dim() < values.dim() else None
 
 
+def as_served(config: Any, checkpoint: Headers) -> Headers:
+    """The tensors that an unquantized checkpoint has in the grouped format that the engine's config states, if any."""
+    stated = getattr(config.model_config.hf_config, "quantization_config", None)
+    forms = compressed.stated_forms(stated, checkpoint, rounding_for(config.model_config.dtype))
+    return compressed.grouped_headers(checkpoint, forms)
+
+
 def absent_scales(model: nn.Module, checkpoint: Headers, probe: Any) -> Headers:
     """For the weights that are FP8 in the engine and unquantized in the checkpoint."""
     headers = {}
@@ -115,15 +124,16 @@ def live_formats(model: nn.Module, config: Any, headers: Headers, plan: Any) -> 
     in_blocks = {name: s.block for name, s in scalings.items() if s.block not in (PER_CHANNEL, PER_TENSOR)}
     alignment.check_blocks(model, {name: (entries[name], Scheme(block)) for name, block in in_blocks.items()})
 
-    matrices = defaultdict(list)  # online, vLLM quantizes q, k and v, or gate and up, as one matrix
-    for weight in sorted(scalings) if method == "online" else ():
-        write = entries[weight].writes[0]
-        matrices[write.module, write.tensor, alignment.corner(model, weight, write)[0]].append(weight)
-    fused = {weight: tuple(weights) for weights in matrices.values() if len(weights) > 1 for weight in weights}
-    formats = (
-        ScaledFp8(weight, names, fused.get(weight, ()), scalings[weight])
-        if weight in scalings
-        else Format(weight, names)
-        for weight, names in layers.items()
-    )
-    return {name: form for form in formats for name in form.tensors}
+    # Online, vLLM quantizes q, k and v, or gate and up, as one matrix.
+    fused = alignment.fused(model, {weight: entries[weight] for weight in scalings if method == "online"})
+    forms: dict[str, Format] = {}
+    for weight, names in layers.items():
+        grouped = recognize(weight, names, headers, rounding)
+        if weight in scalings:
+            forms[weight] = ScaledFp8(weight, names, fused.get(weight, ()), scalings[weight])
+        elif grouped and alignment.follows_groups(grouped, *(entries[name] for name in grouped.tensors[:2])):
+            forms[weight] = grouped
+        else:
+            forms[weight] = Format(weight, names)
+    forms = joined(forms, lambda weights: alignment.fused(model, {w: entries[layers[w][0]] for w in weights}))
+    return {name: form for form in forms.values() for name in form.tensors}

@@ -311,6 +311,11 @@ def expert_input_scales(model: nn.Module) -> list[torch.Tensor]:
     return [p.data for name, p in model.named_parameters() if name.endswith((".w13_input_scale", ".w2_input_scale"))]
 
 
+def is_unused_input_scale(layer: Any, name: str) -> bool:
+    """NVFP4 experts have room for activation scales even where their kernel takes activations as they are."""
+    return name.endswith("input_global_scale") and getattr(getattr(layer, "quant_method", None), "use_a16", False)
+
+
 def holds_only_padding(layer: Any) -> bool:
     """Padded to 256, the shards of an expert 1536 wide run out before the last two of eight ranks."""
     if not pads_shards(layer):

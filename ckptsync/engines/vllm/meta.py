@@ -85,6 +85,7 @@ def _choose_no_kernels() -> None:
     backends = {
         "unquantized": unquantized.UnquantizedMoeBackend.TRITON,
         "fp8": fp8.Fp8MoeBackend.TRITON,
+        "mxfp8": fp8.Fp8MoeBackend.MARLIN,
         "int8": int8.Int8MoeBackend.TRITON,
         "wna16": int_wna16.WNA16MoEBackend.TRITON,
         "nvfp4": nvfp4.NvFp4MoeBackend.MARLIN,
@@ -94,7 +95,8 @@ def _choose_no_kernels() -> None:
     answers: dict[str, Any] = {f"select_{kind}_moe_backend": (backend, _Kernel) for kind, backend in backends.items()}
     answers |= {f"init_{kind}_linear_kernel": mock.Mock() for kind in ("fp8", "int8", "mxfp4", "mxfp8", "nvfp4")}
     answers |= {"choose_mp_linear_kernel": mock.Mock(__name__="kernel"), "expose_input_quant_key": None}
-    importlib.import_module("vllm.model_executor.kernels.linear")
+    for module_name in ("kernels.linear", "layers.fused_moe.oracle.mxfp8"):
+        importlib.import_module(f"vllm.model_executor.{module_name}")
     for name, module in list(sys.modules.items()):  # where they are defined, and wherever they are imported by now
         for function in answers.keys() & vars(module).keys() if name.startswith("vllm.") else ():
             setattr(module, function, lambda *_, answer=answers[function], **__: answer)

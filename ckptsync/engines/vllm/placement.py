@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.layers import input_scales, is_input_scale, is_unquantized
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
-from ckptsync.engines.vllm.formats import Headers, absent_scales, is_block_fp8, live_formats
+from ckptsync.engines.vllm.formats import Headers, absent_scales, as_served, is_block_fp8, live_formats
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
 from ckptsync.engines.vllm.precision import widened
 from ckptsync.engines.vllm.reordered import find_rows
@@ -64,6 +64,7 @@ def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str, Scheme]) -> Placement:
     """Call it between `start_reload` and `finish_reload`."""
     dummy, in_blocks = internals.is_dummy(config), is_block_fp8(config)
+    checkpoint = as_served(config, checkpoint)
     configs = config.model_config.hf_text_config, config.model_config.hf_config
     tied = any(getattr(own, "tie_word_embeddings", False) for own in configs)
     ignored = [name for name in checkpoint if name.rpartition(".")[2] in ZERO_POINTS]
@@ -254,7 +255,7 @@ def _check_covered(
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
         is_kv = is_kv_scale(module, attribute.removeprefix("_")) or attribute in ZERO_POINTS
-        if is_kv or not internals.is_from_checkpoint(tensor):
+        if is_kv or internals.is_unused_input_scale(module, name) or not internals.is_from_checkpoint(tensor):
             continue
         if name in through_loaders:
             if tensor.dtype == FP8 and not passes_fp8:

@@ -5,6 +5,7 @@ It overwrites the live layer, so it runs at the start, before the weights are lo
 
 import itertools
 import math
+import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ from ckptsync.errors import describe
 from ckptsync.formats.scheme import FLOATS, FP8, SCALE_SUFFIX, Scheme
 from ckptsync.replica.writer import NoPatchError
 from ckptsync.weights.slice import aligned
+
+# The tensors of a layer in a grouped format. The second kind stand for whole weights, and a kernel computes with them.
+_GROUPED = re.compile(r"(w13_|w2_)?(weight(_packed|_scale)?|bias)")
+_OVERALL = re.compile(r"(w13_|w2_)?(weight_shape|(weight|input)_global_scale)")
+PINNED_SCALE = 0.37  # so that a kernel which folds an overall scale into other tensors shows it
 
 
 class View(NamedTuple):
@@ -60,6 +66,7 @@ class Member(NamedTuple):
 class Finding(NamedTuple):
     views: list[View]  # of each form, once it is post-processed
     layouts: dict[Member, Arrangement]  # the other members keep the checkpoint's bytes
+    pinned: tuple[int, ...] = ()  # forms that are no members: all of this holds only while they stay as they are
 
 
 class Run(NamedTuple):
@@ -72,11 +79,29 @@ def _stack(form: torch.Tensor, cell_bytes: int = 1) -> Shape:
     return math.prod(outer), rows, columns * form.itemsize // cell_bytes
 
 
+def _is_grouped(unit: Unit) -> bool:
+    forms = [(name, form) for (_, name), form in unit.forms.items()]
+    is_known = all(form.is_contiguous() and (_GROUPED.fullmatch(n) or _OVERALL.fullmatch(n)) for n, form in forms)
+    dtypes = {form.dtype for _, form in forms}
+    has_exponents = any(name.endswith("_scale") and form.dtype == torch.uint8 for name, form in forms)
+    return is_known and (any(name.endswith("_packed") for name, _ in forms) or (has_exponents and FP8 in dtypes))
+
+
+def _allowed(name: str, dtype: torch.dtype) -> np.ndarray:
+    """The bytes that a tensor of a grouped format may have, unless it is of plain floats."""
+    every, is_scale = np.arange(256), name.endswith("_scale")
+    if dtype == FP8:
+        return every[:0x7F] if is_scale else every[every & 0x7F != 0x7F]
+    return every[:0xFF] if is_scale else every
+
+
 def _members(unit: Unit) -> list[Member]:
     """Only formats whose every case the patterns cover are probed."""
     numbers, forms = {place: number for number, place in enumerate(unit.forms)}, list(unit.forms.values())
+    if _is_grouped(unit):  # its kernel may move bytes, but change none
+        return [Member(number) for (_, name), number in numbers.items() if _GROUPED.fullmatch(name)]
     if not all(form.dtype in (FP8, *FLOATS) and form.is_contiguous() for form in forms):
-        raise NoPatchError("its format is neither plain floats nor FP8")
+        raise NoPatchError("ckptsync does not know its format")
     members = []
     for (module, name), form in unit.forms.items():
         if form.dtype != FP8:
@@ -101,6 +126,16 @@ class _Probe:
         self._starts = [0, *itertools.accumulate(aligned(form.nbytes) for form in self._forms)]
         self._before = fingerprint(unit, loaded)
         self._views: list[View] = []
+        members = {number for member in self._members for number in member.numbers}
+        self._pinned = tuple(number for number in range(len(self._forms)) if number not in members)
+
+    def _blank(self) -> np.ndarray:
+        given = np.zeros(self._starts[-1], np.uint8)
+        for number in self._pinned:
+            form = self._forms[number]
+            values = torch.full_like(form, PINNED_SCALE, device="cpu") if form.is_floating_point() else form.cpu()
+            self._part(given, number)[:] = values.view(-1).view(torch.uint8).numpy()
+        return given
 
     def _part(self, given: np.ndarray, number: int) -> np.ndarray:
         return given[self._starts[number] : self._starts[number] + self._forms[number].nbytes]
@@ -112,9 +147,11 @@ class _Probe:
         return self._part(given, number).view(np.float32).reshape(_stack(self._forms[number], 4))
 
     def _random(self, turn: int) -> np.ndarray:
-        given, rng = np.zeros(self._starts[-1], np.uint8), np.random.default_rng(turn)
+        given, rng, places = self._blank(), np.random.default_rng(turn), list(self._unit.forms)
         for values, scales, block, _ in self._members:
-            if scales is None:
+            if scales is None and (dtype := self._forms[values].dtype) not in FLOATS:
+                patterns.random_bytes(self._part(given, values), _allowed(places[values][1], dtype), rng)
+            elif scales is None:
                 patterns.random_floats(self._part(given, values), self._forms[values].itemsize, rng)
             else:
                 grid = self._scales(given, scales)
@@ -122,7 +159,7 @@ class _Probe:
         return given
 
     def _marked(self, members: list[Member], digit: int) -> np.ndarray:
-        given = np.zeros(self._starts[-1], np.uint8)
+        given = self._blank()
         for values, scales, *_ in members:
             patterns.VALUE_MARKS.fill(self._values(given, values), digit)
             if scales is not None:
@@ -131,12 +168,16 @@ class _Probe:
                 exponents <<= 23
         return given
 
-    def _run(self, given: np.ndarray) -> Run:
+    def _post_process(self, given: np.ndarray) -> None:
         unit = self._unit
         internals.view_as_checkpoint(unit.model, unit.tensors())
         for number, form in enumerate(self._forms):
             form.view(-1).view(torch.uint8).copy_(torch.from_numpy(self._part(given, number)))
         unit.post_process()
+
+    def _run(self, given: np.ndarray) -> Run:
+        unit = self._unit
+        self._post_process(given)
         views = [View.of(unit.live(place)) for place in unit.forms]
         moved = any(storage_of(unit.live(place)) != storage_of(form) for place, form in unit.forms.items())
         if moved or views != (self._views or views):
@@ -153,8 +194,13 @@ class _Probe:
         return in_place and np.array_equal(run.storages[number][span], self._part(run.given, number))
 
     def learn(self) -> Finding:
+        if self._pinned:  # the kernel may derive what it likes from those alone
+            self._post_process(self._random(turn=1))
+            self._before = fingerprint(self._unit, self._loaded)
         grids = [self._forms[member.scales].numel() for member in self._members if member.scales is not None]
         proofs = [self._run(self._random(turn)) for turn in range(max(map(patterns.rounds_for, grids), default=1))]
+        if not all(self._forms[n].is_floating_point() or self._is_kept(n, proofs[0]) for n in self._pinned):
+            raise NoPatchError("its kernel rewrites the shape that the checkpoint states")
         changed = [
             member
             for member in self._members
@@ -162,7 +208,7 @@ class _Probe:
         ]
         digits = range(patterns.DIGITS if changed else 0)
         marked = [self._run(self._marked(changed, digit)).storages for digit in digits]
-        return Finding(self._views, {member: self._layout(member, marked, proofs) for member in changed})
+        return Finding(self._views, {member: self._layout(member, marked, proofs) for member in changed}, self._pinned)
 
     def _layout(self, member: Member, marked: list[list[np.ndarray]], proofs: list[Run]) -> Arrangement:
         def cells(number: int) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ import torch
 from ckptsync.checkpoint.inquiry import Headers, Review
 from ckptsync.checkpoint.names import decoder_layer
 from ckptsync.checkpoint.recipe import pattern_of
-from ckptsync.engines.vllm import meta
+from ckptsync.engines.vllm import internals, meta
 from ckptsync.engines.vllm.meta import Built, Trace
 from ckptsync.formats.scheme import FP8
 
@@ -141,4 +141,4 @@ def _is_of_an_inner_expert(built: Built, entry: Any) -> bool:
 def _is_optional(name: str, module: Any, tensor: torch.Tensor) -> bool:
     if name.endswith(("w13_bias", "w2_bias")) and hasattr(module, "moe_config"):  # some formats always make room
         return not module.moe_config.has_bias
-    return not tensor.numel() or bool(_OPTIONAL.search(name))
+    return not tensor.numel() or internals.is_unused_input_scale(module, name) or bool(_OPTIONAL.search(name))

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -22,7 +22,8 @@ from ckptsync.engines.vllm.catalog import (
     checkpoint_files,
     model_folder,
 )
-from ckptsync.errors import InputError, UnsupportedError, printable, shown
+from ckptsync.errors import InputError, UnsupportedError, printable
+from ckptsync.formats.choices import Served, chosen
 from ckptsync.formats.scheme import Scheme, as_block
 from ckptsync.vllm_release import check_release
 
@@ -32,8 +33,6 @@ ONLINE_BLOCKS = {"fp8": None, "fp8_per_tensor": None, "fp8_per_block": (128, 128
 MODEL_ARGS = ("model_impl", "language_model_only")  # the engine arguments that decide which layers a model has
 NOTABLE_SHARE = 0.01  # of the model. To leave less unquantized is not worth a warning.
 
-Format = Literal["fp8", "bf16"]
-
 log = logging.getLogger(NAME)
 
 
@@ -42,20 +41,20 @@ def vllm_args(
     *,
     block: tuple[int, int] | None = None,
     keep: Sequence[str] = (),
-    format: Format = "fp8",
+    format: Served = "fp8",
     **args: Any,
 ) -> dict[str, Any]:
     """Arguments for `vllm.LLM` or `AsyncEngineArgs` that serve `model` quantized, ready for `attach`.
 
     `model` is a folder or a Hub id. A quantized one keeps its format. Any other is served in block FP8, unless
-    `format` is "bf16" or `quantization` names one of vLLM's online FP8 methods. `block` defaults to 128x128, and `keep`
-    has glob patterns of tensors to leave unquantized. `args` are any other engine arguments; they come back with
-    ckptsync's added.
+    `format` names another or `quantization` names one of vLLM's online FP8 methods. `block` defaults to 128x128, or to
+    groups of 32 for "int4". `keep` has glob patterns of tensors to leave unquantized. `args` are any other engine
+    arguments; they come back with ckptsync's added.
     """
     check_release()
     model, block = os.fspath(model), None if block is None else as_block(block)
-    if format not in ("fp8", "bf16"):
-        raise InputError(f"format must be 'fp8' or 'bf16', not {shown(format)}.")
+    if (grouped := chosen(format, block)) and args.get("quantization"):
+        raise InputError(f"The format {format} is a quantization already. Leave out one of the two.")
     if format == "bf16" and (block or keep or args.get("quantization")):
         raise InputError("The format bf16 quantizes nothing. Leave out the block size, keep and quantization.")
     if args.get("load_format", "auto") in ("auto", "hf", "safetensors"):
@@ -73,8 +72,8 @@ def vllm_args(
     if reason := why_not_syncable(config):
         raise UnsupportedError(f"Cannot sync {model}. {reason}")
     stated, online = stated_quantization(config), None
-    if stated and (keep or format == "bf16"):
-        raise InputError(f"{model} is already quantized. For keep or the format bf16, serve the unquantized model.")
+    if stated and (keep or format != "fp8"):
+        raise InputError(f"{model} is already quantized. For keep or a choice of format, serve the unquantized model.")
     if keep and args.get("quantization"):
         raise InputError("vLLM's online quantization keeps no layers. Leave it out to get block FP8, which can.")
     if not stated and args.get("quantization"):
@@ -108,7 +107,7 @@ def vllm_args(
         check_stated_sharding(blueprint, headers, own, sharding)
         return _kernel_args(own) | args
 
-    recipe = recipe_for(blueprint, headers, block, keep, sharding, is_written=False)
+    recipe = recipe_for(blueprint, headers, block, keep, sharding, is_written=False, grouped=grouped)
     for share, note in recipe.notes(shapes_of(split_headers(headers))):
         log.log(logging.WARNING if share >= NOTABLE_SHARE else logging.INFO, "In %s, %s", model, printable(note))
     if recipe.unproven:
@@ -116,10 +115,10 @@ def vllm_args(
             "%s", printable(f"The engine will be the first to try this choice of FP8 layers: {recipe.unproven}.")
         )
     if not recipe.weights:
-        log.warning("No layer of %s is in FP8, so it is served and synced unquantized.", model)
+        log.warning("No layer of %s is in %s, so it is served and synced unquantized.", model, format.upper())
         return args
-    added = {"quantization_config": recipe.stated(Scheme(recipe.block))}
-    return _kernel_args(recipe.block) | args | {"hf_overrides": overrides | added}
+    added = {"quantization_config": recipe.stated(Scheme(recipe.block), grouped)}
+    return ({} if grouped else _kernel_args(recipe.block)) | args | {"hf_overrides": overrides | added}
 
 
 def _blueprint(repo: Folder, config: dict[str, Any], args: dict[str, Any]) -> Blueprint:
@@ -136,7 +135,7 @@ def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]
     if method not in ONLINE_BLOCKS:
         raise UnsupportedError(
             f"ckptsync does not support online quantization {method!r}, only {', '.join(ONLINE_BLOCKS)}. "
-            "Choose one of those, or leave it out to get block FP8."
+            "Choose one of those, or leave it out to get block FP8 or another format (--format)."
         )
     if block not in (None, ONLINE_BLOCKS[method]):
         raise InputError(f"Quantization {method!r} has no choice of blocks. Leave out that, or the block size.")

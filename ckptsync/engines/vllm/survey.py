@@ -47,7 +47,7 @@ def recipe(question: Question) -> Recipe:
     traced = meta.trace(plain, headers)
     fault = _fault(reviewed(plain, headers, traced))
     layers, left = _layers(plain, traced)
-    block, chosen, odd = choose(list(layers.values()), question.block, set(question.kept))
+    block, chosen, odd = choose(list(layers.values()), question.block, set(question.kept), question.sides)
     layers, left = {name: layer for name, layer in layers.items() if layer in chosen}, left | odd
     ignored = [name for name, entry in traced.entries.items() if entry.writes == ()]
     candidates = dict(layers)
@@ -65,7 +65,7 @@ def recipe(question: Question) -> Recipe:
             failed = _failures(built, layers, _as_fp8(headers, weights, block), block, traced.rejected)
         if not failed:
             names = {name: layer.weights for name, layer in layers.items()}
-            _check_sharding(blueprint, names, block, question.sharding, is_quantized=False)
+            _check_sharding(blueprint, names, block, question, is_quantized=False)
             listing = blueprint.config["quantization_config"]["modules_to_not_convert"]
             return Recipe(block, frozenset(weights), tuple(listing), _unasked(left, question), fault)
         for name, reason in failed.items():
@@ -102,7 +102,7 @@ def _as_compressed_tensors(
         if not alignment.is_aligned(built.model, traced.entries[name], traced.entries[name + suffix], scheme, suffix):
             return None
     names = {name: layer.weights for name, layer in layers.items()}
-    _check_sharding(blueprint, names, block, question.sharding, is_quantized=False)
+    _check_sharding(blueprint, names, block, question, is_quantized=False)
     return unconverted
 
 
@@ -123,13 +123,18 @@ def stated_weights(question: Question) -> list[str]:
     return [name for module in built.offered.keys() - built.skipped for name in sources[module]]
 
 
+def fused(question: Question) -> dict[str, tuple[str, ...]]:
+    plain = meta.build(_with_list(question.blueprint, (), ANY_BLOCK), quantized=())
+    return alignment.fused(plain.model, meta.trace(plain, _headers(question)).entries)
+
+
 def stated_sharding(question: Question) -> None:
     assert question.block
     built = meta.build(question.blueprint, quantized=())
     headers = {name: header for name, header in _headers(question).items() if not name.endswith(SCALE_SUFFIX)}
     sources = _sources(meta.trace(built, headers))
     names = {name: tuple(sources[name]) or (name,) for name in built.offered if name not in built.skipped}
-    _check_sharding(question.blueprint, names, question.block, question.sharding, is_quantized=True)
+    _check_sharding(question.blueprint, names, question.block, question, is_quantized=True)
 
 
 def review(question: Question) -> Review:
@@ -289,7 +294,7 @@ def _fault(found: Review) -> str | None:
 
 
 def _check_sharding(
-    blueprint: Blueprint, layers: dict[str, tuple[str, ...]], block: Block, sharding: Sharding, is_quantized: bool
+    blueprint: Blueprint, layers: dict[str, tuple[str, ...]], block: Block, question: Question, is_quantized: bool
 ) -> None:
     """`layers` has the names of the weights of each FP8 module."""
 
@@ -302,8 +307,8 @@ def _check_sharding(
         modules = dict(model.named_modules())
         return [side for name in layers if name in modules for side in _sides(modules[name], layers[name])]
 
-    if is_quantized or sharding != UNSHARDED:
-        check_cuts(sides_at, block, sharding, is_quantized)
+    if is_quantized or question.sharding != UNSHARDED:
+        check_cuts(sides_at, block, question.sharding, is_quantized, question.sides)
 
 
 def _sides(module: Any, names: tuple[str, ...]) -> Iterator[Side]:
@@ -320,7 +325,7 @@ def _sides(module: Any, names: tuple[str, ...]) -> Iterator[Side]:
 
 
 SUBJECTS: dict[str, Callable[[Question], object]] = {
-    subject.__name__: subject for subject in (recipe, list_for, stated_weights, stated_sharding, review)
+    subject.__name__: subject for subject in (recipe, list_for, stated_weights, fused, stated_sharding, review)
 }
 
 

@@ -64,6 +64,7 @@ class Translator:
         self._slices = {unit: loader.slices([unit]) for unit in findings}
         self._kept: dict[Unit, list[Place]] = {}
         self._laid: dict[Unit, list[Laid]] = {}
+        self._pinned: dict[Unit, np.ndarray] = {}  # slices that no patch can follow
         for unit, finding in findings.items():
             try:
                 self._add(unit, finding)
@@ -80,16 +81,20 @@ class Translator:
         places, computed = list(unit.forms), self._placement.computed or ()
         if [View.of(unit.live(place)) for place in places] != finding.views:
             raise NoPatchError("it is laid out otherwise than layers of its kind")
-        for number in self._copies_of(places):
+        pinned = [places[number] for number in finding.pinned]
+        for number in self._copies_of(place for place in places if place not in pinned):
             if not (self._routes.routed[number] or self._routes.strided[number]):
                 raise NoPatchError(f"vLLM's loader converts or rearranges {self._placement.copies[number].piece.name}")
         members = [([places[n] for n in member.numbers], layout) for member, layout in finding.layouts.items()]
         changed = {place for own, _ in members for place in own}
+        changed.update(place for place in pinned if unit.forms[place].is_floating_point())  # a shape stays as it is
         for place, view in zip(places, finding.views, strict=True):
             if place in computed and (place in changed or view != View.of(unit.forms[place])):
                 raise NoPatchError(f"vLLM's loader computes {'.'.join(place)}, and its kernel lays it out anew")
         self._laid[unit] = [self._lay(unit, own, layout) for own, layout in members]
-        self._kept[unit] = [place for place in places if place not in changed and place not in computed]
+        self._kept[unit] = [place for place in places if place not in {*changed, *pinned} and place not in computed]
+        if pinned:
+            self._pinned[unit] = self._routes.slices[self._copies_of(pinned)]
 
     def _lay(self, unit: Unit, places: list[Place], layout: Arrangement) -> Laid:
         values, scales, sources = unit.forms[places[0]], unit.forms[places[-1]], None
@@ -108,9 +113,16 @@ class Translator:
 
     def touched(self, slices: np.ndarray) -> list[Unit]:
         """Those that these slices of the mirror fill."""
+        return self._having(slices, self._slices)
+
+    def rescaled(self, slices: np.ndarray) -> list[Unit]:
+        """Those of which they change an overall scale."""
+        return self._having(slices, self._pinned)
+
+    def _having(self, slices: np.ndarray, by_unit: dict[Unit, np.ndarray]) -> list[Unit]:
         is_touched = np.zeros(len(self._placement.layout.slices), bool)
         is_touched[slices] = True
-        return [unit for unit, own in self._slices.items() if is_touched[own].any()]
+        return [unit for unit, own in by_unit.items() if is_touched[own].any()]
 
     def survey(self, unit: Unit) -> list[Blocks]:
         return [laid.weight.survey() for laid in self._laid[unit]]

@@ -143,24 +143,25 @@ def assert_fused_parts_share_their_scale(llm, state, cold):
 
 @long
 @pytest.mark.parametrize(
-    ("form", "setup"),
+    ("form", "setup", "commit"),
     [
-        ("int4", Setup("moe", 2)),
-        ("modelopt-nvfp4", Setup("moe", 2)),
-        ("gptq", Setup("dense")),
-        ("nvfp4", Setup("dense")),
-        ("mxfp4", Setup("dense")),
+        ("int4", Setup("moe", 2), "reload"),
+        ("modelopt-nvfp4", Setup("moe", 2), "reload"),
+        ("gptq", Setup("dense"), "reload"),
+        ("nvfp4", Setup("dense"), "patch"),
+        ("mxfp4", Setup("dense"), "patch"),
     ],
     ids=str,
 )
-def test_four_bit_formats_pass_through(tmp_path, form, setup):
+def test_four_bit_formats_pass_through(tmp_path, form, setup, commit):
     made = versions(tmp_path, setup.kind, form)
     cold = {version: cold_start(made.held[version], **setup.args) for version in "AB"}
     with running(**ckptsync.vllm_args(made.held["A"], **setup.args)) as llm:
-        with attached(llm) as publish, pytest.raises(ckptsync.SyncError, match=r"_proj.weight is torch.bfloat16, but"):
-            publish(made.source["B"], partial=True)
+        if form in ("gptq", "modelopt-nvfp4"):
+            with attached(llm) as publish, pytest.raises(ckptsync.SyncError, match=r"weight is torch.bfloat16, but"):
+                publish(made.source["B"], partial=True)
         assert_same(observe(llm), cold["A"])
-        assert_a_b_a(llm, made.held, cold)
+        assert_a_b_a(llm, made.held, cold, commit)
 
 
 @long
