@@ -58,8 +58,9 @@ class Layer(NamedTuple):
 
     def is_sliver(self) -> bool:
         """Such as a gate with a row for each head. It is no share of the model, and sharding would cut its blocks."""
-        short, long = sorted((min(self.rows or (self.last_rows,)), self.columns[0]))
-        return len(self.rows) < 3 and short <= BLOCK_SIDES[0] and 16 * short <= long
+        rows = min(self.rows or (self.last_rows,))
+        is_short = rows < BLOCK_SIDES[0] or (rows == BLOCK_SIDES[0] and bool(self.rows))
+        return is_short and len(self.rows) < 3 and 16 * rows <= self.columns[0]
 
 
 class Recipe(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ from ckptsync.checkpoint.names import FUSED, FUSED_INTO, PROJECTIONS, Patterns, 
 from ckptsync.checkpoint.recipe import Block, Edge, Layer, Recipe, Sharding, choose, is_candidate, unconverted_modules
 from ckptsync.errors import UnsupportedError
 
-_KNOWN = PROJECTIONS | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "wq_b"}
+_KNOWN = PROJECTIONS | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "wq_b", "wk"}
 _ORDER = {part: number for _, parts in FUSED for number, part in enumerate(parts)}
 # vLLM leaves these unquantized under any name, or knows them by the checkpoint's.
 _SAFE_TO_LIST = re.compile(r"(^|\.)(\w*(embed|head)\w*|wte|wpe|score|gate|router|shared_expert_gate)\.|conv")

@@ -23,41 +23,54 @@ INNER = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "intermediate_size_m
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "encoder_layers", "decoder_layers")
 DEPTH = 4
 
+DROP = object()
 SLIDING = dict(layer_types=["sliding_attention", "full_attention"] * 2)
 HEAD = dict(head_dim=128, num_key_value_heads=2)
 DEEPSEEK = dict(topk_method="noaux_tc", scoring_func="sigmoid")
 MAMBA = dict(mamba_n_heads=8, mamba_d_head=64, mamba_d_state=128)
 LFM = dict(block_dim=WIDTH, conv_dim=WIDTH, block_ff_dim=384, block_auto_adjust_ff_dim=False)
-GEMMA_4 = SLIDING | dict(per_layer_config=None, hidden_size_per_layer_input=0)
+GEMMA_4 = SLIDING | dict(per_layer_config=DROP, global_head_dim=128, hidden_size_per_layer_input=0)
+TOWER = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+QWEN_TOWER = dict(deepstack_visual_indexes=[], image_size=768, apply_vit_abs_pos_embed=True)
 LLAMA_4 = dict(moe_layers=[0, 1, 2, 3], no_rope_layers=[1, 1, 1, 0])
-QWEN_4 = dict(indexer_budget=64, indexer_compress_ratio=4, indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=128)
+QWEN_4 = dict(
+    indexer_budget=64,
+    indexer_compress_ratio=4,
+    indexer_n_heads=2,
+    indexer_kv_heads=1,
+    indexer_head_dim=128,
+    output_gate_type="sigmoid",
+)
 
 # What the defaults leave open, what vLLM expects of the makers' configs, and what the sizes above do not settle.
 SETTINGS = {
     "afmoe": dict(score_func="sigmoid", route_norm=True, n_group=1, topk_group=1),
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": DEEPSEEK,
-    "diffusion_gemma": dict(text_config=GEMMA_4),
-    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1),
-    "dots3_note_text": dict(per_layer_config=None),
+    "diffusion_gemma": dict(
+        text_config=GEMMA_4 | dict(num_experts=4, top_k_experts=2, moe_intermediate_size=128),
+        vision_config=TOWER | dict(model_type="gemma4_vision"),
+    ),
+    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1, num_hidden_layers=4, layer_types=DROP),
+    "dots3_note_text": dict(per_layer_config=DROP),
     "gemma3n_text": SLIDING | dict(num_kv_shared_layers=0, intermediate_size=384),
-    "gemma4": dict(text_config=GEMMA_4),
+    "gemma4": dict(text_config=GEMMA_4, vision_config=TOWER),
     "gemma4_text": GEMMA_4,
-    "gemma4_unified": dict(text_config=GEMMA_4),
+    "gemma4_unified": dict(text_config=GEMMA_4, vision_config=dict(mm_embed_dim=WIDTH, output_proj_dims=WIDTH)),
     "glm4_moe": HEAD,
     "glm4_moe_lite": DEEPSEEK | dict(first_k_dense_replace=1, mlp_layer_types=["dense"] + ["sparse"] * 3),
-    "glm4v_moe": dict(text_config=HEAD),
-    "glm5_next": dict(text_config=dict(mhc=True)),
+    "glm4v_moe": dict(text_config=HEAD | dict(use_qk_norm=False)),
+    "glm5_next": dict(text_config=dict(mhc=True, mla_use_nope=True, indexer_rope_interleave=True)),
     "glm_moe_dsa": DEEPSEEK,
     "granitemoehybrid": MAMBA,
     "hunyuan_v1_dense": HEAD,
     "hunyuan_v1_moe": HEAD,
     "hunyuan_vl": dict(text_config=HEAD),
-    "hy_v3": dict(first_k_dense_replace=3, expert_hidden_dim=384, route_norm=True),
-    "kimi_linear": dict(mla_use_nope=True),
+    "hy_v3": dict(first_k_dense_replace=3, expert_hidden_dim=384, route_norm=True, qk_norm=True),
+    "kimi_linear": dict(mla_use_nope=True, mlp_layer_types=["sparse"] * 4, first_k_dense_replace=0),
     "lfm2": LFM,
     "lfm2_moe": LFM | dict(layer_types=["conv", "full_attention"] * 2),
-    "lfm2_vl": dict(text_config=LFM),
+    "lfm2_vl": dict(text_config=LFM, vision_config=dict(vision_use_head=False)),
     "llama4": dict(text_config=LLAMA_4),
     "llama4_text": LLAMA_4,
     "longcat_flash": dict(mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity"),
@@ -65,12 +78,22 @@ SETTINGS = {
     "minimax_m2": dict(rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True),
     "molmo2": dict(adapter_config=dict(vision_feature_layer=[3, 1])),
     "muse_glimmer": dict(out_hidden_size=1024),
-    "nemo_speechlm": dict(head_config=dict(audio_hidden_size=WIDTH)),
     "nemotron": HEAD,
+    "cohere_compass": dict(
+        text_config=dict(rope_parameters=dict(full_attention=dict(rope_type="default", rope_theta=1e4)))
+    ),
+    "emu3": dict(
+        vq_config=dict(base_channels=32, num_res_blocks=1, codebook_size=64),
+        vocabulary_map={"<image>": 300, "<|extra_200|>": 301},
+    ),
+    "granite4_vision": dict(deepstack_layer_map=[[-1, 0]], downsample_rate="4/8"),
+    "qwen3_asr": dict(audio_config=dict(conv_chunksize=500)),
+    "qwen3_omni_moe_thinker": dict(vision_config=QWEN_TOWER),
+    "vibevoice_asr": {f"{kind}_tokenizer_encoder_config": dict(num_filters=2) for kind in ("acoustic", "semantic")},
     "qwen3_vl_moe": dict(text_config=dict(norm_topk_prob=True)),
-    "qwen4_exp": dict(text_config=QWEN_4),
+    "qwen4_exp": dict(text_config=QWEN_4, vision_config=QWEN_TOWER),
     "qwen4_exp_text": QWEN_4,
-    "zamba2": dict(attention_hidden_size=512, attention_head_dim=256),
+    "zamba2": dict(attention_hidden_size=512, attention_head_dim=256, hybrid_layer_ids=[3]),
     "zaya": dict(num_experts_per_tok=1),
 }
 
@@ -113,21 +136,24 @@ def _shrunk(settings):
 
 
 def _merged(settings, changes):
-    nested = {k: _merged(settings[k], v) for k, v in changes.items() if k.endswith("config") and settings.get(k) and v}
-    return settings | changes | nested
+    parts = (key for key, value in changes.items() if isinstance(value, dict) and isinstance(settings.get(key), dict))
+    nested = {key: _merged(settings[key], changes[key]) for key in parts if key.endswith("config")}
+    return {key: value for key, value in (settings | changes | nested).items() if value is not DROP}
 
 
-def tiny_config(architecture):
+def tiny_config(architecture, changes):
     kind = getattr(transformers, architecture).config_class
-    settings = _merged(_shrunk(kind().to_dict()), SETTINGS.get(kind.model_type, {}))
+    settings = _merged(_shrunk(kind().to_dict()), SETTINGS.get(kind.model_type, {}) | changes)
     return kind.from_dict(copy.deepcopy(settings) | {"architectures": [architecture]})
 
 
-def tiny_model(architecture, most=250_000_000):
+def tiny_model(architecture, **changes):
     """Every value is random, so that no two tensors are alike."""
     with torch.device("meta"):
-        model = getattr(transformers, architecture)._from_config(tiny_config(architecture), dtype=torch.bfloat16)
-    assert (size := model.num_parameters()) < most, f"{size:,} parameters"
+        model = getattr(transformers, architecture)._from_config(
+            tiny_config(architecture, changes), dtype=torch.bfloat16
+        )
+    assert (size := model.num_parameters()) < 250_000_000, f"{size:,} parameters"
     model.to_empty(device="cpu").tie_weights()
     noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) / 8
     for number, tensor in enumerate(model.state_dict().values()):

@@ -1,7 +1,8 @@
 """`python -m tests.models.sweep RESULTS [MODEL_TYPE ...]`: quantizes every architecture, and has vLLM load each output.
 
 The check shares no reasoning with the product's. It loads real tensors into a real model, and compares each parameter
-with that of an unquantized model which was given the same values. Only the kernels are left out.
+with that of an unquantized model which was given the same values. Only the kernels are left out. RESULTS gets a
+line of JSON for each architecture, and the table of docs/models.md is printed.
 """
 
 import json
@@ -9,6 +10,7 @@ import os
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -94,6 +96,15 @@ def attempt(source, output):
     return dict(outcome=outcome, why=why, block=scheme.block[0], notes=notes)
 
 
+def loads_unquantized(source):
+    """Whether vLLM itself takes the checkpoint as transformers has saved it."""
+    try:
+        held = loaded(json.loads((source / "config.json").read_text()), dict(read_tensors(weight_files(source))))
+    except Exception:
+        return False
+    return not any(tensor.float().isnan().any() for tensor in held.values())
+
+
 def served(source):
     try:
         return ckptsync.vllm_args(source).get("hf_overrides", {}).get("quantization_config", "unquantized")
@@ -111,10 +122,42 @@ def examine(architecture):
         result, stated = attempt(source, output), served(source)
         if output.exists():
             result["agrees"] = stated == json.loads((output / "config.json").read_text())["quantization_config"]
+        else:
+            result["loads_unquantized"] = loads_unquantized(source)
         with mock.patch.dict(os.environ, {ASK: "0"}):
             return result | dict(
                 served="fp8" if isinstance(stated, dict) else stated, by_names=attempt(source, guessed)
             )
+
+
+def row_of(result):
+    """The first two cells of the row in the manual's table."""
+    if result["outcome"] == "no model":
+        return "5 Not tried: no tiny model could be made", ""
+    if result["outcome"] == "whole":
+        lists = (note.partition(" (")[0] for note in result["notes"] if "stay unquantized" in note)
+        names = (name.removesuffix(".weight") for names in lists for name in re.findall(r"[\w.*]+\.[\w.*]+", names))
+        left = sorted({"experts" if ".experts." in name else name.rpartition(".")[2] for name in names})
+        return f"1 FP8, {result['block']}x{result['block']}", ", ".join(f"`{name}`" for name in left)
+    if result["served"] == "unquantized" and result["loads_unquantized"]:
+        return "2 Synced unquantized; `quantize` refuses", "all"
+    if result["loads_unquantized"]:
+        return "3 `quantize` refuses, though vLLM loads it", ""
+    return "4 `quantize` refuses: vLLM does not build or load the tiny model in BF16 either", ""
+
+
+def table(results):
+    rows = defaultdict(list)
+    for result in results:
+        rows[row_of(result)].append(result["model_type"])
+    lines = ["| Result | Also left in BF16 | Count | `model_type` |", "|---|---|---|---|"]
+    for (outcome, left), types in sorted(rows.items()):
+        lines.append(f"| {outcome[2:]} | {left} | {len(types)} | {', '.join(sorted(types))} |")
+    return "\n".join(lines)
+
+
+def read(results):
+    return [json.loads(line) for line in Path(results).read_text().splitlines()]
 
 
 def main(results, *chosen):
@@ -129,6 +172,7 @@ def main(results, *chosen):
                 print(
                     json.dumps(dict(architecture=architecture, model_type=model_type) | result), file=file, flush=True
                 )
+    print(table(read(results)))
 
 
 if __name__ == "__main__":
