@@ -1,25 +1,30 @@
 """Refusing a sharding that cuts a recipe's blocks, with the sizes and flags that do work."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ckptsync.checkpoint.recipe import BLOCK_SIDES, FINEST_EXPERT_GRID, Block, Sharding, pattern_of
+from ckptsync.checkpoint.recipe import BLOCK_SIDES, FINEST_EXPERT_GRID, Block, Layer, Sharding, pattern_of
 from ckptsync.errors import InputError
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)  # that a refusal tries
 
 
 class Side(NamedTuple):
-    """The rows or columns that one rank holds of a part of an FP8 layer, where another rank or part goes on."""
+    """The rows or columns that one rank holds of a part of a layer, where another rank or part goes on."""
 
     names: tuple[str, ...]  # of the layer's weights
     dim: int
     size: int
     experts: tuple[int, int] | None = None  # the shape of one, if the layer is of routed experts
+    layer: Layer | None = None  # if it is FP8 only in blocks that it fits
+
+    def is_quantized(self, block: Block) -> bool:
+        return self.layer is None or self.layer.fits(block)
 
     def cuts(self, block: Block) -> bool:
-        if not self.size % block[self.dim]:
+        if not (self.is_quantized(block) and self.size % block[self.dim]):
             return False
         is_tiled = self.experts and block[0] == block[1] and not any(size % block[0] for size in self.experts)
         return not (is_tiled and math.gcd(self.size, block[0]) >= FINEST_EXPERT_GRID)
@@ -32,6 +37,7 @@ def check_cuts(
     sides_at: Sides, block: Block, sharding: Sharding, is_quantized: bool, offered: Sequence[int] = BLOCK_SIDES
 ) -> None:
     """`is_quantized` says that the blocks are a checkpoint's own. A cure names only `offered` sides."""
+    sides_at = functools.cache(sides_at)
     sides = sides_at(sharding) or []
     if not (cuts := [side for side in sides if side.cuts(block)]):
         return
@@ -48,7 +54,7 @@ def check_cuts(
     flags = [f"--block {n}" for n in offered if n < max(block) and not any(s.cuts((n, n)) for s in sides)][:1]
     if not is_quantized:
         patterns = sorted({pattern_of(name) for side in cuts for name in side.names})
-        spared = {pattern_of(name) for side in sides for name in side.names} - set(patterns)
+        spared = {pattern_of(name) for side in sides if side.is_quantized(block) for name in side.names} - set(patterns)
         flags += [" ".join(f"--keep '{pattern}'" for pattern in patterns)] if spared else []
     start = "Or serve the unquantized model with" if is_quantized else "Or give every replica"
     ways.append(f"{start} {', or '.join([*flags, '--format bf16'])}.")

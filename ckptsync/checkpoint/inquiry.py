@@ -109,7 +109,8 @@ def recipe_for(
         recipe = rules.by_names(shapes, block, kept, str(error))
         if is_written:
             rules.check_understood(blueprint.config, shapes, str(error))
-        rules.check_sharding(blueprint.config, {n: shapes[n] for n in recipe.weights}, recipe.block, sharding, False)
+        candidates = {name: shapes[name] for name in rules.known([*recipe.weights, *recipe.left])}
+        rules.check_sharding(blueprint.config, candidates, recipe.block, sharding, False)
     weights = frozenset(name for name, spokesman in spokesmen.items() if spokesman in recipe.weights)
     left = {name: recipe.left[spokesman] for name, spokesman in spokesmen.items() if spokesman in recipe.left}
     is_compressed = recipe.is_compressed and not grouped

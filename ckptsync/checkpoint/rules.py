@@ -6,7 +6,7 @@ written only for the architectures where that has been checked.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ckptsync.checkpoint.config import locate_settings, stated_count
@@ -16,7 +16,7 @@ from ckptsync.checkpoint.names import FUSED, FUSED_INTO, PROJECTIONS, Patterns, 
 from ckptsync.checkpoint.recipe import Block, Edge, Layer, Recipe, Sharding, choose, is_candidate, unconverted_modules
 from ckptsync.errors import UnsupportedError
 
-_KNOWN = PROJECTIONS | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "wq_b", "wk"}
+_KNOWN = PROJECTIONS | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "wq_b"}
 _ORDER = {part: number for _, parts in FUSED for number, part in enumerate(parts)}
 # vLLM leaves these unquantized under any name, or knows them by the checkpoint's.
 _SAFE_TO_LIST = re.compile(r"(^|\.)(\w*(embed|head)\w*|wte|wpe|score|gate|router|shared_expert_gate)\.|conv")
@@ -25,6 +25,10 @@ _CHECKED = re.compile(
     r"qwen(2_vl|2_5_vl|3_vl|3_vl_moe|3_next|3_5|3_5_moe)(_text)?|gemma[34](_text)?|llama4(_text)?|gpt_oss|nemotron_h"
     r"|deepseek_v32|glm_moe_dsa|llava|llava_next|internvl"
 )
+
+
+def known(names: Iterable[str]) -> list[str]:
+    return list(filter(_is_known, names))
 
 
 def by_names(shapes: Shapes, block: Block | None, kept: Collection[str], why: str) -> Recipe:
@@ -61,6 +65,7 @@ def check_understood(config: dict[str, Any], shapes: Shapes, why: str) -> None:
 def check_sharding(
     config: dict[str, Any], weights: Shapes, block: Block, sharding: Sharding, is_quantized: bool
 ) -> None:
+    """Unless the model `is_quantized`, `weights` may include some that only smaller blocks would fit."""
     heads, kv_heads = (stated_count(config, f"num_{kind}_heads") or None for kind in ("attention", "key_value"))
     layers = list(_layers(weights))
 
@@ -75,7 +80,9 @@ def check_sharding(
                 edge = Edge.of(_module(name), weights[name], name != layer.weights[-1])
                 if edge.fused or edge.piece(sharding) != edge.size:
                     experts = (edge.shape[0], edge.shape[1]) if edge.split == "experts" else None
-                    sides.append(Side(layer.weights, edge.dim, edge.piece(sharding), experts))
+                    sides.append(
+                        Side(layer.weights, edge.dim, edge.piece(sharding), experts, None if is_quantized else layer)
+                    )
         return sides
 
     check_cuts(sides_at, block, sharding, is_quantized)

@@ -67,7 +67,9 @@ def test_the_tensors_in_fp8_are_the_makers(file, tmp_path):
     ends = tuple(f".{name}.weight" for name in listed or ("mlp.gate", "indexer.weights_proj"))
     matrices = (name for name, header in headers.items() if header.dim() == 2 and ".layers." in name)
     assert recipe.unproven is None
-    assert recipe.weights == {name for name in matrices if not f".{name}".endswith(ends)}
+    makers = {name for name in matrices if not f".{name}".endswith(ends)}
+    # vLLM runs the indexer's wk in BF16 however it is stored.
+    assert recipe.weights == {name for name in makers if not name.endswith(".indexer.wk.weight")}
 
 
 ON_A_GPU = """
@@ -102,6 +104,7 @@ def test_the_classes_that_vllm_has_for_a_gpu_give_the_same_recipes(tmp_path, mon
     monkeypatch.setattr(inquiry, "_remembered", noted)
     for file in (file for file in CONFIGS if INCOMPLETE not in file.name):
         recipe_of(unquantized(file, tmp_path)[0], tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so vLLM takes Triton's word for a driver
     subprocess.run([sys.executable, "-c", ON_A_GPU, tmp_path], check=True)
     for number, answer in portable.items():
         found = json.loads((tmp_path / f"{number}.answer").read_text())

@@ -296,7 +296,7 @@ def _fault(found: Review) -> str | None:
 def _check_sharding(
     blueprint: Blueprint, layers: dict[str, tuple[str, ...]], block: Block, question: Question, is_quantized: bool
 ) -> None:
-    """`layers` has the names of the weights of each FP8 module."""
+    """`layers` has the names of the weights of each FP8 module. Smaller blocks would also quantize the `finer` ones."""
 
     def sides_at(sharding: Sharding) -> list[Side] | None:
         try:
@@ -305,7 +305,10 @@ def _check_sharding(
             traceback.print_exc()
             return None
         modules = dict(model.named_modules())
-        return [side for name in layers if name in modules for side in _sides(modules[name], layers[name])]
+        sides = [side for name in layers if name in modules for side in _sides(modules[name], layers[name])]
+        for name, layer in (finer or {}).items():
+            sides += [side._replace(layer=layer) for side in _sides(modules[name], layer.weights)]
+        return sides
 
     if is_quantized or question.sharding != UNSHARDED:
         check_cuts(sides_at, block, question.sharding, is_quantized, question.sides)
