@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ckptsync.checkpoint.recipe import BLOCK_SIDES, FINEST_EXPERT_GRID, Block, Layer, Sharding, pattern_of
+from ckptsync.checkpoint.recipe import BLOCK_SIDES, FINEST_EXPERT_GRID, UNSHARDED, Block, Layer, Sharding, pattern_of
 from ckptsync.errors import InputError
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)  # that a refusal tries
@@ -59,7 +59,9 @@ def check_cuts(
     start = "Or serve the unquantized model with" if is_quantized else "Or give every replica"
     ways.append(f"{start} {', or '.join([*flags, '--format bf16'])}.")
     where = f"at tensor-parallel size {sharding.tensor_parallel}"
-    if first.experts:
+    if sharding == UNSHARDED:
+        where = "in its fused layer"
+    elif first.experts:
         where = f"on each of {sharding.expert_shards} ranks"
     raise InputError(
         f"{first.names[0]} takes {first.size} {('rows', 'columns')[first.dim]} {where}, which cuts a "

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import translate
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import torch
@@ -33,7 +33,6 @@ from ckptsync.platforms import gpu_models
 from ckptsync.vllm_release import may_run
 
 Headers = Mapping[str, torch.Tensor]  # on the meta device
-T = TypeVar("T")
 
 ASK = "CKPTSYNC_ASK_VLLM"  # 0 turns it off
 ANSWER_S = 600
@@ -161,13 +160,13 @@ def check_stated_sharding(blueprint: Blueprint, headers: Headers, block: Block, 
     """Refuses a `sharding` that cuts the blocks of a model whose config states them."""
     served = split_headers(headers)
     few = {name: served[name] for name in _spokesmen(served).values()}
-    try:
-        _ask(Question("stated_sharding", blueprint, _plain(few), block, sharding=sharding), None)
-    except UnbuiltError:
-        shapes = {name: tuple(header.shape) for name, header in few.items() if header.dim() == 2}
-        weights = {name for name in shapes if name + SCALE_SUFFIX in shapes}
-        weights = weights or rules.stated_weights(blueprint.config, shapes)
-        rules.check_sharding(blueprint.config, {name: shapes[name] for name in weights}, block, sharding, True)
+    if sharding != UNSHARDED:  # or else it is not worth the wait: an engine checks its fused layers as it starts
+        with contextlib.suppress(UnbuiltError):
+            return _ask(Question("stated_sharding", blueprint, _plain(few), block, sharding=sharding), None)
+    shapes = {name: tuple(header.shape) for name, header in few.items() if header.dim() == 2}
+    weights = {name for name in shapes if name + SCALE_SUFFIX in shapes}
+    weights = weights or rules.stated_weights(blueprint.config, shapes)
+    rules.check_sharding(blueprint.config, {name: shapes[name] for name in weights}, block, sharding, True)
 
 
 def review(blueprint: Blueprint, headers: Headers) -> Review:
@@ -252,7 +251,7 @@ def why_not_asked(config: dict[str, Any]) -> str | None:
     return None if config.get("architectures") else "the config names no architecture"
 
 
-def _ask(question: Question, kind: type[T] | Any) -> T:
+def _ask(question: Question, kind: Any) -> Any:
     if reason := why_not_asked(question.blueprint.config):
         raise UnbuiltError(reason)
     # vLLM has classes of its own for some models on a GPU. If those cannot be built, the portable ones answer.

@@ -48,6 +48,7 @@ def recipe(question: Question) -> Recipe:
     fault = _fault(reviewed(plain, headers, traced))
     layers, left = _layers(plain, traced)
     block, chosen, odd = choose(list(layers.values()), question.block, set(question.kept), question.sides)
+    finer = {n: layer for n, layer in layers.items() if layer.weights[0] in odd and not layer.is_sliver()}
     layers, left = {name: layer for name, layer in layers.items() if layer in chosen}, left | odd
     ignored = [name for name, entry in traced.entries.items() if entry.writes == ()]
     candidates = dict(layers)
@@ -65,7 +66,7 @@ def recipe(question: Question) -> Recipe:
             failed = _failures(built, layers, _as_fp8(headers, weights, block), block, traced.rejected)
         if not failed:
             names = {name: layer.weights for name, layer in layers.items()}
-            _check_sharding(blueprint, names, block, question, is_quantized=False)
+            _check_sharding(blueprint, names, block, question, is_quantized=False, finer=finer)
             listing = blueprint.config["quantization_config"]["modules_to_not_convert"]
             return Recipe(block, frozenset(weights), tuple(listing), _unasked(left, question), fault)
         for name, reason in failed.items():
@@ -294,7 +295,12 @@ def _fault(found: Review) -> str | None:
 
 
 def _check_sharding(
-    blueprint: Blueprint, layers: dict[str, tuple[str, ...]], block: Block, question: Question, is_quantized: bool
+    blueprint: Blueprint,
+    layers: dict[str, tuple[str, ...]],
+    block: Block,
+    question: Question,
+    is_quantized: bool,
+    finer: dict[str, Layer] | None = None,
 ) -> None:
     """`layers` has the names of the weights of each FP8 module. Smaller blocks would also quantize the `finer` ones."""
 
@@ -310,7 +316,7 @@ def _check_sharding(
             sides += [side._replace(layer=layer) for side in _sides(modules[name], layer.weights)]
         return sides
 
-    if is_quantized or question.sharding != UNSHARDED:
+    if question.sharding != UNSHARDED:
         check_cuts(sides_at, block, question.sharding, is_quantized, question.sides)
 
 
