@@ -33,7 +33,7 @@ def known(names: Iterable[str]) -> list[str]:
 
 def by_names(shapes: Shapes, block: Block | None, kept: Collection[str], why: str) -> Recipe:
     """`why` says why vLLM was not asked."""
-    matrices = {name: shape for name, shape in shapes.items() if is_candidate(name) and len(shape) == 2}
+    matrices: Shapes = {name: shape for name, shape in shapes.items() if is_candidate(name) and len(shape) == 2}
     layers = [layer for layer in _layers(matrices) if all(map(_is_known, layer.weights))]
     block, chosen, left = choose(layers, block, kept)
     weights = frozenset(name for layer in chosen for name in layer.weights)

@@ -50,7 +50,7 @@ def prepare() -> None:
         for activation in ("gelu_new", "gelu_fast", "gelu_quick"):  # of the extension, which layers only look up
             setattr(torch.ops._C, activation, None)
     else:
-        torch.cuda.Stream = torch.cuda.Event = mock.MagicMock  # type: ignore[misc, assignment]
+        torch.cuda.Stream = torch.cuda.Event = mock.MagicMock  # type: ignore[misc]
 
     from vllm.config import ModelConfig
     from vllm.model_executor.layers.fused_moe import RoutedExperts
