@@ -85,7 +85,7 @@ def test_the_format_bf16_adds_no_quantization(tmp_path):
     assert served(src, format="bf16") is None
     quantize_checkpoint(src, tmp_path / "fp8")
     for folder, args, message in [
-        (src, dict(format="int4"), "'fp8' or 'bf16'"),
+        (src, dict(format="int3"), "format must be"),
         (src, dict(format="bf16", block=(64, 64)), "quantizes nothing"),
         (src, dict(keep="*.o_proj.weight"), "a list of patterns"),
         (src, dict(keep=["*.o_proj.weight"], quantization="fp8"), "keeps no layers"),

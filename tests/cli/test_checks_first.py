@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import ckptsync
 from ckptsync.cli import app
 from tests.support.exports import ATTENTION, MLP, Export
+from tests.support.models import save_model
 
 ADDRESS = "tcp://127.0.0.1:0"
 
@@ -63,3 +64,12 @@ def test_push_takes_what_a_sync_can_complete(tmp_path):
     export.config["num_hidden_layers"] = 3
     assert not push(export.save(tmp_path))[1]
     assert push(tmp_path, "--partial")[1]
+
+
+def test_serve_leaves_unquantized_what_it_is_told_to(serve, tmp_path):
+    model = save_model(tmp_path, "dense")
+    assert "mlp.down_proj" not in serve(model)[1]
+    assert '"model.layers.1.mlp.down_proj"' in serve(model, "--keep", "*.down_proj.weight")[1]
+    command = serve(model, "--format", "bf16")[1]
+    assert "--load-format ckptsync" in command
+    assert "quantization_config" not in command

@@ -61,7 +61,7 @@ SETTINGS = {
     "glm4_moe_lite": DEEPSEEK | dict(first_k_dense_replace=1, mlp_layer_types=["dense"] + ["sparse"] * 3),
     "glm4v_moe": dict(text_config=HEAD | dict(use_qk_norm=False)),
     "glm5_next": dict(text_config=dict(mhc=True, mla_use_nope=True, indexer_rope_interleave=True)),
-    "glm_ocr": dict(vision_config=dict(intermediate_size=3 * WIDTH)),
+    "glm_ocr": dict(text_config=dict(intermediate_size=3 * WIDTH)),
     "glm_moe_dsa": DEEPSEEK,
     "granitemoehybrid": MAMBA,
     "hunyuan_v1_dense": HEAD,
