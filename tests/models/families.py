@@ -27,6 +27,7 @@ TEXT = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
+TOWERS = re.compile("vis(ual|ion)|multi_modal|audio")  # they stay unquantized, and text does not reach them
 MARGIN = 1.5  # the engine must be this many times nearer to transformers than any damaged model is
 
 
@@ -133,6 +134,7 @@ def check_family(family, folder, *, device="cpu", also=lambda llm: None, **args)
 def _assert_in_fp8(observation, endings):
     for ending in endings:
         held = {name: value for name, value in observation.contents[0].items() if name.endswith(ending)}
+        held = {name: value for name, value in held.items() if not TOWERS.search(name)}
         assert held, f"The engine has no {ending}."
         unquantized = [name for name, value in held.items() if "float8_e4m3fn" not in value]
         assert not unquantized, f"The engine holds {unquantized} unquantized."
@@ -169,7 +171,7 @@ def assert_close_to_transformers(logprobs, model):
     expected, damages = _own_logprobs(model), {}
     for name, weight in model.named_parameters():
         is_large = weight.dim() > 1 and min(weight.shape[-2:]) >= 128
-        if is_large and not re.search(r"vis(ual|ion)|multi_modal|audio|experts\.\d", name):
+        if is_large and not TOWERS.search(name) and not re.search(r"experts\.\d", name):
             intact = weight.clone()
             weight.copy_(intact.roll(weight.shape[-2] // 2, -2))
             damages[name] = _distance(_own_logprobs(model), expected)

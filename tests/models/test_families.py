@@ -6,9 +6,13 @@ import pytest
 
 import ckptsync
 from tests.models.families import check_family, make_model, save
-from tests.models.unusual import FAMILIES, gemma_3_on_images
+from tests.models.hybrids import MARK_IDS
+from tests.models.processors import answers_to_images
+from tests.models.unusual import FAMILIES
 
-IMAGES = {"gemma3": gemma_3_on_images}
+QWEN_MARKS = [MARK_IDS[mark] for mark in ("vision_start", "image", "vision_end")]
+IMAGES = dict.fromkeys(["gemma3", "gemma4-moe", "llama4", "mistral3"], answers_to_images)
+IMAGES["qwen3-vl-moe"] = lambda llm: answers_to_images(llm, QWEN_MARKS)
 PARALLEL = {
     "tp2": dict(tensor_parallel_size=2),
     "ep2": dict(tensor_parallel_size=2, enable_expert_parallel=True),
