@@ -45,11 +45,9 @@ def test_quantize_a_store_and_a_replica_agree_on_mistral_3(tmp_path):
     assert config_in(tmp_path / "a")["quantization_config"] == stated
 
     with (
-        running(**ckptsync.vllm_args(source, **ENGINE, **MISTRAL_3.args)) as llm,
+        running(**ckptsync.vllm_args(source, **ENGINE | MISTRAL_3.args)) as llm,
         ckptsync.Publisher("tcp://127.0.0.1:0", store=(beside := f"file://{tmp_path}/beside")) as publisher,
         ckptsync.attach(llm, publisher.address),
     ):
         publisher.publish(model)
-    assert (
-        config_in(exported(beside, tmp_path / "b"))["quantization_config"]["config_groups"] == stated["config_groups"]
-    )
+    assert config_in(exported(beside, tmp_path / "b"))["quantization_config"] == stated
