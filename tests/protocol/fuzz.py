@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from ckptsync.errors import SyncError
+from ckptsync.publish.coordinator import HIGHEST_NUMBER
 from ckptsync.transport.messages import Changes, Failed, Fetch, Relist, Welcome, WorkerHello, unpack
 from ckptsync.weights import delta
 from tests.protocol.mutations import Mutator, box_over
@@ -49,6 +50,11 @@ class Fuzz(World):
         self.come_to_rest()
         last = self.publish()
         self.come_to_rest()
+        if self.default_labels and self.trainer.coordinator.highest_label == HIGHEST_NUMBER:  # which was forged
+            require("Pass version=" in str(last.verdict), f"a label past the last was not refused: {last.verdict}")
+            self.default_labels = False
+            last = self.publish()
+            self.come_to_rest()
         self.check_all_serve(last)
 
     def turn(self):
