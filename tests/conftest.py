@@ -29,7 +29,7 @@ os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
     AWS_ACCESS_KEY_ID="nobody",
     AWS_SECRET_ACCESS_KEY="nothing",
-    PYTHONPATH=str(ROOT),  # workers import tests.support
+    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),  # workers import tests.support
 )
 
 if importlib.util.find_spec("hypothesis"):
