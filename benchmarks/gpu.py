@@ -1,6 +1,6 @@
 """The GPU path, as JSON: quantization against a device copy and torch.compile, and syncs of 8B parameters.
 
-Needs about 40 GB of GPU memory and 70 GB of RAM. With less, pass fewer --layers; each has 193M parameters.
+Needs about 55 GB of GPU memory and 30 GB of RAM. With less, pass fewer --layers; each has 193M parameters.
 """
 
 import argparse
@@ -40,16 +40,18 @@ def measure_quantization(device, shape, rounds):
 
 def measure_sync(device, layers, hidden, rounds):
     """The standard workload, from a trainer on the GPU to a plain module on the same GPU, over loopback."""
-    pair = Pair(matrices(layers, hidden))
+    pair = Pair(matrices(layers, hidden), device)
     pair.step(STEP)
-    weights = {name: weight.to(device, copy=True) for name, weight in pair.versions[0].items()}
+    weights, others = pair.versions
     module, samples = served_module(weights), []
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(module, publisher.address):
         torch.cuda.empty_cache()
         publisher.publish(weights)
-        for step in range(1, rounds + 2):
-            for name, weight in weights.items():
-                weight.copy_(pair.versions[step % 2][name])
+        for _ in range(rounds + 1):
+            for name, weight in weights.items():  # in place, as an optimizer would
+                before = weight.clone()
+                weight.copy_(others[name])
+                others[name] = before
             torch.get_device_module(device).synchronize()
             report = publisher.publish(weights, wait=False).result()
             samples.append({field: getattr(report, field) for field in (*TIMES, "wire_bytes")})

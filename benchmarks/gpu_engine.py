@@ -6,6 +6,7 @@ The trainer's weights and both engines share one GPU. It needs about 70 GB there
 import argparse
 import contextlib
 import json
+import os
 import sys
 import tempfile
 from functools import partial
@@ -41,12 +42,6 @@ class WithVocabulary(Model):
 
 
 class TrainerOnDevice(Bench):
-    def __init__(self, device, *args):
-        super().__init__(*args)
-        for weights in self._pair.versions:
-            for name in weights:
-                weights[name] = weights[name].to(device)
-
     def _contenders(self, workload, methods, exits):
         """Without the host's copies as yardsticks, which say nothing about a GPU."""
         if workload != "standard":
@@ -69,6 +64,8 @@ def main():
     on_gpu = not uses_cpu_platform()
     scale = "ue8m0" if on_gpu else "float"  # which vLLM's default kernels would otherwise requantize to
     model = WithVocabulary(options.size_mb, scale, options.vocabulary)
+    # The default is a share of the free memory, which here is what two engines and two versions have left.
+    os.environ.setdefault("CKPTSYNC_PUBLISHER_DEVICE_BYTES", str(2 * model.fp8_bytes))
     agenda = Agenda(
         size_mb=options.size_mb,
         rounds=options.rounds,
@@ -80,7 +77,7 @@ def main():
     )
     with contextlib.ExitStack() as exits:
         scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="ckptsync-bench-", dir=agenda.scratch)))
-        bench = TrainerOnDevice("cuda" if on_gpu else "cpu", agenda, model, scratch, exits)
+        bench = TrainerOnDevice(agenda, model, scratch, exits, "cuda" if on_gpu else "cpu")
         results = {workload: bench.measure(workload) for workload in agenda.workloads}
 
     for workload, rows in results.items():

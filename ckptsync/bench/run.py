@@ -60,10 +60,12 @@ def run(agenda: Agenda, say: Callable[[str], None]) -> dict[str, Any]:
 class Bench:
     """Between workloads, every engine serves the first of the two versions."""
 
-    def __init__(self, agenda: Agenda, model: Model, scratch: Path, exits: contextlib.ExitStack) -> None:
+    def __init__(
+        self, agenda: Agenda, model: Model, scratch: Path, exits: contextlib.ExitStack, trainer_device: str = "cpu"
+    ) -> None:
         self._agenda, self._model, self._scratch = agenda, model, scratch
         host = exits.enter_context(contextlib.closing(start_host(scratch)))
-        self._pair = pair = Pair(model.shapes)
+        self._pair = pair = Pair(model.shapes, trainer_device)
         model.save(model.quantize(pair.versions[0], model.empty_checkpoint()), scratch / "start")
         args = {"kv_cache_memory_bytes": 2 * model.cache_bytes} | agenda.engine_args | {"model": str(scratch / "start")}
 

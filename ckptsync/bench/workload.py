@@ -27,14 +27,14 @@ class Pair:
     them, at an offset of its own: no two tensors change at the same places.
     """
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, device: torch.device | str = "cpu") -> None:
         self._shapes = shapes
         largest = max(map(math.prod, shapes.values()))
-        self._pool = torch.randn(largest + (1 << 22), generator=torch.Generator().manual_seed(0))
-        self._master = torch.empty(largest)
+        self._pool = torch.randn(largest + (1 << 22), generator=torch.Generator(device).manual_seed(0), device=device)
+        self._master = torch.empty(largest, device=device)
         self.versions: tuple[Weights, Weights] = (
             {name: self._draw(name, "master").bfloat16() for name in shapes},
-            {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()},
+            {name: torch.empty(shape, dtype=torch.bfloat16, device=device) for name, shape in shapes.items()},
         )
 
     def step(self, size: float | None, uniform: bool = False) -> None:
