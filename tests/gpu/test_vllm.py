@@ -10,8 +10,9 @@ import pytest
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", ["dense", "moe"])
-def test_the_oracle_holds_on_vllm_with_graphs_on(kind, tmp_path):
-    command = [sys.executable, "-m", "tests.support.graphed_oracle", kind, tmp_path, "cuda"]
+@pytest.mark.parametrize("settings", ["sleep", "defaults"])
+def test_the_oracle_holds_on_vllm_with_graphs_on(kind, settings, tmp_path):
+    command = [sys.executable, "-m", "tests.support.graphed_oracle", kind, tmp_path, settings]
     result = subprocess.run(command, env=os.environ | {"CKPTSYNC_CPU": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"The oracle held, with [1-9]\d* graphs", result.stdout)
