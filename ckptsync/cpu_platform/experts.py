@@ -12,7 +12,8 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 )
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from .fp8 import scaled_matmul
+from .fp8 import dynamically_rounded, scaled_matmul, settings
+from .linear import RoundsIfSet
 from .matmul import matmul
 from .packed import mx_matmul, nvfp4_matmul
 from .platform import refuse
@@ -70,8 +71,9 @@ class Experts(FusedMoEExpertsModular):
         return FusedMoEActivationFormat.Standard
 
     @staticmethod
-    def executed_activation_key(weight_key: Any, activation_key: Any) -> None:
-        """Activations are not quantized, except by a static scale."""
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+        is_fp8 = activation_key and activation_key.dtype == torch.float8_e4m3fn
+        return RoundsIfSet.executed_activation_key(activation_key) if is_fp8 else None
 
     @property
     def expects_unquantized_inputs(self) -> bool:
@@ -134,6 +136,9 @@ class Experts(FusedMoEExpertsModular):
         if weights.dtype.is_floating_point and weights.itemsize > 1:  # vLLM unpacks INT4 experts while it loads them
             return matmul(x, weights[expert])
         assert scales is not None
+        if settings.round_activations and input_scale is None and self.quant_dtype in (torch.float8_e4m3fn, "mxfp8"):
+            group = (1, self.block_shape[1]) if self.block_shape else (1 if self.per_act_token_quant else -1, -1)
+            x = dynamically_rounded(x.to(self.moe_config.in_dtype), group, ue8m0=self.quant_dtype == "mxfp8")
         if scales.dtype == torch.uint8:
             return mx_matmul(x, weights[expert], scales[expert])
         if weights.dtype == torch.uint8:

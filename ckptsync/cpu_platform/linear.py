@@ -6,7 +6,7 @@ import torch
 
 from ckptsync.vllm_release import installed_release
 
-from .fp8 import scaled_matmul
+from .fp8 import dynamically_rounded, scaled_matmul, settings
 from .matmul import matmul
 
 if installed_release() in ("0.34", "0.35"):
@@ -37,8 +37,16 @@ def finish(out: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor) -> 
     return (out if bias is None else out + bias).to(like.dtype)
 
 
-class BlockFp8Kernel(Fp8BlockLinearKernel):
-    """Block-FP8 weights in checkpoint layout. Unlike on a GPU, activations are not quantized."""
+class RoundsIfSet:
+    """A kernel's answer when vLLM asks what it does to activations. Those under a static scale are always rounded."""
+
+    @classmethod
+    def executed_activation_key(cls, key: Any) -> Any:
+        return key if key and (settings.round_activations or key.scale.static) else None
+
+
+class BlockFp8Kernel(RoundsIfSet, Fp8BlockLinearKernel):
+    """Block-FP8 weights in checkpoint layout."""
 
     apply_input_quant = False
 
@@ -49,15 +57,17 @@ class BlockFp8Kernel(Fp8BlockLinearKernel):
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
     ) -> torch.Tensor:
-        return matmul(A, B, Bs, self.weight_group_shape)
+        x = dynamically_rounded(A, self.quant_fp8.group_shape, self.quant_fp8.use_ue8m0)
+        return matmul(x, B, Bs, self.weight_group_shape)
 
 
-class ScaledFp8Kernel(RunsAnywhere, Fp8LinearKernel):
-    """FP8 weights with a scale for each tensor or channel. Activations are quantized only if their scale is static."""
+class ScaledFp8Kernel(RunsAnywhere, RoundsIfSet, Fp8LinearKernel):
+    """FP8 weights with a scale for each tensor or channel."""
 
     def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
         weight, scale, input_scale, _ = self._get_layer_params(layer)
-        return finish(scaled_matmul(x, weight.T, scale, input_scale), bias, x)
+        inputs = dynamically_rounded(x, self.quant_fp8.group_shape) if input_scale is None else x
+        return finish(scaled_matmul(inputs, weight.T, scale, input_scale), bias, x)
 
     def apply_scaled_mm(self, **_: Any) -> torch.Tensor:
         raise NotImplementedError("apply_weights does not call this.")

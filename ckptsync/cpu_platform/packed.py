@@ -1,6 +1,6 @@
 """Weights with a scale for each group. 4-bit ones are unpacked on every call.
 
-These kernels are slow, and leave activations unquantized.
+These kernels are slow, and only that of MXFP8 can round activations.
 """
 
 from typing import Any
@@ -14,7 +14,8 @@ from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import 
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.scalar_type import scalar_types
 
-from .linear import RunsAnywhere, finish
+from .fp8 import dynamically_rounded
+from .linear import RoundsIfSet, RunsAnywhere, finish
 from .matmul import matmul
 
 
@@ -65,17 +66,15 @@ class _WeightsOnly(RunsAnywhere):
         """It keeps the checkpoint's layout."""
 
 
-class _Mx(_WeightsOnly):
+class Mxfp4Kernel(_WeightsOnly, MxFp4LinearKernel):
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return finish(mx_matmul(x, layer.weight, layer.weight_scale), bias, x)
 
 
-class Mxfp4Kernel(_Mx, MxFp4LinearKernel):
-    pass
-
-
-class Mxfp8Kernel(_Mx, Mxfp8LinearKernel):
-    pass
+class Mxfp8Kernel(RoundsIfSet, _WeightsOnly, Mxfp8LinearKernel):
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        inputs = dynamically_rounded(x, (1, 32), ue8m0=True)
+        return finish(mx_matmul(inputs, layer.weight, layer.weight_scale), bias, x)
 
 
 class Nvfp4Kernel(_WeightsOnly, NvFp4LinearKernel):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker  # Patches torch, so it precedes every import of a layer.
 
-from . import workarounds
+from . import fp8, workarounds
 from .experts import Experts
 from .linear import BlockFp8Kernel
 from .matmul import share_torch_threads
@@ -22,6 +22,7 @@ class PlainCpuWorker(CPUWorker):
         workarounds.install(self.linear_kernel, self.experts)
         share_torch_threads()
         super().__init__(*args, **kwargs)
+        fp8.settings.round_activations = bool(self.vllm_config.additional_config.get("round_activations"))
         if self.model_config.is_hybrid or self.model_config.is_attention_free:
             workarounds.install_recurrences()
         self._sleepers: dict[str, Sleeper] = {}

@@ -148,3 +148,22 @@ def test_attention_refuses_what_it_would_get_wrong(feature, reason):
     plain = dict(num_kv_heads=1, alibi_slopes=None, sliding_window=None, kv_cache_dtype="auto")
     with pytest.raises(NotImplementedError, match=reason):
         PagedAttention(num_heads=1, head_size=64, scale=1.0, **plain | feature)
+
+
+@pytest.mark.parametrize(("group", "ue8m0"), [((1, 128), False), ((1, 64), True), ((1, -1), False), ((-1, -1), False)])
+def test_activations_are_rounded_as_vllm_defines_it(monkeypatch, group, ue8m0):
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import GroupShape, QuantFP8
+
+    from ckptsync.cpu_platform import fp8
+    from ckptsync.formats import activations
+
+    x = (torch.randn(6, 320) * torch.tensor([[0], [1e-5], [1e-2], [1], [30], [900]])).bfloat16()
+    assert fp8.dynamically_rounded(x, group, ue8m0) is x
+    monkeypatch.setattr(fp8.settings, "round_activations", True)
+    with set_current_vllm_config(VllmConfig()):
+        values, scales = QuantFP8(False, GroupShape(*group), use_ue8m0=ue8m0).forward_native(x)
+    expected = values.float() * (scales.repeat_interleave(group[1], 1)[:, :320] if group[1] > 0 else scales)
+    assert torch.equal(fp8.dynamically_rounded(x, group, ue8m0), expected)
+    if group[1] > 0:  # and so does a matched trainer
+        assert torch.equal(activations.rounded(x.float(), group[1], ue8m0, torch.bfloat16), expected)
