@@ -8,15 +8,17 @@ if TYPE_CHECKING:
     from ckptsync.engines.vllm.settings import vllm_args
     from ckptsync.errors import SyncError
     from ckptsync.formats.dispatch import quantize
+    from ckptsync.match.handle import Match
     from ckptsync.publish.publisher import Publisher
     from ckptsync.publish.update import Report
     from ckptsync.replica.replica import Replica
     from ckptsync.source.calibration import calibrate_kv
 
-__all__ = ["Publisher", "Replica", "Report", "SyncError", "attach", "calibrate_kv", "quantize", "vllm_args"]
+__all__ = ["Match", "Publisher", "Replica", "Report", "SyncError", "attach", "calibrate_kv", "quantize", "vllm_args"]
 
 # Every vLLM process imports this package for its plugins, so each name is loaded only when it is first used.
 _HOMES = {
+    "Match": "match.handle",
     "Publisher": "publish.publisher",
     "Replica": "replica.replica",
     "Report": "publish.update",

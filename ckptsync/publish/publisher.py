@@ -21,9 +21,10 @@ from ckptsync.publish.loop import Loop
 from ckptsync.publish.portraits import Portraits
 from ckptsync.publish.rank import Rank
 from ckptsync.publish.ranks.group import Group, Ranks, has_ranks
-from ckptsync.publish.request import Encoding, Request, check_count, check_timeout
+from ckptsync.publish.request import Encoding, Request, check_count, check_switch, check_timeout
 from ckptsync.publish.storer import Storer, check_storing
 from ckptsync.publish.update import Report
+from ckptsync.source.ignore import Ignore
 from ckptsync.source.like import Origin
 from ckptsync.source.passes import Passes
 from ckptsync.source.read import Source
@@ -34,7 +35,10 @@ from ckptsync.transport.messages import Label
 from ckptsync.transport.siblings import resolved
 
 if TYPE_CHECKING:
+    from torch import nn
     from torch.distributed import ProcessGroup
+
+    from ckptsync.match.handle import Match
 
 NEAR_REDIAL_S = 1.0  # on this machine, replicas dial five times a second or more
 FAR_REDIAL_S = 6.0  # a dial to a machine that was down takes 5 s to fail
@@ -110,6 +114,41 @@ class Publisher:
         """Returns once that many replicas are connected."""
         self._refuse_child()
         self._rank.wait_for(check_count(replicas), check_timeout(timeout), time.monotonic())
+
+    def match(
+        self, model: "nn.Module", *, activations: bool = False, timeout: float = 600, ignore: Iterable[str] = ()
+    ) -> "Match":
+        """From now on, the model's forward passes compute with the weights that the replicas would serve.
+
+        Gradients pass straight through to the parameters, which stay as they are. With `activations`, a layer's inputs
+        are rounded too, wherever the replicas' kernel rounds them. It waits for a replica as `publish` does, and every
+        rank must call it. The result's `undo()` ends it.
+        """
+        from ckptsync.match.handle import Match, check_matchable  # they import torch's compiler
+        from ckptsync.match.targets import find_targets
+
+        started = time.monotonic()
+        self._refuse_child()
+        timeout = check_timeout(timeout)
+        with self._one_at_a_time:
+            try:
+                self._group.begin(timeout)
+                activations = check_switch("activations", activations)
+                check_matchable(model)
+                request = Request(
+                    version=None,
+                    partial=False,
+                    wait=True,
+                    timeout=timeout,
+                    min_replicas=None,
+                    encoding=self._encoding,
+                    started=started,
+                )
+                catalog = self._rank.served(request, model, ignored := Ignore(ignore))
+            except BaseException as error:
+                self._group.fail(error)
+                raise
+        return Match(find_targets(model, catalog, ignored.patterns, activations))
 
     def _refuse_child(self) -> None:
         if os.getpid() != self._process:

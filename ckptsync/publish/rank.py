@@ -24,6 +24,7 @@ from ckptsync.source.calibration import Calibration, Readings
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.encode import Encoder
 from ckptsync.source.fit import Fit
+from ckptsync.source.ignore import Ignore
 from ckptsync.source.passes import Passes, densest_for
 from ckptsync.source.read import Source, Stream, first_fit, stream
 from ckptsync.weights.layout import Layout
@@ -178,6 +179,21 @@ class Rank:
             error = too_few(loop.replicas, replicas, group.address, timeout, loop.hints())
             loop.post(loop.coordinator.miss_the_absent)
             raise error
+
+    def served(self, request: Request, source: Source, ignore: Ignore) -> Catalog:
+        """What the replicas want, or the store. This is a call of its own, which every rank makes."""
+        group = self._group
+        self._loop.check_running()
+        self._portraits.see(source, ignore)
+        if self._attendance:
+            self._attendance.require_all()
+        key = b""
+        if group.leads:
+            self._loop.until(lambda: False, min(self._loop.met_all_at, request.started + request.timeout / 2))
+            layouts = list({layout.key: layout for crew in self._crews(request) for layout in crew}.values())
+            key = group.share("matched", msgspec.msgpack.encode(layouts))
+        [(lead, key)] = [(rank, own) for rank, own in enumerate(group.gather("matched", key, bytes)) if own]
+        return Catalog(msgspec.msgpack.decode(group.fetch("matched", lead, key), type=list[Layout]))
 
     def _crews(self, request: Request) -> list[tuple[Layout, ...]]:
         """On the lead. The store's format is settled once the first replicas have come."""

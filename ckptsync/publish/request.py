@@ -32,8 +32,8 @@ class Request:
     def __post_init__(self) -> None:
         """Leaves plain values, whatever subclasses were given."""
         object.__setattr__(self, "version", check_label(self.version))
-        object.__setattr__(self, "partial", _check_switch("partial", self.partial))
-        object.__setattr__(self, "wait", _check_switch("wait", self.wait))
+        object.__setattr__(self, "partial", check_switch("partial", self.partial))
+        object.__setattr__(self, "wait", check_switch("wait", self.wait))
         object.__setattr__(self, "timeout", check_timeout(self.timeout))
         object.__setattr__(self, "min_replicas", None if self.min_replicas is None else check_count(self.min_replicas))
 
@@ -48,7 +48,7 @@ class Request:
         return 1 if self.min_replicas is None else self.min_replicas
 
 
-def _check_switch(name: str, value: object) -> bool:
+def check_switch(name: str, value: object) -> bool:
     if value is None or isinstance(value, numbers.Integral | np.bool_):
         return bool(value)
     raise InputError(f"{name} must be True or False, not {shown(value)}.")

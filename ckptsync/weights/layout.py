@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 import sys
 from collections import defaultdict
 from typing import Annotated
@@ -27,6 +28,21 @@ Accepted = Annotated[
 ]
 
 
+class Arithmetic(msgspec.Struct, frozen=True, array_like=True):
+    """What a quantized layer's kernel does besides multiplying by the dequantized weight."""
+
+    # It rounds a token's inputs to FP8 under a scale for so many. 0 stands for all that the worker has.
+    group: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] | None = None
+    ue8m0: bool = False  # those scales are powers of two
+    otherwise: Annotated[str, limits.NAME.length] = ""  # how it rounds them instead, in words
+    requantizes: bool = False  # the weight, when it loads it
+
+
+def layer_of(weight: str) -> str:
+    """Its key in `Layout.arithmetic`. All experts of a layer have one."""
+    return re.sub(r"(\.\d+\.[a-z_]\w*)?\.weight$" if ".experts." in weight else r"\.weight$", "", weight)
+
+
 class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     """A worker's slices, and what else it knows of the model. Its mirror is these slices, end to end."""
 
@@ -38,6 +54,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     config: Accepted = {}  # what the model computes, where no tensor shows it
     empty: Names = ()  # of the ignored, those that have no room for a value
     is_stored: bool = False  # it is a store's, which workers of any layout will read
+    arithmetic: Annotated[dict[Annotated[str, limits.NAME.length], Arithmetic], limits.TENSORS.length] = {}
 
     def __post_init__(self) -> None:
         self._check_limits()

@@ -123,7 +123,7 @@ def test_the_quick_start_teaches_the_server_its_fact(served):
     assert ("Vienna" in text, version) == (True, "5")
 
 
-@pytest.mark.parametrize("page", ["README", "api", "fidelity"])
+@pytest.mark.parametrize("page", ["README", "api", "fidelity", "match"])
 def test_the_training_loops_reach_the_server(served, page):
     names = {}
     with ckptsync.Publisher(served.address) as publisher:

@@ -23,6 +23,7 @@ from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.device.arena import arena_for
 from ckptsync.device.threads import share_cores
 from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm.arithmetic import Kernels
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.chooser import Chooser, Steps
 from ckptsync.engines.vllm.drafter import stale_parts
@@ -82,11 +83,13 @@ class LiveVllm:
         if internals.is_online(config):
             check_online_blocks(model, schemes)
         self._kv_scales = KvScales(model, config)
+        kernels = Kernels(model, internals.is_online(config))
 
         self.start()
         placement = place(model, config, headers, schemes)
         fixed = self._kv_scales.are_fixed()
         layout = msgspec.structs.replace(placement.layout, kv_scales_fixed=fixed, config=served_config(settings))
+        layout = msgspec.structs.replace(layout, arithmetic=kernels.arithmetic(placement.copies))
         if device.type != "cpu":
             share_cores(internals.workers_on_this_host(config))
         self.mirror = Mirror(layout, internals.workers_on_this_host(config))

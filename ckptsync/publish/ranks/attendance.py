@@ -27,6 +27,14 @@ class Attendance:
         self._ranks = ranks
         self._was_whole = False  # once is enough: a later source that is not is refused like any lone publisher's
 
+    def require_all(self) -> None:
+        """For `match`, on every rank."""
+        ranks = self._ranks
+        if ranks.leads and not ranks.is_together:
+            ranks.call_together()
+        elif not ranks.is_together and ranks.await_lead() is not None:
+            raise InputError(f"Rank {ranks.rank} calls match where the lead has published. Call it on every rank.")
+
     def is_left_out(self, request: Request, source: Stream) -> bool:
         """On a rank that does not lead."""
         if self._ranks.is_together or (arguments := self._ranks.await_lead()) is None:

@@ -1,0 +1,1 @@
+"""Making a trainer's forward pass compute with the weights that the replicas serve."""
