@@ -1,8 +1,8 @@
 """How far rollouts are from the trainer's policy, for each precision of the server.
 
-Each server samples from the plain softmax, and an FP32 trainer with the same weights scores its tokens. The estimate
-of KL(rollout || trainer) is the mean of r - 1 - log r over tokens, where r is the trainer's probability over the
-server's. Its standard error is taken over answers.
+Each server samples from the plain softmax, and an FP32 trainer with the same weights scores its tokens, with and
+without `match`. The estimate of KL(rollout || trainer) is the mean of r - 1 - log r over tokens, where r is
+the trainer's probability over the server's. Its standard error is taken over answers.
 """
 
 import argparse
@@ -20,6 +20,8 @@ from vllm import LLM, SamplingParams
 
 import ckptsync
 
+# "+activations" has the CPU platform round them as a GPU does. "kv" is FP8 with an FP8 kv cache.
+SERVERS = ["bf16", "fp8", "fp8+activations", "mxfp8", "mxfp8+activations", "int4", "nvfp4", "mxfp4", "kv"]
 TOPICS = ["tides", "compound interest", "vaccines", "sorting algorithms", "the Roman Empire", "bread", "chess", "bees"]
 QUESTIONS = [form.format(topic) for form in ("Explain {} to a child.", "Write a story about {}.") for topic in TOPICS]
 CALIBRATION = ["What is 17 times 24? Show your work.", "Write a Python function that reverses a list.", "Plan a trip."]
@@ -34,18 +36,29 @@ def engine(**args):
         llm.llm_engine.engine_core.shutdown()
 
 
-@torch.no_grad()
-def log_ratios(llm, trainer, prompts, samples, tokens):
-    """For each answer, the trainer's logprob of each token minus the server's."""
+@contextlib.contextmanager
+def attached(llm):
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address):
+        yield publisher
+
+
+def sample(llm, prompts, samples, tokens):
     sampling = [SamplingParams(n=samples, max_tokens=tokens, seed=100 * i, logprobs=0) for i in range(len(prompts))]
-    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+
+
+@torch.no_grad()
+def log_ratios(trainer, outputs):
+    """For each answer, the trainer's logprob of each token minus the server's."""
     result = []
-    for prompt, output in zip(prompts, outputs, strict=True):
-        for answer in output.outputs:
-            ids = list(answer.token_ids)
-            logits = trainer(torch.tensor([prompt + ids[:-1]]), logits_to_keep=len(ids)).logits[0]
+    for output in outputs:
+        answers = [list(answer.token_ids) for answer in output.outputs]
+        longest = max(map(len, answers))
+        rows = [output.prompt_token_ids + ids[:-1] + [0] * (longest - len(ids)) for ids in answers]
+        logprobs = trainer(torch.tensor(rows), logits_to_keep=longest).logits.log_softmax(-1)
+        for ids, answer, own in zip(answers, output.outputs, logprobs, strict=True):
             served = torch.tensor([step[token].logprob for token, step in zip(ids, answer.logprobs, strict=True)])
-            result.append(logits.log_softmax(-1)[range(len(ids)), ids] - served)
+            result.append(own[range(len(ids)), ids] - served)
     return result
 
 
@@ -67,6 +80,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--samples", type=int, default=2, help="answers to each of 16 questions")
     parser.add_argument("--tokens", type=int, default=64, help="the most in an answer")
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     trainer = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -75,21 +89,39 @@ def main():
         chats = [[{"role": "user", "content": question}] for question in questions]
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
-    def measure(name, llm):
-        row = summary(log_ratios(llm, trainer, encode(QUESTIONS), args.samples, args.tokens))
-        print(json.dumps({"server": name} | row), flush=True)
+    def report(server, how, outputs):
+        print(json.dumps({"server": server, "trainer": how} | summary(log_ratios(trainer, outputs))), flush=True)
 
-    with engine(model=args.model) as llm:
-        measure("BF16", llm)
-    with engine(**ckptsync.vllm_args(args.model)) as llm:
-        measure("FP8 weights", llm)
-    with engine(**ckptsync.vllm_args(args.model, kv_cache_dtype="fp8")) as llm:
-        measure("FP8 weights and kv cache, scales of 1", llm)
-        ckptsync.calibrate_kv(trainer)
-        log_ratios(llm, trainer, encode(CALIBRATION), 1, args.tokens)  # as an earlier step would, on other prompts
-        with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(llm, publisher.address):
-            publisher.publish(trainer)
-        measure("FP8 weights and kv cache, calibrated", llm)
+    def roll_out(llm):
+        return sample(llm, encode(QUESTIONS), args.samples, args.tokens)
+
+    def measure_format(server):
+        format, _, rounds = server.partition("+")
+        settings = {"additional_config": {"round_activations": True}} if rounds else {}
+        with engine(**ckptsync.vllm_args(args.model, format=format, **settings)) as llm, attached(llm) as publisher:
+            report(server, "plain", outputs := roll_out(llm))
+            if format == "bf16":
+                return
+            with publisher.match(trainer):
+                report(server, "matched weights", outputs)
+            with publisher.match(trainer, activations=True) as match:
+                if match.rounded_inputs:
+                    report(server, "matched weights and activations", outputs)
+
+    def measure_kv_cache():
+        with engine(**ckptsync.vllm_args(args.model, kv_cache_dtype="fp8")) as llm:
+            report("fp8, with an FP8 kv cache under scales of 1", "plain", roll_out(llm))
+            ckptsync.calibrate_kv(trainer)
+            log_ratios(trainer, sample(llm, encode(CALIBRATION), 1, args.tokens))  # as an earlier step would
+            with attached(llm) as publisher:
+                publisher.publish(trainer)
+            report("fp8, with a calibrated FP8 kv cache", "plain", roll_out(llm))
+
+    for server in args.servers:
+        if server == "kv":
+            measure_kv_cache()
+        else:
+            measure_format(server)
 
 
 if __name__ == "__main__":

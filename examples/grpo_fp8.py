@@ -2,6 +2,7 @@
 
     python examples/grpo_fp8.py --out out/grpo
     python examples/grpo_fp8.py --out out/control --no-sync
+    python examples/grpo_fp8.py --out out/unmatched --no-match
     python examples/grpo_fp8.py --out out/async --staleness 1
     python examples/grpo_fp8.py --out out/stored --store out/versions
 
@@ -119,7 +120,7 @@ def train_step(model, optimizer, prompts, samples, rewards):
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
 
     logprobs = trainer_logprobs(model, prompts, tokens)
-    # The server drew the samples, in FP8 and perhaps some steps ago: truncated importance sampling corrects for that.
+    # The server drew the samples with its own kernels, perhaps some steps ago: importance sampling corrects for that.
     # Each batch is used once, so PPO's own ratio is 1 and its clipping has nothing to do.
     gap = logprobs.detach() - rollout
     weights = gap.exp().clamp(max=RATIO_CAP)
@@ -133,16 +134,12 @@ def train_step(model, optimizer, prompts, samples, rewards):
 
 
 @contextlib.contextmanager
-def fp8_server(model, publisher, log_path, bf16=False, flags=()):
+def fp8_server(model, publisher, log_path, flags=()):
     """Starts `ckptsync serve` and yields a client for it. If the server dies, the run ends at once."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "ckptsync", "serve", model, "--from", publisher.address]
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    if bf16:  # Plain `vllm serve` quantizes nothing.
-        command[2:] = ["vllm.entrypoints.cli.main", "serve", model, "--weight-transfer-config.backend", "ckptsync"]
-        env |= {"VLLM_PLUGINS": "ckptsync", "CKPTSYNC_FROM": publisher.address}
-        env.setdefault("CKPTSYNC_CPU", "1" if uses_cpu_platform() else "0")
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256", *flags]
     command += ["--generation-config", "vllm"]  # Sample from the plain softmax, which the loss assumes.
     command += ["--gpu-memory-utilization", "0.3"]  # The trainer needs the rest.
@@ -204,6 +201,8 @@ def train(args, publisher, generate, replicas=1):
     # Without min_replicas, a publish to a store returns once the version is stored, before any server has it.
     publish = functools.partial(publisher.publish, model, min_replicas=replicas)
     publish(version=0)
+    if not args.no_match:
+        publisher.match(model)  # From here on, the trainer computes with the weights that the server has.
 
     def start_batch(sync=None):
         """Rolls out in the background, once that sync has ended."""
@@ -291,13 +290,14 @@ def make_parser(description):
         help="roll out and sync while training, on weights at most N steps old",
     )
     parser.add_argument("--no-sync", action="store_true", help="train, but leave the server on version 0")
+    parser.add_argument("--no-match", action="store_true", help="train on the unquantized weights, for comparison")
     return parser
 
 
 def main():
     parser = make_parser(__doc__)
     either = parser.add_mutually_exclusive_group()
-    either.add_argument("--bf16", action="store_true", help="roll out in BF16, for comparison")
+    either.add_argument("--format", default="fp8", help="of the rollouts, as for `ckptsync serve`: bf16, say")
     either.add_argument("--store", type=Path, metavar="DIR", help="keep every version there; the server follows it")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -307,7 +307,7 @@ def main():
 
     with (
         ckptsync.Publisher(args.store.resolve().as_uri() if args.store else "tcp://127.0.0.1:0") as publisher,
-        fp8_server(args.model, publisher, args.out / "server.log", args.bf16) as client,
+        fp8_server(args.model, publisher, args.out / "server.log", ["--format", args.format]) as client,
     ):
         record(train(args, publisher, functools.partial(roll_out, client)), args.out)
 

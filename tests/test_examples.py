@@ -30,7 +30,7 @@ def test_the_grpo_example_rolls_out_from_each_new_version(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("flags", [[], ["--bf16"]], ids=["fp8", "bf16"])
+@pytest.mark.parametrize("flags", [[], ["--format", "bf16", "--no-match"]], ids=["fp8", "bf16"])
 def test_asynchronous_rollouts_are_never_staler_than_asked(tmp_path, flags):
     rows = run_grpo(
         tmp_path, "--model", save_chat_model(tmp_path / "model"), "--steps", "8", "--staleness", "2", *flags
