@@ -61,6 +61,10 @@ class PlainCpuPlatform(CpuPlatform):
         return "ckptsync.cpu_platform.communicator.Communicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "ckptsync.cpu_platform.lora.Punica"
+
+    @classmethod
     def get_moe_backends(cls) -> dict[str, type]:
         return cls.moe_backends
 
@@ -150,16 +154,18 @@ def _refuse_unsupported(config: "VllmConfig") -> None:
         {
             "speculative decoding": config.speculative_config is not None,
             "--enable-return-routed-experts before vLLM 0.36": is_old and config.aux_output_config.enabled,
-            "LoRA": config.lora_config is not None,
+            "LoRA before vLLM 0.36": is_old and config.lora_config is not None,
             "dual-batch overlap": config.parallel_config.enable_dbo,
             "context parallelism": config.parallel_config.decode_context_parallel_size > 1
             or config.parallel_config.prefill_context_parallel_size > 1,
         }
     )
     if (model := config.model_config) is not None:
-        recurrent = model.is_hybrid or model.is_attention_free
+        recurrent, lora = model.is_hybrid or model.is_attention_free, config.lora_config
+        adapts_experts = model.is_moe and lora is not None and "experts" in (lora.target_modules or ["experts"])
         refuse(
             {
+                "LoRA on routed experts, which --lora-target-modules can leave out": adapts_experts,
                 "state-space layers before vLLM 0.36": recurrent and is_old,
                 "--use-replayssm": recurrent and getattr(config.cache_config, "use_replayssm", False),
                 f"{model.quantization} quantization": model.quantization not in (None, *QUANTIZATIONS),

@@ -35,9 +35,12 @@ class PlainCpuWorker(CPUWorker):
             return_routed_experts(self.model_runner, kv_cache_config)
 
     def sleep(self, level: int = 1) -> None:
-        """Like a GPU's, level 2 discards the parameters and keeps the buffers."""
+        """Like a GPU's, level 2 discards the parameters and the LoRA slots, and keeps the buffers."""
         if self.model_config.enable_sleep_mode and "weights" not in self._sleepers:
-            self._sleepers["weights"] = Sleeper(self.get_model().parameters(), keep=level < 2)
+            model = self.get_model()
+            stacks = (vars(layer).get(f"lora_{factor}_stacked", ()) for layer in model.modules() for factor in "ab")
+            slots = [tensor for stack in stacks if isinstance(stack, tuple) for tensor in stack]
+            self._sleepers["weights"] = Sleeper([*model.parameters(), *slots], keep=level < 2)
             self.discard(("kv_cache",))
 
     def discard(self, tags: tuple[str, ...]) -> None:

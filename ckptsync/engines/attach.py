@@ -69,7 +69,8 @@ def attach(
     try:
         endpoint, kept_in, pin = followed(_plain(address), _plain(token), _plain(store), pin)
         setting = commit_setting(_plain(commit))
-        engine = _engine_for(target, check_in_flight_name(_plain(in_flight)), block, _plain(scale))
+        uses_store = endpoint.is_store or kept_in is not None
+        engine = _engine_for(target, check_in_flight_name(_plain(in_flight)), block, _plain(scale), uses_store)
         try:
             standing, is_module = Standing(endpoint.address, engine.heed), isinstance(engine, ModuleEngine)
             replica = Replica(
@@ -89,7 +90,7 @@ def attach(
     return replica
 
 
-def _engine_for(target: Any, in_flight: str, block: Any, scale: Any) -> "ModuleEngine | VllmEngine":
+def _engine_for(target: Any, in_flight: str, block: Any, scale: Any, uses_store: bool) -> "ModuleEngine | VllmEngine":
     is_vllm = any(kind.__module__.startswith("vllm.") for kind in type(target).__mro__)
     if not (is_vllm or isinstance(target, nn.Module)):
         raise InputError(f"A target must be a vllm.LLM, an AsyncLLM or an nn.Module, not {type(target).__name__}.")
@@ -100,7 +101,7 @@ def _engine_for(target: Any, in_flight: str, block: Any, scale: Any) -> "ModuleE
             raise InputError("block and scale are for plain modules. A vLLM engine has its own format.")
         from ckptsync.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(target, in_flight)
+        return VllmEngine(target, in_flight, uses_store)
     if not (scale is None or isinstance(scale, str)):
         raise InputError(f"scale must be 'float' or 'ue8m0', not {scale!r}.")
     scale = cast(ScaleFormat, "float" if scale is None else scale)

@@ -50,6 +50,11 @@ class Portraits:
         """On the loop's thread."""
         if update is None:
             return Refused("It has published nothing yet.")
+        if update.catalog.slots:
+            return Refused(
+                "Its replicas were started with --enable-lora, and a checkpoint has no room for their adapter. "
+                "Save the model in the trainer, with save_pretrained()."
+            )
         layouts = update.catalog.layouts
         crews = [crew for crew in update.terms.crews if not any(key in update.unfit for key in crew)]
         try:

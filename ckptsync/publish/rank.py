@@ -11,6 +11,7 @@ import numpy as np
 
 from ckptsync.errors import DeadlineError, InputError, SyncError
 from ckptsync.handoff import Promise, in_background
+from ckptsync.publish.frozen import Frozen
 from ckptsync.publish.loop import STUCK, STUCK_S, Loop
 from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.portraits import Portraits
@@ -49,6 +50,7 @@ class Rank:
         self._audience = storer.audience if storer else None  # where the address is a store
         self._alone = Group(group.address)  # for the calls that the lead makes without the others
         self._shares = {own: Share(own) for own in (group, self._alone)}
+        self._frozen = Frozen(passes.mirror)
         self._attendance = Attendance(group) if isinstance(group, Ranks) else None
         self._catalog, self._layouts = Catalog(()), b""
         self._tiles: tuple[list[Slice], np.ndarray] = [], np.empty(0, np.int64)
@@ -109,22 +111,23 @@ class Rank:
     ) -> None:
         share, base = self._shares[group], self._passes.mirror.find(terms.previous)
         fit = first_fit(source, self._catalog, terms.crews, terms.unfit)
+        source, partial = self._frozen.leave_out(group, source, fit, base, request.partial)
         densest = densest_for(request.encoding, None if self._storer else self._loop.sender.seconds_a_byte)
         writer = self._passes.begin(version, base, self._loop.wake, densest, keeps_old_bytes=group.size == 1)
         encoder = Encoder(self._passes, writer, fit, quantize=request.encoding != "bf16")
 
-        tiles, names = share.begin(source, fit, encoder, request.partial)
+        tiles, names = share.begin(source, fit, encoder, partial)
         learned = _learned(update.omissions, fit, names) if update else []
-        version.listed = self._listing(encoder, tiles, encoder.keepable(base, names, request.partial), learned)
+        version.listed = self._listing(encoder, tiles, encoder.keepable(base, names, partial), learned)
         group.gather("assigned", None, type(None))
         if self._storer:
             self._storer.store(group, terms, update, version, fit)
         if update and request.wait:  # sending meanwhile ends a sync sooner, but would hold up a trainer that goes on
             self._submit(update, version)
 
-        names = share.encode(fit, encoder, request.partial)
+        names = share.encode(fit, encoder, partial)
         if base:
-            encoder.keep(base, encoder.keepable(base, names, request.partial))
+            encoder.keep(base, encoder.keepable(base, names, partial))
         for tile in learned:
             if update and tile.name not in names and (values := update.omissions.scale(tile)) is not None:
                 encoder.put_unless_kept(tile, values)
@@ -132,6 +135,7 @@ class Rank:
         share.compare_copies(fit)
         if update:
             update.given, update.models, update.unfit = names, fit.models, fit.unfit
+        self._frozen.note(version, fit)
         encoder.finish()
 
     def _listing(self, encoder: Encoder, tiles: list[Slice], kept: np.ndarray, learned: list[Slice]) -> np.ndarray:

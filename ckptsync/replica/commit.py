@@ -250,8 +250,9 @@ class Committer(StoreReceiver):
         """From the first call on, no tensor may move."""
         if self._watch is None:
             found = pointers.survey(self._live.model)
-            everything = not self._live.forward_rebinds
-            self._baseline = {name: held for name, held in found.items() if everything or held.in_state_dict}
+            if self._live.forward_rebinds:
+                found = pointers.lasting(found, (live for live, _ in self._live.writer.copies))
+            self._baseline = found
             self._watch = pointers.Watch(self._live.model, self._baseline)
 
     def _survey(self) -> pointers.Survey:

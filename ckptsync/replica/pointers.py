@@ -1,7 +1,7 @@
 """The pointer check. A CUDA graph replays on the addresses that it captured, whatever the model holds now."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +76,16 @@ def survey(model: nn.Module) -> Survey:
                         name = f"{prefix}.{attribute}{suffix}".removeprefix(".")
                         found[name] = Held(module, store, attribute, value, key, tensor, tensor.detach(), layout)
     return found
+
+
+def lasting(found: Survey, written: Iterable[torch.Tensor]) -> Survey:
+    """What no forward pass replaces: the state dict, and whatever else a commit writes, such as a LoRA slot."""
+    storages = {tensor.untyped_storage().data_ptr() for tensor in written}
+    return {
+        name: held
+        for name, held in found.items()
+        if held.in_state_dict or held.memory.untyped_storage().data_ptr() in storages
+    }
 
 
 _READERS: list[Any] = [torch.Tensor.data_ptr, torch.Tensor.stride, *map(operator.attrgetter, ("shape", "dtype"))]

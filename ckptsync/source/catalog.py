@@ -52,6 +52,7 @@ class Catalog:
         self.names = frozenset(self.formats).union(*names)
         self._common = frozenset.intersection(*names).union(self.wanted.keys() - frozenset().union(*names))
         self.empty = {name for layout in self.layouts.values() for name in layout.empty}
+        self.slots = sorted({layout.slot for layout in self.layouts.values()} - {""})
         self._is_stored = any(layout.is_stored for layout in self.layouts.values())
         self._groups: list[Crew] = []
         self._models: tuple[tuple[Crew, ...], list[Catalog]] | None = None
@@ -132,7 +133,7 @@ class Catalog:
     def _demands(self) -> object:
         tensors = frozenset((name, piece.kind) for name, pieces in self.wanted.items() for piece in pieces)
         configs = frozenset(tuple(config.items()) for config in self.configs)
-        return tensors, configs, frozenset(self.empty)
+        return tensors, configs, frozenset(self.empty), tuple(self.slots)
 
     def narrowed(self, layouts: Iterable[bytes]) -> "Catalog":
         """The same object at every step, so that what was worked out for it still holds."""

@@ -65,12 +65,17 @@ def gathered(tensor: Any) -> torch.Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP may have offloaded it to the CPU
 
 
+def is_here(tensor: Any) -> bool:
+    """Whether it is a plain tensor, or this rank is in its mesh."""
+    return not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is not None
+
+
 def local_parts(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     """Views of what this rank holds, each with its box, found without communication. A plain tensor is all here."""
     if not is_dtensor(tensor):
         return [(whole(tensor.shape), tensor)]
     splits = _splits(name, tensor)
-    if tensor.device_mesh.get_coordinate() is None:
+    if not is_here(tensor):
         return []
     spans = [_spans(size, dividers) for size, dividers in zip(tensor.shape, splits, strict=True)]
     local = awaited(tensor.to_local())

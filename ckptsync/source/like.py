@@ -32,6 +32,7 @@ from ckptsync.formats.scaled_fp8 import WHOLE
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme
 from ckptsync.source.checkpoint_layout import check_config_suffices, checkpoint_layout
 from ckptsync.source.configs import language_config
+from ckptsync.source.factors import is_factor
 from ckptsync.source.ignore import Ignore
 from ckptsync.source.module_layout import State, module_layout, state_of
 from ckptsync.source.names import canonical
@@ -111,7 +112,8 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
 
 
 def _joined(layouts: list[Layout]) -> Layout:
-    slices = {piece.name: piece.narrowed(whole(piece.shape)) for layout in layouts for piece in layout.slices}
+    weights = (piece for layout in layouts for piece in layout.slices if not is_factor(piece.name, layout))
+    slices = {piece.name: piece.narrowed(whole(piece.shape)) for piece in weights}
     aliases = {alias: name for layout in layouts for alias, name in layout.aliases.items() if alias not in slices}
     ignored = {name for layout in layouts for name in layout.ignored} - slices.keys() - aliases.keys()
     return Layout(

@@ -23,6 +23,7 @@ class Named(NamedTuple):
     transposed: bool | None = None  # fused experts: [expert, in, out] rather than [expert, out, in]
     interleaved: bool = False  # fused experts: gate and up alternate
     fault: str | None = None  # why its adapters cannot be read
+    held: bool = False  # the mirror has its values already, so only its adapters are read
 
     def values(self) -> torch.Tensor:
         if self.fault:

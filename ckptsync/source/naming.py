@@ -11,10 +11,12 @@ from ckptsync.source import dtensors, lora
 from ckptsync.source.adapters import refuse_factor
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.experts import Experts
+from ckptsync.source.factors import factor_names, factors, layer_of, no_room, not_merged
 from ckptsync.source.fit import Fit
 from ckptsync.source.named import Named
 from ckptsync.source.names import Speller, speller
 from ckptsync.source.shard import Shard
+from ckptsync.weights.slice import whole
 
 Traced = tuple[Named, Shard]  # a shard, and the tensor that it is a view of
 Refusals = dict[Catalog, str]  # the models that have dropped out, and why
@@ -25,7 +27,7 @@ _LAYER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 def traced(tensors: Iterable[Named], lasting: bool, fit: Fit, refusals: Refusals) -> Iterator[Traced]:
     """Under the names of every model that they fit. It adds the other models to `refusals`."""
-    namings = {model: Naming(model, lasting) for model in fit.models}
+    namings = {model: Naming(model, lasting, merges=not fit.whole.slots) for model in fit.models}
     for named in tensors:
         limits.NAME.check(len(named.name), named.name)
         check_initialized(named.name, named.tensor)
@@ -63,7 +65,9 @@ def _check(fit: Fit, check: Callable[[Catalog], object], refusals: Refusals) -> 
 class Naming:
     """For one served model."""
 
-    def __init__(self, catalog: Catalog, lasting: bool) -> None:
+    def __init__(self, catalog: Catalog, lasting: bool, merges: bool) -> None:
+        """Unless it `merges` adapters into their weights, they go to the LoRA slot."""
+        self._merges, self._has_held = merges, False
         self._catalog, self._lasting, self._names = catalog, lasting, speller(catalog.names, catalog.aliases)
         self._seen: dict[str, str] = {}  # a served name -> the source's spelling
         self._claim = functools.partial(_claim, catalog, self._seen)  # a method would make a cycle, which keeps tensors
@@ -79,6 +83,19 @@ class Naming:
         name = names.find(named.name, named.saved)
         if not named.persistent and (name in self._seen or name not in catalog.wanted):
             return
+        if self._merges:
+            yield from self._values(named, name)
+            return
+        own = list(self._factors(named, name))
+        if named.held:
+            self._has_held = True
+        else:
+            of_bias = tuple(one for one in named.adapters if one.a is None)
+            yield from self._values(named._replace(adapters=of_bias), name)
+        yield from own
+
+    def _values(self, named: Named, name: str | None) -> Iterator[Traced]:
+        catalog = self._catalog
         if name is None:
             refuse_factor(named.name)
             if stack := self._experts.recognize(named, self._lasting):
@@ -98,9 +115,29 @@ class Naming:
             merge = lora.merger(named.adapters, shape, box)
             yield named, Shard(name, shape, box, part, self._lasting, named.buffer, merge)
 
+    def _factors(self, named: Named, name: str | None) -> Iterator[Traced]:
+        """They come with every weight, so that none outlasts its adapter."""
+        catalog, adapters = self._catalog, [one for one in named.adapters if one.a is not None]
+        if adapters and not catalog.slots:
+            raise not_merged(named.name)
+        if named.fault:
+            raise InputError(named.fault)
+        layer = name and layer_of(name)
+        for slot in catalog.slots:
+            pair = factor_names(layer or "", slot)
+            if not layer or pair[0] not in catalog.wanted:
+                if adapters and (name is None or name in catalog.wanted):
+                    raise no_room(named.name)
+            elif dtensors.is_here(named.tensor):
+                made = factors(named.name, adapters, *(catalog.wanted[own][0] for own in pair))
+                for own, tensor in zip(pair, made, strict=True):
+                    shape, self._seen[own] = tuple(tensor.shape), named.name
+                    yield named, Shard(own, shape, whole(shape), tensor, self._lasting)
+
     def finish(self) -> None:
         self._experts.finish()
-        self._leftovers.finish(self._seen.keys())
+        if not self._has_held:  # or else the same names have passed before
+            self._leftovers.finish(self._seen.keys())
 
 
 def _claim(catalog: Catalog, seen: dict[str, str], named: Named, name: str) -> None:

@@ -50,6 +50,7 @@ class Stream(NamedTuple):
     ignore: Ignore = Ignore()
     settings: Callable[[], configs.Settings] = dict  # reads its config
     inventory: Inventory | None = None  # if it is stable, and of a kind that allows one
+    named: list[Named] | None = None  # if it has been read already
 
 
 def stream(source: Source, ignore: Iterable[str] = ()) -> Stream:
@@ -154,6 +155,8 @@ def first_fit(source: Stream, catalog: Catalog, replicas: Iterable[Crew], unfit:
 
 def read(source: Stream, catalog: Catalog) -> Iterator[Named]:
     """It may run collectives, so all ranks must go through it together, and to its end."""
+    if source.named is not None:
+        return iter(source.named)
     ignored = source.ignore.tensor
     if source.module is None:
         return (Named(name, tensor) for name, tensor in source.tensors if not ignored(name))

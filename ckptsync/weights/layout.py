@@ -55,6 +55,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     empty: Names = ()  # of the ignored, those that have no room for a value
     is_stored: bool = False  # it is a store's, which workers of any layout will read
     arithmetic: Annotated[dict[Annotated[str, limits.NAME.length], Arithmetic], limits.TENSORS.length] = {}
+    slot: Annotated[str, limits.NAME.length] = ""  # names the rank and dtype of its LoRA slot, if it has one
 
     def __post_init__(self) -> None:
         self._check_limits()

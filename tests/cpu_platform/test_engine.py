@@ -133,7 +133,7 @@ def test_an_fp8_kv_cache_uses_each_layers_scales(tmp_path):
     ("options", "reason"),
     [
         (dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)), "speculative decoding"),
-        (dict(enable_lora=True), "LoRA"),
+        (dict(enable_lora=True), "LoRA (on routed experts|before)"),
         (dict(quantization="mxfp8"), "mxfp8 quantization"),
     ],
 )

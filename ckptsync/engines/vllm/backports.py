@@ -72,6 +72,11 @@ def can_keep_routing() -> bool:
     return installed_release() not in ("0.34", "0.35")
 
 
+def can_sync_adapters() -> bool:
+    """`slot` and `adapted` are written for the LoRA layers of 0.36."""
+    return installed_release() not in ("0.34", "0.35")
+
+
 def scales_that_start_at_one() -> tuple[str, ...]:
     """In compressed-tensors. 0.35 marks a q_scale as unset, where 0.34 would serve with that mark."""
     return ("q_scale", "k_scale", "v_scale") if _is_0_34() else ("k_scale", "v_scale")

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from ckptsync.device.arena import Arena
+from ckptsync.device.checksums import Sweep
 from ckptsync.device.patch import Edits, Patch, Runs, can_patch, storage_bytes
 from ckptsync.device.threads import run_split
 from ckptsync.engines.vllm.hooks import MLA_DERIVED, Hooks, find_hooks
 from ckptsync.engines.vllm.kv_scales import KvScales
 from ckptsync.engines.vllm.loader import Loader
 from ckptsync.engines.vllm.placement import Placement
+from ckptsync.engines.vllm.slot import Slot
 from ckptsync.engines.vllm.translator import State, Translator
 from ckptsync.engines.vllm.units import Unit, held_by, storage_of
 from ckptsync.errors import UnsupportedError, describe
@@ -36,6 +38,8 @@ class Steps(NamedTuple):
     loads: bool  # there are such units, or untraced tensors
     hooks: Hooks
     state: State  # of the units that it changes
+    factors: np.ndarray | None = None  # the copies into the LoRA slot, which go whole, since a step changes most bytes
+    leaves_base: bool = False  # it writes nothing else
 
     @property
     def post_processes(self) -> bool:
@@ -50,6 +54,7 @@ class Chooser:
         mirror: Mirror,
         placement: Placement,
         units: list[Unit],
+        slot: Slot,
         loader: Loader,
         translator: Translator,
         kv_scales: KvScales,
@@ -71,10 +76,15 @@ class Chooser:
             for attribute in MLA_DERIVED
             if isinstance(getattr(module, attribute, None), torch.Tensor)
         }
-        spans = {storage_of(t): (place, t) for place, t in (forms | derived).items() if t.device == device}
+        spans = {
+            storage_of(t): (place, t) for place, t in (forms | derived | slot.tensors).items() if t.device == device
+        }
         self._names = [".".join(place) for place, _ in spans.values()]
         self._span_numbers = {storage: number for number, storage in enumerate(spans)}
         self._derived = self._spans_of(derived.values())
+        self._slot_spans = self._spans_of(slot.tensors.values())
+        self._first_factor = len(placement.layout.slices)  # among the mirror's slices
+        self._sweep = Sweep([storage_bytes(tensor) for _, tensor in spans.values()])
         self._always_rewritten = self._derived + self._spans_of(forms[place] for place in computed)
 
         self._refusal: str | None = None  # why this model never takes a patch
@@ -97,17 +107,20 @@ class Chooser:
         return [self._span_numbers[at] for tensor in tensors if (at := storage_of(tensor)) in self._span_numbers]
 
     def note_reload(self) -> None:
-        self._state = {}
+        self._state, self._writer.expects_all = {}, True
         if can_patch(self._device):
             self._writer.settle()
             self._kv_state = self._kv_scales.state()
 
     def note_patch(self, work: Steps) -> None:
+        self._writer.expects_all = not work.leaves_base
         if work.hooks.unknown:  # it may have ended in a reload
             self._writer.settle(work.patch, range(len(self._names)))
+        elif work.leaves_base:
+            self._writer.settle(work.patch, self._slot_spans)
         else:
             reloaded = self._spans_of(form for unit in work.alone for form in unit.forms.values())
-            self._writer.settle(work.patch, self._always_rewritten + reloaded)
+            self._writer.settle(work.patch, self._always_rewritten + self._slot_spans + reloaded)
         self._state = {unit: own for unit, own in (self._state | work.state).items() if unit not in work.alone}
 
     def expect_patches(self) -> None:
@@ -133,10 +146,13 @@ class Chooser:
         if not wrong and not self._refusal and not isinstance(self._hooks, str):
             with self._aside():
                 wrong = [u.name for u in self._units if u not in self._alone and not self._translator.matches(u)]
+            slot = np.flatnonzero(self._writer.routes.slices >= self._first_factor)
+            with self._aside():
+                wrong += ["the LoRA slot"] * bool(self._writer.differing(slot))
         return wrong + ["the kv scales"] * (self._kv_scales.state() != self._kv_state)
 
-    def _drifted(self) -> list[str]:
-        return [self._names[number] for number in np.flatnonzero(self._writer.drifted())]
+    def _drifted(self, among: np.ndarray | None = None) -> list[str]:
+        return [self._names[number] for number in np.flatnonzero(self._writer.drifted(among))]
 
     def _aside(self) -> AbstractContextManager[Any]:
         return self._arena.stream.use() if self._arena else contextlib.nullcontext()
@@ -162,9 +178,18 @@ class Chooser:
             self._check_kv_drift()
             self._check_drift()
             return Steps(self._writer.patch([]), [], False, Hooks(False, {}), {})
+        slices, in_slot = np.split(self._mirror.touched, [self._mirror.touched.searchsorted(self._first_factor)])
+        factors = self._copies_of(in_slot)
+        if not len(slices) and self._can_check:
+            self._check_kv_drift()
+            self._check_drift(np.append(self._sweep.next(), self._slot_spans))
+            return Steps(self._writer.patch([]), [], False, Hooks(False, {}), {}, factors, leaves_base=True)
         if isinstance(hooks := self._refusal or self._hooks, str):
             raise NoPatchError(hooks)
-        (rewritten, positions), slices = self._mirror.staged, self._mirror.touched
+        rewritten, positions = self._mirror.staged
+        if factors is not None:
+            end = self._mirror.layout.offsets[self._first_factor]
+            rewritten, positions = rewritten[rewritten < self._first_factor], [own[own < end] for own in positions]
         positions = [*positions, self._writer.all_of(rewritten)]
         room = self._writer.room(positions, RELOAD_OVERHEAD_BYTES)
         if np.isin(self._kv_slices, slices).any():
@@ -185,14 +210,21 @@ class Chooser:
         self._mirror.check(np.append(self._loader.slices(alone), self._loader.untraced_slices).astype(np.int64))
         self._tell({unit: reason for unit, reason in alone.items() if unit not in rescaled})
         loads = bool(alone or self._placement.untraced)
-        return Steps(self._writer.patch(edits), list(alone), loads, hooks, state)
+        return Steps(self._writer.patch(edits), list(alone), loads, hooks, state, factors)
+
+    def _copies_of(self, factors: np.ndarray) -> np.ndarray | None:
+        """It checks those slices, since all of their bytes will be read."""
+        if not len(factors):
+            return None
+        self._mirror.check(factors)
+        return np.flatnonzero(np.isin(self._writer.routes.slices, factors))
 
     def _check_kv_drift(self) -> None:
         if self._kv_scales.state() != self._kv_state:
             raise NoPatchError("the live kv scales are not those of the last commit")
 
-    def _check_drift(self) -> None:
-        if drifted := self._drifted():
+    def _check_drift(self, among: np.ndarray | None = None) -> None:
+        if drifted := self._drifted(among):
             raise NoPatchError(f"{drifted[0]} has changed since the last commit")
 
     def _check_share(self, alone: dict[Unit, str]) -> None:

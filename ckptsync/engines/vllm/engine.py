@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.pause import DRAIN_CALL, PAUSE_CALL, TIMED_RPC_CALL
-from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight
+from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight, check_store
 from ckptsync.engines.vllm.turns import OWES_TURN_CALL
 from ckptsync.errors import ReplicaError
 from ckptsync.replica.commit import Step, Vote
@@ -20,7 +20,7 @@ TURN_S = 300.0  # the most that a commit is held back: half of the time that `pu
 
 
 class VllmEngine:
-    def __init__(self, target: Any, in_flight: str) -> None:
+    def __init__(self, target: Any, in_flight: str, uses_store: bool) -> None:
         check_release()
         from ckptsync.engines.vllm.core import core_of  # which may not import on another release
 
@@ -29,6 +29,8 @@ class VllmEngine:
         check_engine(self._core.config)
         check_front_end(self._core.config, self._core.engines)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
+        if uses_store:
+            check_store(self._core.config)
 
     @property
     def serving(self) -> bool:

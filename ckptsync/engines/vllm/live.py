@@ -33,6 +33,7 @@ from ckptsync.engines.vllm.loader import Loader
 from ckptsync.engines.vllm.placement import checkpoint_forms, place
 from ckptsync.engines.vllm.probe import probe
 from ckptsync.engines.vllm.served_config import served_config
+from ckptsync.engines.vllm.slot import Slot
 from ckptsync.engines.vllm.translator import Translator
 from ckptsync.engines.vllm.units import find_units, storage_of
 from ckptsync.errors import SyncError, UnsupportedError
@@ -54,6 +55,7 @@ class LiveVllm:
     def __init__(
         self,
         model: nn.Module,
+        slot: Slot,
         config: Any,
         device: torch.device,
         reload: Callable[[], None],
@@ -61,10 +63,11 @@ class LiveVllm:
     ) -> None:
         """Loads the model anew through the mirror, so that even the first sync can be undone.
 
-        `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them.
+        `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them. Call this, and
+        that, with the model unwrapped.
         """
         self.model, self.reload, self._config, self._device = model, reload, config, device
-        self._after_patch = after_patch
+        self._slot, self._after_patch = slot, after_patch
         self._work: Steps | None = None  # while it is set, `start`, `write` and `finish` do only its part
         self.stale: tuple[str, ...] = stale_parts(config)  # what syncs leave at its start-up weights
         try:
@@ -88,14 +91,21 @@ class LiveVllm:
         self.start()
         placement = place(model, config, headers, schemes)
         fixed = self._kv_scales.are_fixed()
-        layout = msgspec.structs.replace(placement.layout, kv_scales_fixed=fixed, config=served_config(settings))
-        layout = msgspec.structs.replace(layout, arithmetic=kernels.arithmetic(placement.copies))
+        factors = slot.place(placement.copies)
+        layout = msgspec.structs.replace(
+            placement.layout,
+            slices=(*placement.layout.slices, *dict.fromkeys(piece for piece, _ in factors)),
+            kv_scales_fixed=fixed,
+            config=served_config(settings),
+            arithmetic=kernels.arithmetic(placement.copies),
+            slot=slot.name,
+        )
         if device.type != "cpu":
             share_cores(internals.workers_on_this_host(config))
         self.mirror = Mirror(layout, internals.workers_on_this_host(config))
         numbers = layout.numbers
         self.arena = arena_for(device, len(self.mirror.data))  # held from now on, so vLLM sizes its cache without it
-        self._loader = Loader(model, self.mirror, placement, self.arena)
+        self._loader = Loader(model, self.mirror, placement, factors, self.arena)
         self.writer = self._loader.writer
         self._kv_values = {
             (c.module, c.tensor): (c.piece.name, c.part(self.mirror.bytes_of(numbers[c.piece])))
@@ -127,7 +137,7 @@ class LiveVllm:
                 )
         translator = Translator(self.mirror, placement, self._loader, findings)
         self._chooser = Chooser(
-            model, self.mirror, placement, units, self._loader, translator, self._kv_scales, device, self.arena
+            model, self.mirror, placement, units, slot, self._loader, translator, self._kv_scales, device, self.arena
         )
 
     def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
@@ -173,7 +183,7 @@ class LiveVllm:
 
     def _patch(self, work: Steps) -> None:
         """vLLM's pause has left the device idle."""
-        self.writer.write(work.patch)
+        self.writer.write(work.patch, work.factors)
         self._work = work
         try:
             if work.post_processes:
@@ -189,7 +199,7 @@ class LiveVllm:
     def _refresh(self, work: Steps) -> None:
         """The same steps without the worker's bookkeeping, which costs more than they do."""
         if work.loads or work.hooks.deriving:
-            with set_current_vllm_config(self._config):
+            with set_current_vllm_config(self._config), self._slot.unwrapped():
                 self.start()
                 self.write()
                 self.finish()
@@ -207,6 +217,7 @@ class LiveVllm:
     def write(self) -> None:
         if self._work is None:
             self._kv_scales.reset()
+            self._slot.clear()
             self._loader.write()
         elif self._work.loads:
             with internals.update_in_progress():

@@ -11,17 +11,19 @@ from ckptsync.device.arena import Arena
 from ckptsync.device.upload import Copy
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.placement import Placement
+from ckptsync.engines.vllm.slot import Factors
 from ckptsync.engines.vllm.units import Unit, storage_of
 from ckptsync.replica.mirror import Mirror
 from ckptsync.replica.writer import Writer
 
 
 class Loader:
-    def __init__(self, model: Any, mirror: Mirror, placement: Placement, arena: Arena | None) -> None:
+    def __init__(self, model: Any, mirror: Mirror, placement: Placement, factors: Factors, arena: Arena | None) -> None:
         """Call it while the model is in checkpoint layout."""
         data = {piece: mirror.bytes_of(number) for number, piece in enumerate(mirror.layout.slices)}
         self._model = model
         self.copies: list[Copy] = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
+        self.copies += [(live, mirror.values(piece)) for piece, live in factors]
         self.fine_scales = [(f, [mirror.values(piece.stored[1]) for piece in f.pieces]) for f in placement.fine_scales]
         self.writer = Writer(mirror, self.copies, [arena])
         self._storages = np.array([storage_of(live) for live, _ in self.copies], np.int64)

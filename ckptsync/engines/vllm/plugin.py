@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from ckptsync.checkpoint.files import read_tensors
-from ckptsync.engines.vllm.backports import choose_direct_reload
+from ckptsync.engines.vllm.adapted import allow_direct_reload, guard_requests
+from ckptsync.engines.vllm.backports import can_sync_adapters, choose_direct_reload
 from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
 from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, is_target
@@ -41,6 +42,9 @@ def register() -> None:
     guard_block_pool()
     guard_reloading()
     add_pause_call()
+    if can_sync_adapters():
+        guard_requests()
+        allow_direct_reload()
     if os.environ.get("CKPTSYNC_FROM"):
         guard_launch()
     choose_direct_reload(_has_receiver)

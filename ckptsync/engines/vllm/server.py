@@ -81,14 +81,14 @@ class ServerPlugin:
             return  # VLLM_PLUGINS names ckptsync only for its CPU platform
         launch.log_as_vllm()
         in_flight = check_in_flight_name(os.environ.get("CKPTSYNC_IN_FLIGHT", "recompute"))
-        self._engine = engine = VllmEngine(engine_client, in_flight)
+        given = os.environ.get("CKPTSYNC_STORE") or None, parse_label(os.environ.get("CKPTSYNC_PIN") or None)
+        endpoint, store, pin = followed(address, None, *given)
+        self._engine = engine = VllmEngine(engine_client, in_flight, endpoint.is_store or store is not None)
         has_siblings = api_servers(config) > 1
         self._notice = SharedNotice() if has_siblings else Notice()
         export_standing(self._notice.read)
         if not is_first_api_server(config):
             return
-        given = os.environ.get("CKPTSYNC_STORE") or None, parse_label(os.environ.get("CKPTSYNC_PIN") or None)
-        endpoint, store, pin = followed(address, None, *given)
         commit, needs_word = commit_setting(), not serves_startup_weights()
         identity = Identity.of_server(args.host, args.port, args.uds)
 

@@ -33,7 +33,6 @@ def check_engine(config: Any) -> None:
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
         f"--distributed-executor-backend {executor}": executor not in ("uni", "mp", "ray"),
-        "--enable-lora": config.lora_config is not None,
         "--checkpoint-prepare-on-startup": config.model_config.checkpoint_prepare_on_startup,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
@@ -45,6 +44,7 @@ def check_engine(config: Any) -> None:
     if refused := [setting for setting, is_on in settings.items() if is_on]:
         raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
     _check_quantization(config)
+    _check_lora(config)
     check_drafter(config)
     backports.check_needs_no_later_release(config)
 
@@ -70,6 +70,37 @@ def _check_quantization(config: Any) -> None:
         raise UnsupportedError(
             "ckptsync cannot match vLLM's online quantization with a drafter, or on a GPU with fnuz FP8. "
             "Leave --quantization out to get block FP8."
+        )
+
+
+def _check_lora(config: Any) -> None:
+    if (lora := config.lora_config) is None:
+        return
+    if not backports.can_sync_adapters():
+        raise UnsupportedError(
+            "ckptsync syncs an adapter into vLLM's LoRA slot from vLLM 0.36 on. Install that, or start without "
+            "--enable-lora to get the adapter merged into the weights."
+        )
+    settings = {
+        "--fully-sharded-loras": lora.fully_sharded_loras,
+        "--enable-tower-connector-lora": lora.enable_tower_connector_lora,
+        "--default-mm-loras": lora.default_mm_loras,
+    }
+    if refused := [setting for setting, is_on in settings.items() if is_on]:
+        raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
+    if config.model_config.is_moe and "experts" in (lora.target_modules or ["experts"]):
+        raise UnsupportedError(
+            "ckptsync syncs no adapter on routed experts into vLLM's LoRA slot. Name the other layers in "
+            "--lora-target-modules, such as qkv_proj o_proj, or start without --enable-lora to get the adapter merged."
+        )
+
+
+def check_store(config: Any) -> None:
+    """For an engine that is to follow a store, or catch up from one."""
+    if config.lora_config is not None:
+        raise UnsupportedError(
+            "A store holds no LoRA adapter apart from its weights, so an engine with --enable-lora cannot follow one. "
+            "Give only the publisher's own address, or start without --enable-lora to get the adapter merged."
         )
 
 

@@ -10,8 +10,10 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ckptsync.engines.vllm import backports, internals
+from ckptsync.engines.vllm.adapted import seat_adapter
 from ckptsync.engines.vllm.live import LiveVllm
 from ckptsync.engines.vllm.sleep import watch_sleep
+from ckptsync.engines.vllm.slot import Slot
 from ckptsync.engines.vllm.support import check_engine
 from ckptsync.errors import UnsupportedError
 from ckptsync.replica.commit import Committer, Step, Vote
@@ -33,8 +35,11 @@ class Backend(WeightTransferEngine):
         check_engine(vllm_config)
         backports.flag_padded_parameters(model)
         self._worker: Any = None  # set only during one of ckptsync's own steps
-        with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype):
-            self._live = LiveVllm(model, vllm_config, device, self._reload, self._refresh_drafter)
+        self._slot = slot = Slot(model, vllm_config)
+        with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype), slot.unwrapped():
+            self._live = LiveVllm(model, slot, vllm_config, device, self._reload, self._refresh_drafter)
+        if slot.name:
+            seat_adapter()
         self.arena = self._live.arena
         self._receiver = Committer(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
@@ -54,9 +59,10 @@ class Backend(WeightTransferEngine):
     def _reload(self) -> None:
         """Through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
         try:
-            self._worker.start_weight_update()
-            self._worker.update_weights({})
-            self._worker.finish_weight_update()
+            with self._slot.unwrapped():
+                self._worker.start_weight_update()
+                self._worker.update_weights({})
+                self._worker.finish_weight_update()
         except Exception:
             self._live.abandon()
             raise
