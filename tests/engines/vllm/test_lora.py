@@ -1,6 +1,7 @@
 """On an engine with --enable-lora, a peft model's adapter goes into vLLM's slot, and its base is left alone."""
 
 import contextlib
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,10 @@ from benchmarks.ranks import Ranks
 from ckptsync.device import checksums
 from ckptsync.engines.vllm.backports import can_sync_adapters
 from ckptsync.replica.agent import verify
+from ckptsync.replica.export import export
 from ckptsync.selftest.engine import PROMPT, greedy, logprobs_of
 from ckptsync.source import encode
+from ckptsync.transport import Endpoint
 from tests.support import adapted as ranks_do
 from tests.support import sharded
 from tests.support.adapted import LORA, adapted, observe_with, step
@@ -320,7 +323,10 @@ def test_a_replica_that_comes_back_with_another_base_gets_all_of_the_version(rig
     with attached(rig.llm) as (other, _):
         other.publish(zoo.bf16(DENSE, "B"))
     with ckptsync.attach(rig.llm, rig.publisher.address) as replica:
-        replica.wait(report.version, timeout=60)
+        deadline = time.monotonic() + 60
+        while replica.version != report.version:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
         rig.assert_serves(rig.cold())
 
 
@@ -336,11 +342,9 @@ def test_a_replica_without_a_slot_is_refused_beside_one_that_has_it(rig):
         assert rig.publish(make_model("dense", 0)).replicas == 2
 
 
-def test_a_store_and_an_export_are_refused(rig, tmp_path, capsys):
-    from ckptsync.cli import main
-
-    assert main(["export", rig.publisher.address, str(tmp_path / "out")])
-    assert "save_pretrained" in capsys.readouterr().err
+def test_a_store_and_an_export_are_refused(rig, tmp_path):
+    with pytest.raises(ckptsync.SyncError, match="save_pretrained"):
+        export(Endpoint.parse(rig.publisher.address), tmp_path / "out", None, lambda done, total: None)
     rig.replica.close()
     with pytest.raises(ckptsync.SyncError, match="cannot follow"):
         ckptsync.attach(rig.llm, f"file://{tmp_path}/store")
