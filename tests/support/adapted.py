@@ -42,9 +42,10 @@ class Witness(witness.Witness):
         layer.lora_b_stacked, self.spare_slot = spare, layer.lora_b_stacked
 
 
-def adapted(kind="dense", dtype=torch.bfloat16, **config):
+def adapted(kind="dense", in_fp32=False, **config):
     """Version A of the model, with an adapter."""
-    return with_lora(make_model(kind, 0).to(dtype), **dict(target_modules="all-linear") | config)
+    model = make_model(kind, 0)
+    return with_lora(model.float() if in_fp32 else model, **dict(target_modules="all-linear") | config)
 
 
 @torch.no_grad()
@@ -73,7 +74,7 @@ def observe_with(stock, model, folder):
 def wrap(how):
     from torch.distributed.fsdp import fully_shard
 
-    model = adapted(dtype=torch.float32)
+    model = adapted(in_fp32=True)
     if how == "ddp":
         sharded.here.model = torch.nn.parallel.DistributedDataParallel(model)
         return

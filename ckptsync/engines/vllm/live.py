@@ -63,8 +63,8 @@ class LiveVllm:
     ) -> None:
         """Loads the model anew through the mirror, so that even the first sync can be undone.
 
-        `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them. Call this, and
-        that, with the model unwrapped.
+        `reload` runs `start`, `write` and `finish` with the worker's own bookkeeping around them. The
+        model's layers are out of their LoRA wrappers during this call, and during that one.
         """
         self.model, self.reload, self._config, self._device = model, reload, config, device
         self._slot, self._after_patch = slot, after_patch

@@ -390,7 +390,7 @@ def test_other_models_and_ways_to_divide_them(zoo, tmp_path, setup, targets, lay
 @pytest.mark.parametrize("how", ["fsdp", "ddp"])
 def test_a_sharded_trainer_leaves_its_base_unread_on_all_ranks_or_none(engines, tmp_path, how):
     llm, stock = engines
-    model = adapted(dtype=torch.float32)
+    model = adapted(in_fp32=True)
     with Ranks(3) as ranks, ckptsync.attach(llm, ranks.run(sharded.open_publisher, "tcp://127.0.0.1:0")[0]):
         ranks.run(ranks_do.wrap, how)
         for is_unread in (False, True, True):
