@@ -51,26 +51,33 @@ def server_likelihood(llm, tokens):
     )
 
 
-def follow(args):
-    torch.manual_seed(args.seed)
-    tokens = AutoTokenizer.from_pretrained(args.model)(TEXT).input_ids
-    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+def moves(name, tokens, servers, lr, steps):
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr, weight_decay=0)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr, weight_decay=0)
     batch, start = torch.tensor([tokens]), None
+    for _ in range(steps + 1):
+        loss = model(batch, labels=batch).loss
+        now = {"trainer": -loss.item()}
+        for kind, (llm, publisher) in servers.items():
+            publisher.publish(model)
+            now[kind] = server_likelihood(llm, tokens)
+        start = start or now
+        yield {kind: round(now[kind] - start[kind], 4) for kind in now}
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def follow(args):
+    tokens = AutoTokenizer.from_pretrained(args.model)(TEXT).input_ids
+    kinds = SERVERS | {"slot, FP16": SERVERS["slot"] | {"dtype": "float16"}}
     with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(served(args.model, **own)) for name, own in SERVERS.items()}
-        for step in range(args.steps + 1):
-            loss = model(batch, labels=batch).loss
-            now = {"trainer": -loss.item()}
-            for name, (llm, publisher) in servers.items():
-                publisher.publish(model)
-                now[name] = server_likelihood(llm, tokens)
-            start = start or now
-            print(json.dumps({"step": step} | {name: round(now[name] - start[name], 4) for name in now}), flush=True)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        servers = {kind: stack.enter_context(served(args.model, **own)) for kind, own in kinds.items()}
+        for lr in args.lr:
+            for step, row in enumerate(moves(args.model, tokens, servers, lr, args.steps)):
+                print(json.dumps({"lr": lr, "step": step} | row), flush=True)
 
 
 def timed_step(publisher, model):
@@ -110,10 +117,9 @@ def cost(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["follow", "cost"])
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for follow")
-    parser.add_argument("--lr", type=float, default=1e-4, help="for follow")
-    parser.add_argument("--seed", type=int, default=0, help="for follow")
+    parser.add_argument("--lr", type=float, nargs="+", default=[3e-4, 1e-4], help="for follow")
     parser.add_argument("--widths", type=int, nargs="+", default=[2048, 8192, 32768], help="of the MLP, for cost")
     args = parser.parse_args()
     {"follow": follow, "cost": cost}[args.what](args)
