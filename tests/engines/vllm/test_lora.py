@@ -9,6 +9,7 @@ import torch
 
 import ckptsync
 from benchmarks.ranks import Ranks
+from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.device import checksums
 from ckptsync.engines.vllm.backports import can_sync_adapters
 from ckptsync.replica.agent import verify
@@ -383,6 +384,22 @@ def test_other_models_and_ways_to_divide_them(zoo, tmp_path, setup, targets, lay
                 publisher.publish(adapted(setup.kind, target_modules=targets, target_parameters=["experts.down_proj"]))
         live = observe(llm)
     with stock_engine(zoo, setup, lora_target_modules=layers) as stock:
+        assert_same(live, observe_with(stock, model, tmp_path))
+
+
+@long
+@pytest.mark.parametrize(("format", "tp"), [("nvfp4", 1), ("int4", 2)])
+def test_a_base_in_four_bits(zoo, tmp_path, read, format, tp):
+    setup, model = Setup("dense", tp), adapted()
+    with zoo.start(setup, "dummy", **LORA, format=format) as llm, attached(llm) as (publisher, _):
+        publisher.publish(model)
+        read.clear()
+        step(model)
+        assert publisher.publish(model).commit == "patch"
+        assert {".lora_" in name for name in read} == {True}
+        live = observe(llm)
+    quantize_checkpoint(zoo.bf16(setup, "A"), tmp_path / format, format=format)
+    with running(model=str(tmp_path / format), **setup.args | LORA) as stock:
         assert_same(live, observe_with(stock, model, tmp_path))
 
 
