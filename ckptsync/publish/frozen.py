@@ -110,7 +110,7 @@ def _values_if_frozen(named: Named) -> torch.Tensor | None:
 def _marks(tensors: list[Named], held: dict[int, torch.Tensor]) -> list[object]:
     """What changes with nearly any write, and costs as little to find as an adapter of rank 1 costs to read."""
     marks: list[object] = []
-    samples = defaultdict(list)
+    samples: dict[object, list[torch.Tensor]] = defaultdict(list)
     for at, values in held.items():
         given = tensors[at].tensor
         marks.append((at, given._version, values._version, values.data_ptr(), values.shape, values.dtype))

@@ -27,7 +27,7 @@ class Slot:
 
     def __init__(self, model: nn.Module, config: Any) -> None:
         settings, self._model = config.lora_config, model
-        self._manager: Any = model.lora_manager if settings else None
+        self._manager: Any = vars(model).get("lora_manager")
         self._wrappers: dict[str, Any] = dict(self._manager.modules) if settings else {}
         self.name = f"r{settings.max_lora_rank}_{dtype_name(settings.lora_dtype)}" if settings else ""
         for path, wrapper in self._wrappers.items():
