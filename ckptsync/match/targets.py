@@ -14,6 +14,7 @@ from ckptsync.match.adapted import Adapted
 from ckptsync.match.target import Inputs, Target
 from ckptsync.source.adapters import peft_bases
 from ckptsync.source.catalog import Catalog
+from ckptsync.source.factors import is_factor
 from ckptsync.source.fit import Fit
 from ckptsync.source.named import Named
 from ckptsync.source.names import without_torch_wrappers, without_wrappers
@@ -82,9 +83,9 @@ def _places(model: nn.Module) -> dict[str, list[tuple[nn.Module, str]]]:
 
 
 def _adapted(model: nn.Module, catalog: Catalog) -> dict[nn.Module, list[Adapted]]:
-    """By base layer."""
+    """By base layer. Replicas with a LoRA slot merge nothing, so peft's own forward pass is right for them."""
     found = defaultdict(list)
-    for path, module in model.named_modules():
+    for path, module in () if catalog.slots else model.named_modules():
         path = without_torch_wrappers(f"{path}.")
         if "LoraLayer" in peft_bases(type(module)) and f"{path}base_layer.weight" not in catalog.names:
             layer = Adapted(path, module)
@@ -97,7 +98,7 @@ def _served_names(model: nn.Module, catalog: Catalog, ignore: Iterable[str]) -> 
     stand_ins = map(_stand_in, list(read(stream(model, ignore), catalog)))
     for named, shard in traced(stand_ins, True, Fit(catalog), {}):
         catalog.check_shape(shard.name, shard.shape)
-        if shard.name in catalog.wanted and named.tensor.dtype in FLOATS:
+        if shard.name in catalog.wanted and named.tensor.dtype in FLOATS and not is_factor(shard.name, catalog.slots):
             transposed = named.tensor.dim() == 3 and shard.tensor.stride() == (0, 1)
             found.setdefault(named.name, _Found(named, [], transposed)).names.append(shard.name)
     return found.values()

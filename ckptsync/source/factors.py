@@ -1,20 +1,19 @@
 """A layer's adapters as the two factors that an engine's LoRA slot holds, with the roundings of vLLM's loader."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.nn.functional import pad
 
 from ckptsync.errors import UnsupportedError
 from ckptsync.source.lora import Adapter
-from ckptsync.weights.layout import Layout
 from ckptsync.weights.slice import Slice
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that a slot can have
 OR_MERGE = "To have the adapter merged into the weights, start the engine without --enable-lora."
 
 
-def layer_of(name: str) -> str | None:
+def adaptable_layer(name: str) -> str | None:
     """The layer whose weight a tensor is, if it is one."""
     layer, _, last = name.rpartition(".")
     return layer if last in ("weight", "weight_packed") else None
@@ -25,8 +24,8 @@ def factor_names(layer: str, slot: str) -> tuple[str, str]:
     return f"{layer}.lora_A.{slot}", f"{layer}.lora_B.{slot}"
 
 
-def is_factor(name: str, layout: Layout) -> bool:
-    return bool(layout.slot) and name.endswith(factor_names("", layout.slot))
+def is_factor(name: str, slots: Iterable[str]) -> bool:
+    return any(slot and name.endswith(factor_names("", slot)) for slot in slots)
 
 
 def factors(name: str, adapters: Sequence[Adapter], down: Slice, up: Slice) -> tuple[torch.Tensor, torch.Tensor]:

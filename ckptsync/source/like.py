@@ -112,7 +112,7 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
 
 
 def _joined(layouts: list[Layout]) -> Layout:
-    weights = (piece for layout in layouts for piece in layout.slices if not is_factor(piece.name, layout))
+    weights = (piece for layout in layouts for piece in layout.slices if not is_factor(piece.name, [layout.slot]))
     slices = {piece.name: piece.narrowed(whole(piece.shape)) for piece in weights}
     aliases = {alias: name for layout in layouts for alias, name in layout.aliases.items() if alias not in slices}
     ignored = {name for layout in layouts for name in layout.ignored} - slices.keys() - aliases.keys()

@@ -11,7 +11,7 @@ from ckptsync.source import dtensors, lora
 from ckptsync.source.adapters import refuse_factor
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.experts import Experts
-from ckptsync.source.factors import factor_names, factors, layer_of, no_room, not_merged
+from ckptsync.source.factors import adaptable_layer, factor_names, factors, no_room, not_merged
 from ckptsync.source.fit import Fit
 from ckptsync.source.named import Named
 from ckptsync.source.names import Speller, speller
@@ -122,7 +122,7 @@ class Naming:
             raise not_merged(named.name)
         if named.fault:
             raise InputError(named.fault)
-        layer = name and layer_of(name)
+        layer = name and adaptable_layer(name)
         for slot in catalog.slots:
             pair = factor_names(layer or "", slot)
             if not layer or pair[0] not in catalog.wanted:

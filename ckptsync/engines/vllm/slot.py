@@ -16,7 +16,7 @@ from torch import nn
 from ckptsync.engines.vllm.placement import Copy
 from ckptsync.engines.vllm.units import Forms
 from ckptsync.errors import UnsupportedError
-from ckptsync.source.factors import factor_names, layer_of
+from ckptsync.source.factors import adaptable_layer, factor_names
 from ckptsync.weights.slice import Slice, dtype_name
 
 Factors = list[tuple[Slice, torch.Tensor]]  # each with the live memory that it fills
@@ -58,12 +58,14 @@ class Slot:
         """Call it while the model is unwrapped, and in checkpoint layout. Layers that it leaves out stay at zero."""
         weights = defaultdict(list)
         for copy in copies if self._wrappers else ():
-            if layer_of(copy.piece.name):
+            if adaptable_layer(copy.piece.name):
                 weights[self._model.get_submodule(copy.module)].append(copy)
         found = {wrapper: self._factors(wrapper, weights[wrapper.base_layer]) for wrapper in self._wrappers.values()}
         # A weight may fill several layers, as where it is tied, and its adapter must then reach them all.
         placed = {wrapper.base_layer for wrapper, factors in found.items() if factors}
-        left = {layer_of(copy.piece.name) for layer, own in weights.items() if layer not in placed for copy in own}
+        left = {
+            adaptable_layer(copy.piece.name) for layer, own in weights.items() if layer not in placed for copy in own
+        }
         absent = {name for layer in left if layer for name in factor_names(layer, self.name)}
         return [pair for factors in found.values() for pair in factors if pair[0].name not in absent]
 
@@ -80,7 +82,7 @@ class Slot:
             matrix = matrix.unpacked() if matrix.format else matrix
             (outputs, inputs), (rows, columns) = matrix.shape, matrix.box
             first = (copy.live.storage_offset() - held.storage_offset()) // held.stride(0)
-            a_name, b_name = factor_names(layer_of(copy.piece.name) or "", self.name)
+            a_name, b_name = factor_names(adaptable_layer(copy.piece.name) or "", self.name)
             for number, (a, b, edge) in enumerate(parts):
                 start, stop = max(first, edge), min(first + len(copy.live), edges[number + 1])
                 if start >= stop:

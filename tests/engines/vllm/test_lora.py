@@ -119,6 +119,23 @@ def test_the_server_computes_what_the_trainer_does(rig):
     assert error() < without / 8
 
 
+@torch.no_grad()
+def test_a_matched_trainer_adds_its_adapter_to_the_quantized_base(rig, read):
+    model, holding, tokens = adapted(in_fp32=True), adapted(in_fp32=True), torch.tensor([PROMPT])
+    for name, weight in holding.named_parameters():
+        if "base_layer" in name:
+            codes, scales = ckptsync.quantize(weight)
+            weight.copy_(codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1))
+    expected, unmatched = holding(tokens).logits, model(tokens).logits
+    rig.publisher.match(model)
+    rig.publish(model)
+    read.clear()
+    assert (model(tokens).logits - expected).abs().max() < (unmatched - expected).abs().max() / 100
+    step(model)
+    rig.publish(model)
+    assert {".lora_" in name for name in read} == {True}
+
+
 @pytest.mark.parametrize(
     "config",
     [
