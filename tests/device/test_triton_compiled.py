@@ -13,6 +13,8 @@ from tests.support.ahead_of_time import ARCHITECTURES, VARIANTS
 QUANTIZERS = [name for name in VARIANTS if name.startswith("quantize")]
 SINGLE_LOADS = {
     "scatter": {"ld.global.b8"},  # the bytes that it replaces
+    "grouped-nvfp4": {"ld.global.b32"},  # the overall scale
+    "grouped-nvfp4-round-trip": {"ld.global.b32"},
     "sum-span": {"ld.global.b8"},  # a ragged end
     "sum-chunks": {"ld.global.b8", "ld.global.b64"},  # that, and its row of the table
     "sum-chosen": {"ld.global.b8", "ld.global.b64"},
@@ -48,6 +50,13 @@ def test_triton_quantizer_rounds_each_division_and_product_correctly(compiled, n
     assert not instructions(compiled, name, "fma.") | instructions(compiled, name, "rcp.")
     assert all(".rn." in op for op in instructions(compiled, name, "mul.") if "f32" in op)  # ptxas may fuse others
     assert ".ftz" not in ptx
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith("grouped")])
+def test_triton_grouped_quantizer_approximates_nothing(compiled, name):
+    assert {op for op in instructions(compiled, name, "div.") if "f32" in op} <= {"div.rn.f32"}
+    assert not instructions(compiled, name, "fma.") | instructions(compiled, name, "rcp.")
+    assert ".ftz" not in compiled[1][name]["ptx"]
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)

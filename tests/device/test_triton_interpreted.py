@@ -26,7 +26,8 @@ def child():
 
 def is_slow(label):
     """Under the interpreter. Quicker checks run the same kernels."""
-    return any(part in label for part in ("noroom", "written_in_pieces", "lets_go_of_a_format", "-iterator"))
+    slow = "noroom", "written_in_pieces", "lets_go_of_a_format", "-iterator", "take_every", "grouped_weights"
+    return any(part in label for part in slow)
 
 
 @pytest.mark.parametrize("label", [pytest.param(label, marks=[pytest.mark.long] * is_slow(label)) for label in CHECKS])

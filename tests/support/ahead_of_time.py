@@ -44,6 +44,18 @@ def the_pass(dtype, form, view=lambda matrix: matrix):
     host.resident.launch(host.jobs(matrices))
 
 
+def grouped(name, round_trip):
+    from ckptsync.formats import grouped_gpu
+    from ckptsync.formats.choices import GROUPED
+
+    form, weight = GROUPED[name].of("weight"), torch.empty(256, 512, dtype=torch.bfloat16)
+    given = form.kind, form.group, weight, torch.ones(1) if name == "nvfp4" else None
+    if round_trip:
+        grouped_gpu.round_trip(*given, torch.empty_like(weight))
+    else:
+        grouped_gpu.encode(*given, *form.empty(weight.shape, "cpu"))
+
+
 def pack(counts):
     from tests.support.pass_checks import Host
 
@@ -91,6 +103,8 @@ VARIANTS = {
     "cast-to-float32": (the_pass, torch.float16, torch.float32),
     "cast-strided": (the_pass, torch.float32, torch.bfloat16, torch.t),
     "cast-ragged": (the_pass, torch.float32, torch.float32, lambda matrix: matrix[:, 3:]),
+    **{f"grouped-{name}": (grouped, name, False) for name in ("mxfp8", "int4", "nvfp4", "mxfp4")},
+    "grouped-nvfp4-round-trip": (grouped, "nvfp4", True),
     "pack-changes": (pack, np.ones(1, int)),
     "pack-tiles": (pack, None),
     "scatter": (scatter,),

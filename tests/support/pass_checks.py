@@ -13,7 +13,7 @@ from ckptsync.formats import reference
 from ckptsync.formats.scheme import Scheme
 from ckptsync.source import device_pass, jobs, resident
 from ckptsync.weights.boxes import BOX
-from tests.support import round_trip_checks  # noqa: F401  (they join the list too)
+from tests.support import grouped_checks, round_trip_checks  # noqa: F401  (they join the list too)
 from tests.support.device_checks import CHECKS, DTYPES, SCALES, check, counting, randn, raw
 
 __all__ = ["CHECKS"]

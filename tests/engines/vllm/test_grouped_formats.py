@@ -4,34 +4,18 @@ import shutil
 
 import pytest
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
 import ckptsync
 from benchmarks.ranks import Ranks
-from ckptsync.checkpoint.convert import quantize_checkpoint
-from ckptsync.checkpoint.stacks import find_stacks, split
+from ckptsync.cli import app
 from tests.support import sharded
-from tests.support.engines import Setup, assert_same, observe, running
-from tests.support.grouped import assert_is_their_checkpoint
-from tests.support.models import save_model, tensors_of
+from tests.support.engines import ENGINE, Server, Setup, assert_same, running, served_logprobs
+from tests.support.grouped_oracle import assert_a_lone_trainer_gives_a_cold_start, cold_start, observed
+from tests.support.models import save_model, take_small_step, tensors_of
+from tests.support.stored import assert_same_tensors, config_in, exported, tensors_in
 
 long = pytest.mark.long
-
-
-def observed(llm):
-    """Without activation scales, vLLM leaves those of NVFP4 experts as it allocated them, and does not read them."""
-    seen = observe(llm)
-    for rank in seen.contents:
-        for name in [name for name in rank if ".experts." in name and "input_" in name]:
-            del rank[name]
-    return seen
-
-
-def cold_start(source, format, setup):
-    quantize_checkpoint(source, folder := source.with_name(f"{source.name}-{format}"), format=format)
-    state = tensors_of(source)
-    assert_is_their_checkpoint(tensors_of(folder), dict(split(state.items(), find_stacks(state))), format)
-    with running(model=str(folder), **setup.args) as llm:  # no setting of ckptsync's
-        return observed(llm)
 
 
 @pytest.mark.parametrize(
@@ -68,4 +52,55 @@ def test_a_sharded_trainer_gives_a_cold_start(tmp_path, format, setup, commit):
     assert first.logprobs != before.logprobs != live.logprobs
     state = {name: tensor for name, tensor in state.items() if name != "lm_head.weight" or setup.kind != "tied"}
     save_file(state, shutil.copytree(start, trained) / "model.safetensors")
-    assert_same(live, cold_start(trained, format, setup))
+    assert_same(live, cold_start(trained, format, setup.args))
+
+
+@long
+def test_scales_that_a_kernel_moves_are_patched_after_a_dummy_start_and_a_store_keeps_the_format(tmp_path):
+    args = ENGINE | dict(worker_cls="tests.support.swizzling.SwizzlingWorker")
+    source, store = save_model(tmp_path / "A", "dense"), f"file://{tmp_path}/store"
+    take_small_step(stepped := shutil.copytree(source, tmp_path / "A+"), powers_of_two=False)
+    state, before = tensors_of(stepped), tensors_of(source)
+    for name in (name for name in state if ".layers.1." in name and "_proj" in name):
+        peak = before[name].abs().max()
+        state[name] = state[name].clamp(-peak, peak)  # the overall scale stays, and that of a group moves
+        state[name][9, :16] /= 4
+    save_file(state, stepped / "model.safetensors")
+    with (
+        running(**ckptsync.vllm_args(source, format="nvfp4", load_format="dummy", **args)) as llm,
+        ckptsync.Publisher("tcp://127.0.0.1:0", store=store) as publisher,
+        ckptsync.attach(llm, publisher.address),
+    ):
+        publisher.publish(source)
+        assert publisher.publish(stepped).commit == "patch"
+        assert llm.collective_rpc("not_patched") == llm.collective_rpc("audit") == [[]]
+        live = observed(llm)
+    assert_same(live, cold_start(stepped, "nvfp4", args))
+    kept, written = exported(store, tmp_path / "exported"), tmp_path / "A+-nvfp4"
+    assert_same_tensors(tensors_in(kept), tensors_in(written))
+    assert config_in(kept)["quantization_config"] == config_in(written)["quantization_config"]
+
+
+@long
+@pytest.mark.parametrize(
+    ("format", "setup"), [("nvfp4", Setup("moe", pp=2)), ("int4", Setup("transformers", dtype="float16"))], ids=str
+)
+def test_a_lone_trainer_gives_a_cold_start(tmp_path, format, setup):
+    assert_a_lone_trainer_gives_a_cold_start(tmp_path, format, setup)
+
+
+@long
+def test_serve_and_quantize_take_a_format(tmp_path):
+    start, other = (save_model(tmp_path / str(seed), "dense", seed) for seed in (0, 1))
+    done = CliRunner().invoke(app, ["quantize", str(other), str(tmp_path / "int4"), "--format=int4", "--block=64"])
+    assert "INT4 in groups of 64" in done.stderr
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        Server.ckptsync(start, publisher.address, tmp_path / "log", "--format", "int4", "--block", "64") as server,
+    ):
+        server.wait_for(publisher)
+        publisher.publish(other)
+        served = served_logprobs(server.complete())
+    assert "as INT4" in server.log.read_text()
+    with running(model=str(tmp_path / "int4"), **ENGINE) as cold:
+        assert served == observed(cold).logprobs
