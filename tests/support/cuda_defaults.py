@@ -184,6 +184,7 @@ class Outcome(NamedTuple):
     differences: list  # for each step that was compared: the tensors that a cold start has otherwise
     written: float  # the bytes that the last patch wrote, as a share of the model
     audit: str | None
+    arithmetic: set  # what the worker says that its kernels do
 
 
 def sync(case, turns=0, scales=lambda powers: powers):
@@ -213,7 +214,8 @@ def sync(case, turns=0, scales=lambda powers: powers):
             differences.append(sorted({name for name, _ in live.items() ^ cold.items()}))
         written = writes.call_args.args[0].changes if writes.called else 0
         held = sum(parameter.nbytes for parameter in model.parameters())
-        return Outcome(kernels_of(model), commits, differences, written / held, host.step("verify")[0]["error"])
+        audit, arithmetic = host.step("verify")[0]["error"], set(host.backend._live.mirror.layout.arithmetic.values())
+        return Outcome(kernels_of(model), commits, differences, written / held, audit, arithmetic)
 
 
 def with_float_scales(case, turns):

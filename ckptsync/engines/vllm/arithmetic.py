@@ -25,23 +25,21 @@ class Kernels:
     def __init__(self, model: nn.Module, is_online: bool) -> None:
         """Make it while the model is in its kernels' layout."""
         self._model, self._is_online = model, is_online
-        self._inputs, self._in_powers_of_two = dict[str, Arithmetic](), set[str]()
+        self._in_powers_of_two = set[str]()
         for name, layer in model.named_modules():
             scales = [p for key, p in layer.named_parameters(recurse=False) if "weight_scale" in key]
-            if scales and (method := getattr(layer, "quant_method", None)):
-                self._inputs[name] = _of_experts(method) if _has_experts(layer) else _of_linear(layer, method)
-                if all(own.dtype != FP8 and _powers_of_two(own) for own in scales):
-                    self._in_powers_of_two.add(name)
+            if scales and all(own.dtype != FP8 and _powers_of_two(own) for own in scales):
+                self._in_powers_of_two.add(name)
 
     def arithmetic(self, copies: Iterable[Copy]) -> dict[str, Arithmetic]:
         found = {}
         for copy in copies:
             form = copy.piece.format
-            if form and form.quantizes and (layer := layer_of(form.weight)) not in found:
-                requantizes = self._requantizes(copy.module, copy.piece)
-                found[layer] = msgspec.structs.replace(
-                    self._inputs.get(copy.module, Arithmetic()), requantizes=requantizes
-                )
+            if form and form.quantizes and (key := layer_of(form.weight)) not in found:
+                layer = self._model.get_submodule(copy.module)
+                method = getattr(layer, "quant_method", None)
+                inputs = _of_experts(method) if _has_experts(layer) else _of_linear(layer, method)
+                found[key] = msgspec.structs.replace(inputs, requantizes=self._requantizes(copy.module, copy.piece))
         return found
 
     def _requantizes(self, module: str, piece: Slice) -> bool:

@@ -7,6 +7,7 @@ from multiprocessing.context import SpawnContext
 import pytest
 
 from ckptsync.device.arena import DEVICE_BYTES
+from ckptsync.weights.layout import Arithmetic
 from tests.support import absent_gpu, cuda_defaults, oddities
 from tests.support.cuda_defaults import Case
 
@@ -130,6 +131,7 @@ def test_a_real_model_gets_a_patch_within_the_default_budget(gpu, name):
     cut = case.settings | ONE_LAYER | FEW_EXPERTS[case.settings["model_type"]]
     outcome = gpu(cuda_defaults.sync, case._replace(settings=cut))
     assert outcome.kernels == kernels
+    assert outcome.arithmetic == {Arithmetic(128, ue8m0=True)}
     assert_exact_patches(outcome, 1)
     assert 0.002 < outcome.written < 0.006  # the step changes 0.005 of the bytes, less those of the largest codes
 
