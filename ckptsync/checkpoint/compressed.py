@@ -79,7 +79,7 @@ def stated_forms(stated: Any, headers: Mapping[str, torch.Tensor], rounding: Rou
 
 def grouped_headers(headers: Mapping[str, torch.Tensor], forms: Mapping[str, Format]) -> dict[str, torch.Tensor]:
     """A checkpoint's tensors on the meta device, once the weights of `forms` are in those."""
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     for name, header in headers.items():
         form = forms.get(name)
         stored |= form.headers(tuple(header.shape)) if isinstance(form, Grouped) else {name: header}

@@ -17,7 +17,8 @@ from ckptsync.cli.terminal import BLOCK_HELP, KEEP_HELP, parse_block, parse_obje
 from ckptsync.doctor.examination import Options
 from ckptsync.engines.settings import InFlight, commit_setting, followed, serves_startup_weights
 from ckptsync.engines.vllm.catalog import model_folder
-from ckptsync.engines.vllm.settings import NAME, vllm_args
+from ckptsync.engines.vllm.keys import NAME
+from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.errors import InputError
 from ckptsync.formats.choices import GROUPED, Served
 from ckptsync.store.bucket import Bucket

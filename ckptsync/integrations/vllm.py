@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 from vllm.distributed.weight_transfer.base import ModuleSource, TrainerInitInfo, TrainerWeightTransferEngine
 
+from ckptsync.engines.vllm.keys import NAME
 from ckptsync.engines.vllm.plugin import register_trainer
-from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.publish.publisher import Publisher
 from ckptsync.publish.ranks.group import has_ranks

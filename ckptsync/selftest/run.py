@@ -11,7 +11,7 @@ from typing import Any
 
 from ckptsync.builds import Build, this_build, write_record
 from ckptsync.child import Child, local_environment
-from ckptsync.engines.vllm.settings import NAME
+from ckptsync.engines.vllm.keys import NAME
 from ckptsync.vllm_release import CLEARED
 
 CHECK_S = 1200.0  # for one check. A GPU's first start compiles kernels.

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ckptsync.engines.vllm import pause
-from ckptsync.engines.vllm.settings import NAME, ONLINE
+from ckptsync.engines.vllm.keys import NAME, ONLINE
 from ckptsync.errors import NO_WEIGHTS, ReplicaError, UnsupportedError
 from ckptsync.formats.scheme import SCALE_SUFFIX
 

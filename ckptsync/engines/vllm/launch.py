@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ckptsync.engines.vllm.settings import NAME
+from ckptsync.engines.vllm.keys import NAME
 from ckptsync.errors import InputError
 
 # The parent of several API servers sends them SIGTERM also when an engine has died. This tells the two apart.

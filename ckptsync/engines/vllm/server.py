@@ -16,9 +16,9 @@ from ckptsync.engines.settings import check_in_flight_name, commit_setting, foll
 from ckptsync.engines.vllm import launch
 from ckptsync.engines.vllm.engine import VllmEngine
 from ckptsync.engines.vllm.internals import api_servers, is_first_api_server, is_target
+from ckptsync.engines.vllm.keys import NAME
 from ckptsync.engines.vllm.metrics import Metrics, export_standing
 from ckptsync.engines.vllm.notice import Notice, SharedNotice
-from ckptsync.engines.vllm.settings import NAME
 from ckptsync.errors import InputError
 from ckptsync.replica.agent import verify
 from ckptsync.replica.identity import Identity

@@ -22,13 +22,12 @@ from ckptsync.engines.vllm.catalog import (
     checkpoint_files,
     model_folder,
 )
+from ckptsync.engines.vllm.keys import NAME, ONLINE
 from ckptsync.errors import InputError, UnsupportedError, printable
 from ckptsync.formats.choices import Served, chosen
 from ckptsync.formats.scheme import Scheme, as_block
 from ckptsync.vllm_release import check_release
 
-NAME = "ckptsync"  # of the plugins, the weight-transfer backend and the load format
-ONLINE = "ckptsync_online"  # a key of quantization_config: hold exactly what vLLM's online quantization would
 ONLINE_BLOCKS = {"fp8": None, "fp8_per_tensor": None, "fp8_per_block": (128, 128)}
 MODEL_ARGS = ("model_impl", "language_model_only")  # the engine arguments that decide which layers a model has
 NOTABLE_SHARE = 0.01  # of the model. To leave less unquantized is not worth a warning.

@@ -6,7 +6,8 @@ from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
 from ckptsync.engines.vllm import backports
 from ckptsync.engines.vllm.drafter import check_drafter, has_drafter
 from ckptsync.engines.vllm.internals import is_online, is_target
-from ckptsync.engines.vllm.settings import NAME, ONLINE_BLOCKS
+from ckptsync.engines.vllm.keys import NAME
+from ckptsync.engines.vllm.settings import ONLINE_BLOCKS
 from ckptsync.errors import InputError, UnsupportedError
 
 LOAD_FORMATS = (NAME, "dummy", "auto", "hf", "safetensors")
