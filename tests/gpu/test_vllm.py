@@ -18,7 +18,6 @@ def test_the_oracle_holds_on_vllm_with_graphs_on(kind, settings, tmp_path):
     assert re.search(r"The oracle held, with [1-9]\d* graphs", result.stdout)
 
 
-<<<<<<< HEAD
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ("vllm", "peft"))), reason="needs vLLM and peft")
 @pytest.mark.timeout(1800)
 def test_an_adapter_in_the_slot_equals_a_cold_start_with_graphs_on(tmp_path):
@@ -26,7 +25,8 @@ def test_an_adapter_in_the_slot_equals_a_cold_start_with_graphs_on(tmp_path):
     result = subprocess.run(command, env=os.environ | {"CKPTSYNC_CPU": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"The oracle held, with [1-9]\d* graphs", result.stdout)
-=======
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("format", ["mxfp8", "int4", "nvfp4", "mxfp4"])
@@ -34,4 +34,3 @@ def test_the_oracle_holds_for_the_grouped_formats(format, tmp_path):
     command = [sys.executable, "-m", "tests.support.grouped_oracle", format, "moe", tmp_path]
     result = subprocess.run(command, env=os.environ | {"CKPTSYNC_CPU": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
->>>>>>> bc5c71b (wip)
