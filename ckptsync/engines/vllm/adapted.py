@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ckptsync.engines.vllm.internals import is_target
-from ckptsync.engines.vllm.settings import NAME
+from ckptsync.engines.vllm.keys import NAME
 
 ADAPTER_ID = (1 << 31) - 1  # vLLM warms up with the lowest numbers
 NO_OTHER = (
