@@ -56,9 +56,10 @@ def check_understood(config: dict[str, Any], shapes: Shapes, why: str) -> None:
         is_matrix = len(shape) in (2, 3) and min(shape) > 1 and not _SAFE_TO_LIST.search(name)
         is_quantized = len(shape) == 2 and is_candidate(name) and _is_known(name)
         if is_matrix and not is_quantized and (config.get("architectures") or len(shape) == 3):
+            remote = " (with --trust-remote-code, if it needs its own code)" if config.get("auto_map") else ""
             raise UnsupportedError(
                 f"Only vLLM can tell how it holds {name}, but {why}. Run `ckptsync quantize` where vLLM is installed "
-                "and builds this model, and use its output. Or serve it unquantized, with --format bf16."
+                f"and builds this model{remote}, and use its output. Or serve it unquantized, with --format bf16."
             )
 
 

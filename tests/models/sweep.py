@@ -143,7 +143,7 @@ def row_of(result):
         return "2 Synced unquantized; `quantize` refuses", "all"
     if result["loads_unquantized"]:
         return "3 `quantize` refuses, though vLLM loads it", ""
-    return "4 `quantize` refuses: vLLM does not build or load the tiny model in BF16 either", ""
+    return "4 `quantize` refuses: on a CPU, vLLM does not build or load the BF16 model either", ""
 
 
 def table(results):

@@ -13,7 +13,7 @@ from tests.models import sweep
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 
-CURE = re.compile(r"ckptsync doctor|ckptsync serve|--format bf16")
+CURE = re.compile(r"ckptsync doctor|ckptsync serve|--format bf16|save the checkpoint again")
 
 
 @pytest.fixture(scope="module")
