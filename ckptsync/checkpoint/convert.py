@@ -15,7 +15,7 @@ from ckptsync.checkpoint.config import stated_rounding
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
-from ckptsync.checkpoint.files import as_meta, read_tensors, refuse, shapes_of, usable_files
+from ckptsync.checkpoint.files import Shapes, as_meta, read_tensors, refuse, shapes_of, usable_files
 from ckptsync.checkpoint.inquiry import (
     ASK,
     Blueprint,
@@ -30,6 +30,7 @@ from ckptsync.checkpoint.inquiry import (
 from ckptsync.checkpoint.names import nested_towers
 from ckptsync.checkpoint.recipe import Recipe
 from ckptsync.checkpoint.repos import Folder
+from ckptsync.checkpoint.rules import not_understood
 from ckptsync.checkpoint.shards import INDEX, missing
 from ckptsync.checkpoint.stacks import find_stacks, split, split_headers
 from ckptsync.checkpoint.syncable import stated_quantization
@@ -77,7 +78,7 @@ def quantize_checkpoint(
     with keeping_child():
         recipe, shapes = recipe_for(blueprint, headers, block, keep, grouped=grouped), shapes_of(served)
         notes = [note for _, note in recipe.notes(shapes)]
-        _check_proven(src, config, recipe, absent_experts(shapes), notes)
+        _check_proven(src, config, recipe, shapes, notes)
         scheme = Scheme(recipe.block, scale, stated_rounding(config))
         if recipe.is_compressed and scale != "float":
             raise InputError(f"vLLM takes {src} only as compressed-tensors, which has float scales. Leave --scale out.")
@@ -108,15 +109,17 @@ def quantize_checkpoint(
     return scheme
 
 
-def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, absent: list[str], notes: list[str]) -> None:
+def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, shapes: Shapes, notes: list[str]) -> None:
+    absent = absent_experts(shapes)
     if absent and not recipe.unproven:
         raise InputError(f"{src} lacks {listed(absent, 3)}. Fetch or save the checkpoint again.")
     if recipe.unproven and not why_not_asked(config):
         remote = " If the model has code of its own, add --trust-remote-code." if config.get("auto_map") else ""
+        by_names = f" To quantize it unproven, by its tensors' names, set {ASK}=0."
         raise UnsupportedError(
             f"Cannot prove that vLLM would load {src} once quantized: {recipe.unproven}. Nothing was written. "
             "Compare the folder with the maker's, or check it with `ckptsync doctor`."
-            f"{remote} To quantize it unproven, by its tensors' names, set {ASK}=0."
+            f"{remote}{'' if not_understood(config, shapes) else by_names}"
         )
     if not recipe.weights:
         found = " ".join(notes) or "Expected matrices named like layers.0.mlp.up_proj.weight, and not kept."

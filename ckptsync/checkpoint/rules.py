@@ -48,19 +48,25 @@ def list_for(shapes: Shapes, weights: Collection[str]) -> tuple[str, ...]:
     return tuple(sorted(unconverted_modules(shapes, weights) | wholes))
 
 
-def check_understood(config: dict[str, Any], shapes: Shapes, why: str) -> None:
-    """Refuses a model for which vLLM might not follow the list of `by_names`."""
+def not_understood(config: dict[str, Any], shapes: Shapes) -> str | None:
+    """A tensor, if there is one, for which vLLM might not follow the list of `by_names`."""
     if _CHECKED.fullmatch(str(config.get("model_type"))):
-        return
+        return None
     for name, shape in shapes.items():
         is_matrix = len(shape) in (2, 3) and min(shape) > 1 and not _SAFE_TO_LIST.search(name)
         is_quantized = len(shape) == 2 and is_candidate(name) and _is_known(name)
         if is_matrix and not is_quantized and (config.get("architectures") or len(shape) == 3):
-            remote = " (with --trust-remote-code, if it needs its own code)" if config.get("auto_map") else ""
-            raise UnsupportedError(
-                f"Only vLLM can tell how it holds {name}, but {why}. Run `ckptsync quantize` where vLLM is installed "
-                f"and builds this model{remote}, and use its output. Or serve it unquantized, with --format bf16."
-            )
+            return name
+    return None
+
+
+def check_understood(config: dict[str, Any], shapes: Shapes, why: str) -> None:
+    if name := not_understood(config, shapes):
+        remote = " (with --trust-remote-code, if it needs its own code)" if config.get("auto_map") else ""
+        raise UnsupportedError(
+            f"Only vLLM can tell how it holds {name}, but {why}. Run `ckptsync quantize` where vLLM is installed "
+            f"and builds this model{remote}, and use its output. Or serve it unquantized, with --format bf16."
+        )
 
 
 def check_sharding(
