@@ -73,9 +73,11 @@ def test_the_tensors_in_fp8_are_the_makers(file, tmp_path):
 
 
 ON_A_GPU = """
-import os, pathlib, sys
+import pathlib, sys, torch
 from tests.support import absent_gpu
+makers = torch.empty, torch.zeros
 absent_gpu.install(90)
+torch.empty, torch.zeros = makers  # the meta device knows only these
 import msgspec
 from ckptsync.checkpoint.inquiry import Question
 from ckptsync.engines.vllm import meta, survey

@@ -115,7 +115,7 @@ def _attention_backend(platform: Any, selected: Any, attn_selector_config: Any, 
 
 
 class _AttentionKernel(mock.MagicMock):
-    dcp_world_size, supports_quant_query_input = 1, False
+    dcp_world_size, supports_quant_query_input, use_shardq = 1, False, False
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
