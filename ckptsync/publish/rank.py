@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -54,6 +55,7 @@ class Rank:
         self._attendance = Attendance(group) if isinstance(group, Ranks) else None
         self._catalog, self._layouts = Catalog(()), b""
         self._tiles: tuple[list[Slice], np.ndarray] = [], np.empty(0, np.int64)
+        self._kept: deque[tuple[object, np.ndarray]] = deque(maxlen=2)  # a call asks twice
         self._pending: dict[Promise[Report], Update | None] = {}  # with the update, on the lead
 
     def publish(self, request: Request, source: Source, ignore: Iterable[str]) -> Promise[Report]:
@@ -116,9 +118,10 @@ class Rank:
         writer = self._passes.begin(version, base, self._loop.wake, densest, keeps_old_bytes=group.size == 1)
         encoder = Encoder(self._passes, writer, fit, quantize=request.encoding != "bf16")
 
+        keepable = functools.partial(self._keepable, encoder, fit, base, partial)
         tiles, names = share.begin(source, fit, encoder, partial)
         learned = _learned(update.omissions, fit, names) if update else []
-        version.listed = self._listing(encoder, tiles, encoder.keepable(base, names, partial), learned)
+        version.listed = self._listing(encoder, tiles, keepable(names), learned)
         group.gather("assigned", None, type(None))
         if self._storer:
             self._storer.store(group, terms, update, version, fit)
@@ -127,7 +130,7 @@ class Rank:
 
         names = share.encode(fit, encoder, partial)
         if base:
-            encoder.keep(base, encoder.keepable(base, names, partial))
+            encoder.keep(base, keepable(names))
         for tile in learned:
             if update and tile.name not in names and (values := update.omissions.scale(tile)) is not None:
                 encoder.put_unless_kept(tile, values)
@@ -137,6 +140,17 @@ class Rank:
             update.given, update.models, update.unfit = names, fit.models, fit.unfit
         self._frozen.note(version, fit)
         encoder.finish()
+
+    def _keepable(self, encoder: Encoder, fit: Fit, base: Version | None, partial: bool, names: set[str]) -> np.ndarray:
+        """For a partial update that takes a look at every tile, so an adapter's steps share one answer."""
+        if not (base and partial):
+            return encoder.keepable(base, names, partial)
+        question = fit.catalog, frozenset(names), base.held.tobytes()
+        for asked, tiles in self._kept:
+            if asked == question:
+                return tiles
+        self._kept.append((question, tiles := encoder.keepable(base, names, partial)))
+        return tiles
 
     def _listing(self, encoder: Encoder, tiles: list[Slice], kept: np.ndarray, learned: list[Slice]) -> np.ndarray:
         """The mirror's numbers for all that this rank may send."""

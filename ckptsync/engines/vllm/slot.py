@@ -28,7 +28,7 @@ class Slot:
     def __init__(self, model: nn.Module, config: Any) -> None:
         settings, self._model = config.lora_config, model
         self._manager: Any = vars(model).get("lora_manager")
-        self._wrappers: dict[str, Any] = dict(self._manager.modules) if settings else {}
+        self._wrappers: dict[str, Any] = dict(getattr(self._manager, "modules", {}))
         self.name = f"r{settings.max_lora_rank}_{dtype_name(settings.lora_dtype)}" if settings else ""
         for path, wrapper in self._wrappers.items():
             _check_linear(path, wrapper)
