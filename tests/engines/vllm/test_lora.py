@@ -421,6 +421,25 @@ def test_a_base_in_four_bits(zoo, tmp_path, read, format, tp):
 
 
 @long
+def test_a_replica_with_a_smaller_slot_joins_and_is_refused_only_what_it_cannot_hold(rig, zoo):
+    with (
+        zoo.start(DENSE, "dummy", **LORA | dict(max_lora_rank=8)) as small,
+        ckptsync.attach(small, rig.publisher.address),
+    ):
+        rig.publisher.wait_for(2, timeout=60)
+        for _ in range(2):
+            step(rig.model)
+            assert rig.publish(rig.model).replicas == 2
+        rig.assert_serves(rig.cold())
+        with stock_engine(zoo, DENSE, max_lora_rank=8) as stock:
+            assert_same(observe(small), before := observe_with(stock, rig.model, rig.tmp_path))
+        with pytest.raises(ckptsync.SyncError, match="--max-lora-rank 16"):
+            rig.publish(wide := adapted(r=12))
+        rig.assert_serves(rig.cold(wide))
+        assert_same(observe(small), before)
+
+
+@long
 @pytest.mark.parametrize("how", ["fsdp", "ddp"])
 def test_a_sharded_trainer_leaves_its_base_unread_on_all_ranks_or_none(engines, tmp_path, how):
     llm, stock = engines
