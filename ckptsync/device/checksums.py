@@ -1,6 +1,5 @@
 """Noticing live bytes that have changed since the last commit. A patch is right only on top of that commit."""
 
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -13,7 +12,6 @@ from ckptsync.device.patch import Patch
 from ckptsync.device.threads import run_later, run_split
 
 WINDOW_BYTES = 1 << 22  # that plain torch sums at a time, which bounds its scratch memory
-HOST_TURN_BYTES, DEVICE_TURN_BYTES = 16 << 20, 4 << 30  # each takes a few milliseconds to read
 
 Reading = Callable[[], np.ndarray]  # waits for some spans' sums
 
@@ -58,19 +56,6 @@ def _read_on_host(starts: np.ndarray, sizes: np.ndarray) -> Reading:
 
     run_split(read, int(sizes.sum()), int(sizes.sum()))
     return lambda: sums
-
-
-class Sweep:
-    """Goes round some spans in turns, each of which takes about as long however many there are."""
-
-    def __init__(self, spans: Sequence[torch.Tensor]) -> None:
-        shares = np.array([len(span) / (HOST_TURN_BYTES if span.is_cpu else DEVICE_TURN_BYTES) for span in spans])
-        self._turns = (shares.cumsum() - shares).astype(np.int64)
-        self._order = itertools.cycle(np.unique(self._turns))
-
-    def next(self) -> np.ndarray:
-        """The numbers of the spans that are due."""
-        return np.flatnonzero(self._turns == next(self._order, None))
 
 
 class DeviceReader:
@@ -154,15 +139,12 @@ class Checksums:
         self._retake(np.unique(self._place[np.asarray(rewritten, np.int64)]))
         self._adjusting = run_later(lambda: patch.adjust(self.spans, self._sums))
 
-    def drifted(self, among: np.ndarray | None = None) -> np.ndarray:
-        """For each span, whether it has changed. Given the numbers of some, it reads only those."""
+    def drifted(self) -> np.ndarray:
+        """For each span, whether it has changed."""
         self._collect()
         if not self._known or not self._spans:
             return np.ones(len(self._spans), bool)
-        places = self._all if among is None else np.unique(self._place[among])
-        drifted = np.zeros(len(self._spans), bool)
-        drifted[places] = self._read(places)() != self._sums[places]
-        return drifted[self._place]
+        return np.asarray(self._read(self._all)() != self._sums)[self._place]
 
     def _read(self, places: np.ndarray) -> Reading:
         return self._reader.read(places) if self._reader else _read_on_host(self._starts[places], self._sizes[places])

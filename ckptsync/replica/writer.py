@@ -38,7 +38,6 @@ class Writer:
         self._checksums = Checksums([], None)
         self._ahead: Promise[tuple[np.ndarray, float]] | None = None
         self._reloads = 0  # in a row
-        self.expects_all = True  # that the next drift check is of all spans
 
     def watch(self, spans: list[torch.Tensor]) -> None:
         """`spans` are flat bytes on the one device, and hold the mirror's version. It compiles what a pause runs."""
@@ -51,7 +50,7 @@ class Writer:
     def look_ahead(self) -> None:
         """Starts the drift check, unless it is likely to go unused. Use or `forget` it before any write."""
         self.forget()
-        if self._reloads < 2 and self.expects_all:
+        if self._reloads < 2:
             self._ahead = in_background(lambda: (self._compare(), time.monotonic()), "ckptsync-drift")
 
     def forget(self) -> None:
@@ -60,18 +59,18 @@ class Writer:
             self._ahead.wait()
         self._ahead = None
 
-    def drifted(self, among: np.ndarray | None = None) -> np.ndarray:
-        """For each watched span, whether it has changed since the last commit. It may read only those `among`."""
+    def drifted(self) -> np.ndarray:
+        """For each watched span, whether it has changed since the last commit."""
         ahead, self._ahead = self._ahead, None
         if ahead:
             drifted, ended_at = ahead.result()
             if time.monotonic() - ended_at < FRESH_S:
                 return drifted
-        return self._compare(among)
+        return self._compare()
 
-    def _compare(self, among: np.ndarray | None = None) -> np.ndarray:
+    def _compare(self) -> np.ndarray:
         self._guard()
-        return self._checksums.drifted(among)
+        return self._checksums.drifted()
 
     def differing(self, copies: np.ndarray) -> list[int]:
         """Those whose live bytes are not the mirror's. It reads them all."""

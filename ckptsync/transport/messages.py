@@ -19,7 +19,7 @@ from ckptsync.weights.layout import Layout
 from ckptsync.weights.parts import Listing
 
 MAGIC = b"CKS"
-PROTOCOL = 4
+PROTOCOL = 5
 _PREFIX = MAGIC + bytes([PROTOCOL])
 
 Label = Annotated[int, msgspec.Meta(le=(1 << 63) - 1)] | Annotated[str, limits.LABEL.length]
