@@ -1,17 +1,15 @@
-"""Leaving a peft model's frozen base unread, once the mirror has it and replicas keep the adapter apart.
+"""Leaving a peft model's frozen base out of a step, once the mirror has it and replicas keep the adapter apart.
 
-torch counts a tensor's writes, but not those through `.data`, which is how peft merges. So each step also compares a
-value of every row and every column, and all bytes of some tensors in turn. At any difference, all is read again.
+torch counts a tensor's writes, but not those through `.data`, which is how peft merges. So each step also takes the
+base's checksums, where it lies. At any difference, the step is a whole one.
 """
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from ckptsync.device.checksums import Sweep, sums_of
+from ckptsync.device.checksums import sums_of
 from ckptsync.device.patch import flat_bytes
 from ckptsync.device.storage import PLAIN, check_memory
 from ckptsync.errors import SyncError
@@ -27,20 +25,12 @@ from ckptsync.weights.mirror import Mirror
 from ckptsync.weights.version import Version
 
 
-class _Base(NamedTuple):
-    """As it was when it was last read."""
-
-    marks: list[object]
-    sums: np.ndarray  # of each tensor
-    sweep: Sweep
-
-
 class Frozen:
     """It holds none of a source's tensors."""
 
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self._base: _Base | None = None
+        self._base: list[object] | None = None  # its marks, when it was last published
         self._serial: int | None = None  # of the last version, if it has that base
 
     def leave_out(
@@ -51,20 +41,14 @@ class Frozen:
         self._base = self._serial = None
         if not fit.whole.slots:
             return source, partial
-        tensors, held, is_same = list[Named](), dict[int, torch.Tensor](), False
+        tensors, held = list[Named](), dict[int, torch.Tensor]()
         if source.module is not None and source.inventory is None:  # as with every peft model
             source = source._replace(named=(tensors := list(read(source, fit.catalog))))
             held = _frozen(tensors, fit.catalog)
         if held:
-            marks = [fit.catalog, group.size, partial, [named.name for named in tensors], *_marks(tensors, held)]
-            values = list(held.values())
-            is_same = base is not None and base.marks == marks and _passes_turn(base, values)
-        if all(group.gather("frozen", is_same, bool)):
-            self._base = base
+            self._base = [fit.catalog, group.size, partial, [named.name for named in tensors], *_marks(tensors, held)]
+        if all(group.gather("frozen", base is not None and base == self._base, bool)):
             return source._replace(named=[named._replace(held=at in held) for at, named in enumerate(tensors)]), True
-        if held:
-            spans = list(map(flat_bytes, values))
-            self._base = _Base(marks, np.array(sums_of(spans)), Sweep(spans))
         return source, partial
 
     def note(self, version: Version, fit: Fit) -> None:
@@ -108,19 +92,6 @@ def _values_if_frozen(named: Named) -> torch.Tensor | None:
 
 
 def _marks(tensors: list[Named], held: dict[int, torch.Tensor]) -> list[object]:
-    """What changes with nearly any write, and costs as little to find as an adapter of rank 1 costs to read."""
-    marks: list[object] = []
-    samples: dict[object, list[torch.Tensor]] = defaultdict(list)
-    for at, values in held.items():
-        given = tensors[at].tensor
-        marks.append((at, given._version, values._version, values.data_ptr(), values.shape, values.dtype))
-        if values.numel():
-            matrix = values.detach().view(-1, values.shape[-1])
-            samples[values.device, values.dtype] += matrix[len(matrix) // 2], matrix[:, matrix.shape[1] // 2]
-    with torch.autocast("cpu", enabled=False):
-        return [*marks, sums_of([flat_bytes(torch.cat(own)) for own in samples.values()])]
-
-
-def _passes_turn(base: _Base, values: list[torch.Tensor]) -> bool:
-    due = base.sweep.next()
-    return sums_of([flat_bytes(values[number]) for number in due]) == list(base.sums[due])
+    """What changes with any write."""
+    forms = [(at, tensors[at].tensor._version, own._version, own.shape, own.dtype) for at, own in held.items()]
+    return [forms, sums_of(list(map(flat_bytes, held.values())))]

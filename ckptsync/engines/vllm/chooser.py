@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from ckptsync.device.arena import Arena
-from ckptsync.device.checksums import Sweep
 from ckptsync.device.patch import Edits, Patch, Runs, can_patch, storage_bytes
 from ckptsync.device.threads import run_split
 from ckptsync.engines.vllm.hooks import MLA_DERIVED, Hooks, find_hooks
@@ -84,7 +83,6 @@ class Chooser:
         self._derived = self._spans_of(derived.values())
         self._slot_spans = self._spans_of(slot.tensors.values())
         self._first_factor = len(placement.layout.slices)  # among the mirror's slices
-        self._sweep = Sweep([storage_bytes(tensor) for _, tensor in spans.values()])
         self._always_rewritten = self._derived + self._spans_of(forms[place] for place in computed)
 
         self._refusal: str | None = None  # why this model never takes a patch
@@ -107,13 +105,12 @@ class Chooser:
         return [self._span_numbers[at] for tensor in tensors if (at := storage_of(tensor)) in self._span_numbers]
 
     def note_reload(self) -> None:
-        self._state, self._writer.expects_all = {}, True
+        self._state = {}
         if can_patch(self._device):
             self._writer.settle()
             self._kv_state = self._kv_scales.state()
 
     def note_patch(self, work: Steps) -> None:
-        self._writer.expects_all = not work.leaves_base
         if work.hooks.unknown:  # it may have ended in a reload
             self._writer.settle(work.patch, range(len(self._names)))
         elif work.leaves_base:
@@ -151,8 +148,8 @@ class Chooser:
                 wrong += ["the LoRA slot"] * bool(self._writer.differing(slot))
         return wrong + ["the kv scales"] * (self._kv_scales.state() != self._kv_state)
 
-    def _drifted(self, among: np.ndarray | None = None) -> list[str]:
-        return [self._names[number] for number in np.flatnonzero(self._writer.drifted(among))]
+    def _drifted(self) -> list[str]:
+        return [self._names[number] for number in np.flatnonzero(self._writer.drifted())]
 
     def _aside(self) -> AbstractContextManager[Any]:
         return self._arena.stream.use() if self._arena else contextlib.nullcontext()
@@ -174,15 +171,11 @@ class Chooser:
 
     def plan(self) -> Steps:
         """It only reads the live model."""
-        if not len(self._mirror.touched) and self._can_check:
-            self._check_kv_drift()
-            self._check_drift()
-            return Steps(self._writer.patch([]), [], False, Hooks(False, {}), {})
         slices, in_slot = np.split(self._mirror.touched, [self._mirror.touched.searchsorted(self._first_factor)])
         factors = self._copies_of(in_slot)
         if not len(slices) and self._can_check:
             self._check_kv_drift()
-            self._check_drift(np.append(self._sweep.next(), self._slot_spans))
+            self._check_drift()
             return Steps(self._writer.patch([]), [], False, Hooks(False, {}), {}, factors, leaves_base=True)
         if isinstance(hooks := self._refusal or self._hooks, str):
             raise NoPatchError(hooks)
@@ -223,8 +216,8 @@ class Chooser:
         if self._kv_scales.state() != self._kv_state:
             raise NoPatchError("the live kv scales are not those of the last commit")
 
-    def _check_drift(self, among: np.ndarray | None = None) -> None:
-        if drifted := self._drifted(among):
+    def _check_drift(self) -> None:
+        if drifted := self._drifted():
             raise NoPatchError(f"{drifted[0]} has changed since the last commit")
 
     def _check_share(self, alone: dict[Unit, str]) -> None:

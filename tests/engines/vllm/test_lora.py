@@ -10,7 +10,6 @@ import torch
 import ckptsync
 from benchmarks.ranks import Ranks
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from ckptsync.device import checksums
 from ckptsync.engines.vllm.backports import can_sync_adapters
 from ckptsync.replica.agent import verify
 from ckptsync.replica.export import export
@@ -91,7 +90,7 @@ def read(monkeypatch):
     return names
 
 
-def test_each_step_equals_a_cold_start_with_that_adapter_and_reads_no_base(rig, read):
+def test_each_step_equals_a_cold_start_with_that_adapter_and_sends_no_base(rig, read):
     rig.assert_serves(before := rig.cold())
     for _ in range(2):
         step(rig.model)
@@ -188,18 +187,17 @@ def weight_of(model):
 
 
 @pytest.mark.parametrize(
-    ("change", "turn_bytes"),
+    "change",
     [
-        (merge_and_start_anew, 1),
-        (lambda model: weight_of(model).data[7].add_(1), 1),
-        (lambda model: weight_of(model).data[:, 7].add_(1), 1),
-        (lambda model: weight_of(model)[3, 4].add_(1), 1),
-        (lambda model: weight_of(model).data[3, 4].add_(1), checksums.HOST_TURN_BYTES),
+        merge_and_start_anew,
+        lambda model: weight_of(model).data[7].add_(1),
+        lambda model: weight_of(model).data[:, 7].add_(1),
+        lambda model: weight_of(model)[3, 4].add_(1),
+        lambda model: weight_of(model).data[3, 4].add_(1),
     ],
     ids=["merged", "a row", "a column", "one value", "one value, uncounted"],
 )
-def test_a_change_to_the_frozen_base_is_published(rig, monkeypatch, change, turn_bytes):
-    monkeypatch.setattr(checksums, "HOST_TURN_BYTES", turn_bytes)  # with 1, a turn reads one tensor
+def test_a_change_to_the_frozen_base_is_published(rig, change):
     rig.publish(model := adapted())
     rig.publish(model)
     before = observe(rig.llm)
