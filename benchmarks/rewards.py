@@ -13,6 +13,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 import ckptsync
+from benchmarks.heap import release_free_heap
 from examples import grpo_fp8 as example
 
 # By the name of its folders: the label, the served format, whether the trainer matches it, and the colour.
@@ -40,6 +41,7 @@ def run(out, name, seeds):
             (folder := out / f"{name}-{args.seed}").mkdir(exist_ok=True)
             example.record(example.train(args, publisher, functools.partial(example.roll_out, client)), folder)
             gc.collect()
+            release_free_heap()
 
 
 def main():

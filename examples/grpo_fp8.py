@@ -89,7 +89,8 @@ def dither(model):
     """Moves each FP32 weight to a random point among those that round to its BF16 value.
 
     Fresh from a BF16 checkpoint, all sit exactly in the middle, where rounding for the server undoes a short
-    run's small updates. Once they are spread out, rounding keeps each update on average.
+    run's small updates. Once they are spread out, rounding keeps each update on average. A matched trainer needs
+    this too, since it computes with the rounded weights.
     """
     for weight in model.parameters():
         mantissa, exponent = weight.frexp()
