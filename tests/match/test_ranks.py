@@ -9,6 +9,8 @@ from benchmarks.ranks import Ranks
 from tests.support import matching, sharded
 from tests.support.matching import attached, checkpoint_of, small
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def ranks():
