@@ -7,6 +7,7 @@ the trainer's probability over the server's. Its standard error is taken over an
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 
@@ -75,12 +76,24 @@ def summary(ratios):
     }
 
 
+@torch.no_grad()
+def dequantized(matched):
+    """A plain model with the weights that this one computes with."""
+    plain = copy.deepcopy(matched)
+    for own, layer in zip(plain.get_decoder().modules(), matched.get_decoder().modules(), strict=True):
+        if isinstance(layer, torch.nn.Linear):
+            own.weight.copy_((layer(torch.eye(layer.in_features)) - layer(torch.zeros(1, layer.in_features))).T)
+    return plain
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--samples", type=int, default=2, help="answers to each of 16 questions")
     parser.add_argument("--tokens", type=int, default=64, help="the most in an answer")
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--dtype", default="bfloat16", help="of the servers' arithmetic")
+    parser.add_argument("--control", action="store_true", help="also serve each format's weights, dequantized")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     trainer = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -98,15 +111,23 @@ def main():
     def measure_format(server):
         format, _, rounds = server.partition("+")
         settings = {"additional_config": {"round_activations": True}} if rounds else {}
+        settings["dtype"] = args.dtype
         with engine(**ckptsync.vllm_args(args.model, format=format, **settings)) as llm, attached(llm) as publisher:
             report(server, "plain", outputs := roll_out(llm))
             if format == "bf16":
                 return
             with publisher.match(trainer):
                 report(server, "matched weights", outputs)
+                served = dequantized(trainer) if args.control else None
             with publisher.match(trainer, activations=True) as match:
                 if match.rounded_inputs:
                     report(server, "matched weights and activations", outputs)
+        if served:
+            unquantized = ckptsync.vllm_args(args.model, format="bf16", dtype=args.dtype)
+            with engine(**unquantized) as llm, attached(llm) as publisher:
+                publisher.publish(served)
+                ratios = log_ratios(served, roll_out(llm))
+            print(json.dumps({"server": f"{server}, dequantized", "trainer": "plain"} | summary(ratios)), flush=True)
 
     def measure_kv_cache():
         with engine(**ckptsync.vllm_args(args.model, kv_cache_dtype="fp8")) as llm:
