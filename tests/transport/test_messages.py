@@ -19,16 +19,16 @@ def test_a_hello_survives_the_wire():
     assert layout.slices[1].box == ((1, 3), (0, 2))
 
 
-def test_protocol_4_keeps_its_bytes():
-    assert pack(Begin(7, 3, ("ab",))) == b"CKS\x04\x94\xa5Begin\x07\x03\x91\xa2ab"
+def test_protocol_5_keeps_its_bytes():
+    assert pack(Begin(7, 3, ("ab",))) == b"CKS\x05\x94\xa5Begin\x07\x03\x91\xa2ab"
 
 
 @pytest.mark.parametrize(
     ("head", "message"),
     [
         (b"GET /", "does not speak"),
-        (MAGIC + b"\x02", "protocol 2 and this side 4"),
-        (MAGIC + b"\x63", "protocol 99 and this side 4"),
+        (MAGIC + b"\x02", "protocol 2 and this side 5"),
+        (MAGIC + b"\x63", "protocol 99 and this side 5"),
         (MAGIC + b"\x04\xc1", "malformed"),
     ],
 )
