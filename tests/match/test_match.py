@@ -97,6 +97,15 @@ def test_it_works_under(kind, how):
         assert_same_step(model, expected)
 
 
+@pytest.fixture
+def deterministic():
+    """On several threads, torch adds up the gradients of gathered experts in any order."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm", "transposed", "ragged"])
 def test_stacked_experts(experts):
     model = small("moe", moe_intermediate_size=96 if experts == "ragged" else 64)
