@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.ahead_of_time import ARCHITECTURES, VARIANTS
 
+HOPPER, BLACKWELL = ARCHITECTURES
 QUANTIZERS = [name for name in VARIANTS if name.startswith("quantize")]
 SINGLE_LOADS = {
     "scatter": {"ld.global.b8"},  # the bytes that it replaces
@@ -21,7 +22,7 @@ SINGLE_LOADS = {
 } | {name: {"ld.global.b32", "ld.global.b64"} for name in VARIANTS if re.search("tiles|cast", name)}  # their tables
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES, ids="sm_{}".format)
+@pytest.fixture(scope="module", params=[HOPPER, pytest.param(BLACKWELL, marks=pytest.mark.long)], ids="sm_{}".format)
 def compiled(request, tmp_path_factory):
     """In a process of its own, so that it also works where the tests run under TRITON_INTERPRET=1."""
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}

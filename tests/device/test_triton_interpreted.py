@@ -27,6 +27,8 @@ def child():
 def is_slow(label):
     """Under the interpreter. Quicker checks run the same kernels."""
     slow = "noroom", "written_in_pieces", "lets_go_of_a_format", "-iterator", "take_every", "grouped_weights"
+    slow += "cold_start-bf16", "cold_start-fp8", "cold_start-delta", "the_benchmark_runs"
+    slow += "edge_blocks-float16", "edge_blocks-float32", "any_block", "reads_strided_sources"
     return any(part in label for part in slow)
 
 

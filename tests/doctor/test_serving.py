@@ -38,6 +38,7 @@ def broken_and_repaired(export, folder, codes, *flags):
     return broken, folder / "repaired"
 
 
+@pytest.mark.long
 def test_uncalibrated_kv_scales_give_nan_until_they_are_dropped(error_of, tmp_path):
     export = Export("ct-block-kv")
     for x in "kv":

@@ -49,6 +49,7 @@ def test_a_prefix_cache_that_cannot_be_reset_fails_the_sync(llm, zoo, publisher)
     assert_same(observe(llm), zoo.cold(MLA, "B"))
 
 
+@pytest.mark.long
 def test_parameters_keep_their_identity_and_their_loader(zoo):
     setup = Setup("dense", 2, relayout=True)
     with zoo.start(setup, "bf16", **WITNESS) as llm, ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:

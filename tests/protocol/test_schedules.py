@@ -25,7 +25,12 @@ def test_a_seed_fixes_a_schedule():
     assert schedules.run(range(3)) == schedules.run(range(3))
 
 
-@pytest.mark.parametrize("bug", [*bugs.COMMON, *(pytest.param(bug, marks=pytest.mark.long) for bug in bugs.RARE)])
+SLOW = [*bugs.RARE, bugs.start_up_weights_are_never_withdrawn, bugs.a_vanished_replica_is_forgotten]
+
+
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=[pytest.mark.long] * (bug in SLOW)) for bug in (*bugs.COMMON, *bugs.RARE)]
+)
 def test_a_planted_bug_is_found(bug, monkeypatch):
     bug(monkeypatch.setattr)
     with pytest.raises(Violation):

@@ -165,6 +165,7 @@ def kept_within_an_image(rig, in_flight):
     assert rig.complete(turn).num_cached_tokens <= len(kept.prompt_token_ids)
 
 
+@pytest.mark.long
 def test_a_request_kept_within_an_image_goes_on_and_leaves_nothing_behind(run):
     run(kept_within_an_image, "keep")
 
@@ -210,6 +211,7 @@ def kept_with_routing(rig, in_flight):
         assert routing_of(across_commits()[1][0]) != under["B"]
 
 
+@pytest.mark.long
 def test_under_keep_each_request_gets_the_routing_that_made_its_own_cache(run):
     run(kept_with_routing, "keep")
 

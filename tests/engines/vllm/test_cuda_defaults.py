@@ -119,9 +119,8 @@ def assert_exact_patches(outcome, steps):
     assert outcome.audit is None
 
 
-@pytest.mark.parametrize(
-    "name", [name if "30B" in name else pytest.param(name, marks=pytest.mark.long) for name in REAL]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", REAL)
 def test_a_real_model_gets_a_patch_within_the_default_budget(gpu, name):
     case = REAL[name]
     kernels, held, reserved = gpu(cuda_defaults.on_meta, case)

@@ -361,6 +361,7 @@ def keep_step_by_step(a, b):
         finish()
 
 
+@pytest.mark.long
 def test_keep_holds_through_chunked_prefill_sliding_windows_and_preemption(in_child, versions):
     in_child(keep_step_by_step, *versions)
 

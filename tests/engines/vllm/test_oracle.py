@@ -15,7 +15,6 @@ SETUPS = [
 STARTS = ["bf16", "fp8", "dummy"]
 QUICK = [
     (Setup("dense"), "fp8"),
-    (Setup("transformers"), "dummy"),
     (Setup("mla"), "bf16"),
     (Setup("moe", relayout=True), "dummy"),
     (Setup("dense", 2, relayout=True), "bf16"),

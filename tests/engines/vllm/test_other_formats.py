@@ -65,16 +65,17 @@ def assert_a_b_a(llm, sources, cold, commit="reload"):
     assert llm.collective_rpc("addresses") == addresses
 
 
+@long
 @pytest.mark.parametrize(
     ("form", "setup", "start"),
     [
         ("ct-tensor", Setup("moe", 2), "dummy"),
-        pytest.param("ct-block", Setup("moe", 2), "auto", marks=long),
-        pytest.param("ct-channel", Setup("mla", 2), "auto", marks=long),
-        pytest.param("autofp8", Setup("moe", 2), "auto", marks=long),
-        pytest.param("modelopt", Setup("moe", 2, fp8_kv=True), "auto", marks=long),
-        pytest.param("quark", Setup("moe", 2), "auto", marks=long),
-        pytest.param("quark-channel", Setup("transformers"), "dummy", marks=long),
+        ("ct-block", Setup("moe", 2), "auto"),
+        ("ct-channel", Setup("mla", 2), "auto"),
+        ("autofp8", Setup("moe", 2), "auto"),
+        ("modelopt", Setup("moe", 2, fp8_kv=True), "auto"),
+        ("quark", Setup("moe", 2), "auto"),
+        ("quark-channel", Setup("transformers"), "dummy"),
     ],
     ids=str,
 )

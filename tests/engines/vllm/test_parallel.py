@@ -27,8 +27,9 @@ EXPERTS = Setup("narrow", tp=2, ep=True)
 NARROW = Setup("narrow", tp=2)  # shards of 192, which vLLM gives a finer scale grid
 NARROW_LOCKSTEP = Setup("narrow", dp=2)
 PADDED = Setup("sliver", tp=2, relayout=True)  # shards of 64, which it pads to 128: the second is only padding
-QUICK = [(PIPELINE, "bf16"), (LOCKSTEP, "dummy")]
+QUICK = [(LOCKSTEP, "dummy")]
 LONG = [
+    (PIPELINE, "bf16"),
     (NARROW, "bf16"),
     (EXPERTS, "bf16"),
     (NARROW_LOCKSTEP, "fp8"),

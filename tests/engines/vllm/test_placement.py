@@ -36,6 +36,7 @@ def synced_from_module(name, folder, **args):
         yield llm, publisher, last
 
 
+@pytest.mark.long
 def test_a_tied_head_that_vllm_does_not_hold_is_taken_for_the_embedding(tmp_path):
     with synced_from_module("gemma2", tmp_path) as (_, publisher, model):
         model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.detach())

@@ -15,14 +15,15 @@ DENSE, MOE = Setup("dense", 2, relayout=True), Setup("moe", 2)
 long = pytest.mark.long
 
 
+@long
 @pytest.mark.parametrize(
     ("setup", "size", "how"),
     [
         (DENSE, 2, "fsdp"),
-        pytest.param(DENSE, 3, "fsdp", marks=long),
-        pytest.param(MOE, 3, "fsdp", marks=long),
-        pytest.param(DENSE, 4, "fsdp and tp", marks=long),
-        pytest.param(DENSE, 2, "ddp", marks=long),
+        (DENSE, 3, "fsdp"),
+        (MOE, 3, "fsdp"),
+        (DENSE, 4, "fsdp and tp"),
+        (DENSE, 2, "ddp"),
     ],
     ids=str,
 )

@@ -136,7 +136,8 @@ def test_a_broken_checkpoint_is_refused_by_name(zoo, tmp_path, change, message):
     assert message in start_up_error(**ckptsync.vllm_args(folder))
 
 
-@pytest.mark.parametrize("kind", ["moe", pytest.param("transformers", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["moe", "transformers"])
 def test_a_dummy_start_needs_only_the_config(zoo, tmp_path, kind):
     setup = Setup(kind, relayout=kind == "moe")
     shutil.copy(zoo.bf16(setup, "A") / "config.json", tmp_path)
@@ -179,6 +180,7 @@ def test_a_tied_model_whose_checkpoint_has_a_head_starts_as_in_stock_vllm(zoo, t
         assert_same(observe(llm), cold)
 
 
+@pytest.mark.long
 def test_tensors_that_a_loader_computes_with_go_through_that_loader(zoo):
     worker = {"worker_cls": "tests.support.computed_loader.ComputedLoaderWorker"}
     with running(model=str(zoo.fp8(DENSE, "B")), **ENGINE, **worker) as llm:
