@@ -29,7 +29,7 @@ def test_protocol_5_keeps_its_bytes():
         (b"GET /", "does not speak"),
         (MAGIC + b"\x02", "protocol 2 and this side 5"),
         (MAGIC + b"\x63", "protocol 99 and this side 5"),
-        (MAGIC + b"\x04\xc1", "malformed"),
+        (MAGIC + b"\x05\xc1", "malformed"),
     ],
 )
 def test_a_foreign_message_is_refused_with_its_cause(head, message):
