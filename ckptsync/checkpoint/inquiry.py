@@ -293,6 +293,7 @@ def _answer(question: Question, on_gpu: bool) -> Answer:
     children, key = {} if _lasting is None else _lasting, (os.getpid(), on_gpu)
     environment = dict(os.environ) | LOCAL | {"CKPTSYNC_CPU": "0", "HF_HUB_OFFLINE": "1", "CKPTSYNC_FROM": ""}
     environment |= {"VLLM_HAS_FLASHINFER_CUBIN": "1"}  # or vLLM asks NVIDIA's server for kernels
+    environment |= {"VLLM_RELOAD_MODE": "direct"}  # or vLLM 0.34 traces no loader
     environment |= {} if on_gpu else {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.NamedTemporaryFile(prefix="ckptsync-") as log:
         child = children.pop(key, None) or Child(["-m", "ckptsync.engines.vllm.survey"], Path(log.name), environment)

@@ -121,6 +121,11 @@ def plan_loads(model: nn.Module, headers: dict[str, torch.Tensor]) -> Any:
     return plan
 
 
+def written_dtype(entry: Any) -> torch.dtype:
+    """Of the live tensor that an entry of `plan_loads` fills. On 0.34 the entry was planned in that dtype."""
+    return entry.dtype if _is_0_34() else entry.writes[0].dtype or entry.dtype
+
+
 def flag_padded_parameters(model: Any) -> None:
     """Those that `start_reload` zeroes. 0.34 lists them on the model, where 0.35 flags each."""
     for module, name in model._ckpt_padding_fill if _is_0_34() else ():

@@ -11,7 +11,7 @@ import torch
 from ckptsync.checkpoint.inquiry import Headers, Review
 from ckptsync.checkpoint.names import decoder_layer
 from ckptsync.checkpoint.recipe import pattern_of
-from ckptsync.engines.vllm import internals, meta
+from ckptsync.engines.vllm import backports, internals, meta
 from ckptsync.engines.vllm.meta import Built, Trace
 from ckptsync.formats.scheme import FP8
 
@@ -52,7 +52,7 @@ def mislabelled(headers: Headers, traced: Trace) -> list[str]:
     return [
         name
         for name, entry in traced.entries.items()
-        if entry.writes and ((entry.writes[0].dtype or entry.dtype) == FP8) != (headers[name].dtype == FP8)
+        if entry.writes and (backports.written_dtype(entry) == FP8) != (headers[name].dtype == FP8)
     ]
 
 
