@@ -48,6 +48,7 @@ def test_uncalibrated_kv_scales_give_nan_until_they_are_dropped(error_of, tmp_pa
     assert error_of(repaired) < SOUND
 
 
+@pytest.mark.long
 def test_input_scales_of_zero_give_rubbish_until_activations_are_dynamic(error_of, tmp_path):
     export = Export("autofp8")
     for layer in (0, 1):

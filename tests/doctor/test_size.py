@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from ckptsync.checkpoint.inquiry import ASK
 from tests.support.stand_in import save_stand_in
 
@@ -20,6 +22,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_a_671b_checkpoint_is_checked_in_under_a_gigabyte_and_without_vllm(tmp_path):
     zero = "model.layers.60.mlp.experts.255.down_proj.weight_scale_inv"
     count, size = save_stand_in(tmp_path, zero)

@@ -1,7 +1,10 @@
+import pytest
+
 from tests.support import dtensor_checks as checks
 from tests.support.trainers import on_ranks
 
 
+@pytest.mark.long
 def test_each_rank_gives_exactly_the_boxes_that_it_holds(tmp_path):
     on_ranks(
         4,
