@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from unittest import mock
 
 import torch
 
@@ -85,14 +86,21 @@ def wrap(how):
 
 
 def step_and_publish():
-    """After a forward and a backward pass. Returns whether the base was left unread."""
+    """After a forward and a backward pass. Returns whether the base was left out."""
     model, tokens = sharded.here.model, torch.arange(16)[None]
     model(tokens, labels=tokens).loss.backward()
     step(model)
     frozen = sharded.here.publisher._rank._frozen
-    before = frozen._base
-    sharded.here.publisher.publish(model, timeout=60)
-    return frozen._base is before
+    leave_out, held = frozen.leave_out, []
+
+    def watched(*args):
+        source, partial = leave_out(*args)
+        held.extend(named.held for named in source.named)
+        return source, partial
+
+    with mock.patch.object(frozen, "leave_out", watched):
+        sharded.here.publisher.publish(model, timeout=60)
+    return any(held)
 
 
 def change_base_on(rank):

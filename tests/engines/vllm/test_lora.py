@@ -439,7 +439,7 @@ def test_a_replica_with_a_smaller_slot_joins_and_is_refused_only_what_it_cannot_
 
 @long
 @pytest.mark.parametrize("how", ["fsdp", "ddp"])
-def test_a_sharded_trainer_leaves_its_base_unread_on_all_ranks_or_none(engines, tmp_path, how):
+def test_a_sharded_trainer_leaves_its_base_out_on_all_ranks_or_none(engines, tmp_path, how):
     llm, stock = engines
     model = adapted(in_fp32=True)
     with Ranks(3) as ranks, ckptsync.attach(llm, ranks.run(sharded.open_publisher, "tcp://127.0.0.1:0")[0]):
