@@ -99,7 +99,7 @@ def test_an_image_gets_its_rotary_positions(tmp_path):
 def finish_gemma(folder):
     """Names the tower's tensors as releases do, and adds a processor."""
     tensors = tensors_of(folder)
-    nested = nested_towers(tensors)
+    nested = nested_towers(tensors, transformers.AutoConfig.from_pretrained(folder).to_dict())
     save_file({nested.get(name, name): tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
     marks = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     words = [*(f"w{number}" for number in range(500)), *marks.values(), *("\n" * count for count in (1, 2, 3, 4))]
