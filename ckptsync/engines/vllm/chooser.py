@@ -141,11 +141,11 @@ class Chooser:
             raise UnsupportedError(f"Weights on {self._device.type} cannot be checked.")
         wrong = self._drifted()
         if not wrong and not self._refusal and not isinstance(self._hooks, str):
-            with self._aside():
-                wrong = [u.name for u in self._units if u not in self._alone and not self._translator.matches(u)]
             slot = np.flatnonzero(self._writer.routes.slices >= self._first_factor)
             with self._aside():
-                wrong += ["the LoRA slot"] * bool(self._writer.differing(slot))
+                wrong = [u.name for u in self._units if u not in self._alone and not self._translator.matches(u)]
+                if self._writer.differing(slot):
+                    wrong.append("the LoRA slot")
         return wrong + ["the kv scales"] * (self._kv_scales.state() != self._kv_state)
 
     def _drifted(self) -> list[str]:
@@ -171,7 +171,8 @@ class Chooser:
 
     def plan(self) -> Steps:
         """It only reads the live model."""
-        slices, in_slot = np.split(self._mirror.touched, [self._mirror.touched.searchsorted(self._first_factor)])
+        staged = self._mirror.touched
+        slices, in_slot = np.split(staged, [staged.searchsorted(self._first_factor)])
         factors = self._copies_of(in_slot)
         if not len(slices) and self._can_check:
             self._check_kv_drift()
