@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from ckptsync.checkpoint.names import SHARDED_BY_COLUMNS
-from ckptsync.replica.loader import Loader
+from ckptsync.replica.loader import StoreLoader
 from ckptsync.replica.mirror import Mirror
 from ckptsync.store import documents
 from ckptsync.store.bucket import Bucket
@@ -76,7 +76,7 @@ class Reader:
 
     def __init__(self, address, layout, token=None, checkpoint=None):
         self.chain, self.mirror = chain_at(address, token), Mirror(layout)
-        self.loader = Loader(self.chain, self.mirror)
+        self.loader = StoreLoader(self.chain, self.mirror)
         if checkpoint:
             for piece in layout.slices:
                 self.mirror.values(piece).copy_(_part(piece, checkpoint))

@@ -31,7 +31,7 @@ class Build(msgspec.Struct, frozen=True):
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(self))
 
 
-class Record(msgspec.Struct, frozen=True):
+class SelftestRecord(msgspec.Struct, frozen=True):
     format: int
     build: Build
     failure: str | None  # None for a pass
@@ -93,10 +93,10 @@ def record_file(build: Build) -> Path:
     return cache_folder() / "selftest" / f"{build.digest}.json"
 
 
-def read_record(build: Build) -> Record | None:
+def read_record(build: Build) -> SelftestRecord | None:
     """One that is damaged, or in another format, counts as none."""
     try:
-        record = msgspec.json.decode(record_file(build).read_bytes(), type=Record)
+        record = msgspec.json.decode(record_file(build).read_bytes(), type=SelftestRecord)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
     return record if (record.format, record.build) == (RECORD_FORMAT, build) else None
@@ -107,7 +107,7 @@ def write_record(build: Build, failure: str | None) -> None:
     file = record_file(build)
     if failure is not None:
         file.unlink(missing_ok=True)  # even a full disk must not leave a pass standing
-    replace_file(file, msgspec.json.format(msgspec.json.encode(Record(RECORD_FORMAT, build, failure))))
+    replace_file(file, msgspec.json.format(msgspec.json.encode(SelftestRecord(RECORD_FORMAT, build, failure))))
 
 
 def replace_file(file: Path, content: bytes) -> None:

@@ -15,11 +15,11 @@ from ckptsync.publish.ranks.group import Group
 from ckptsync.store import documents
 from ckptsync.store.assembly import assemble, files_of
 from ckptsync.store.chain import Chain, Record
-from ckptsync.store.documents import Anchor, Share
+from ckptsync.store.documents import Anchor, StoredShare
 from ckptsync.store.files import File
-from ckptsync.store.packer import Packer, Tiling, Written
+from ckptsync.store.packer import Packer, StoredTiles, Written
 from ckptsync.store.retention import Retention
-from ckptsync.store.writer import Writer
+from ckptsync.store.writer import ChainWriter
 from ckptsync.weights.version import Version
 
 DENSE_SHARE = 0.25  # of a version that went whole: the next step would leave no way back to it
@@ -31,14 +31,14 @@ class Upload(NamedTuple):
     """This rank's share of a version."""
 
     version: Version
-    tiling: Tiling
+    tiling: StoredTiles
     written: Written
     whole_packs: list[str]
 
 
 class Anchorer:
     def __init__(
-        self, chain: Chain, packer: Packer, writer: Writer | None, retain: int | None, check: Callable[[], None]
+        self, chain: Chain, packer: Packer, writer: ChainWriter | None, retain: int | None, check: Callable[[], None]
     ) -> None:
         """Only the lead has a `writer`. `check` raises to give up."""
         self._chain, self._packer, self._writer, self._check = chain, packer, writer, check
@@ -84,7 +84,7 @@ class Anchorer:
                     share, spent = self._pack(record, group.rank, upload)
                 finally:
                     packed.set_result(None)
-                shares = ranks.agree(ranks.report(share, Share), list[Share])
+                shares = ranks.agree(ranks.report(share, StoredShare), list[StoredShare])
             self._write_files(group, Topic("anchor", f"{serial}/files", self._check), record, shares)
             if not record.manifest.parent:
                 spent = upload.whole_packs
@@ -98,7 +98,7 @@ class Anchorer:
         with contextlib.suppress(SyncError):  # the trainer may not be allowed to delete
             self._chain.each(lambda path: self._chain.bucket.delete([path]), spent)
 
-    def _pack(self, record: Record, rank: int, upload: Upload) -> tuple[Share, list[str]]:
+    def _pack(self, record: Record, rank: int, upload: Upload) -> tuple[StoredShare, list[str]]:
         """A share that has every tile whole, and the packs that were written only to make the files."""
         if not record.manifest.parent:
             return upload.written.share, []
@@ -106,7 +106,7 @@ class Anchorer:
         written, packs = self._packer.write(upload.version, upload.tiling, path, whole=True)
         return written.share, packs
 
-    def _write_files(self, group: Group, topic: Topic, record: Record, shares: list[Share]) -> None:
+    def _write_files(self, group: Group, topic: Topic, record: Record, shares: list[StoredShare]) -> None:
         chain, writer = self._chain, self._writer
         anchor = Anchor(manifest=record.sha, own_shares=shares if record.manifest.parent else None, files=[])
         with group.consult(topic) as ranks:

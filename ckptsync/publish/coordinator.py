@@ -11,8 +11,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ckptsync.errors import DeadlineError, InputError, ReplicaError, SyncError, printable
-from ckptsync.publish.member import Attempt, Member, Presence
-from ckptsync.publish.members import Members
+from ckptsync.publish.members import Attempt, Member, Members, Presence
 from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.request import Request
 from ckptsync.publish.update import Report, Terms, Update

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ckptsync.errors import DeadlineError, ReplicaError, SyncError, describe, printable
 from ckptsync.handoff import Bell, Promise
 from ckptsync.publish.coordinator import Coordinator
-from ckptsync.publish.member import Presence
+from ckptsync.publish.members import Presence
 from ckptsync.publish.overview import Overview
 from ckptsync.publish.sender import Sender
 from ckptsync.publish.update import Report, Update

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckptsync.errors import SyncError
 from ckptsync.publish.coordinator import Coordinator
-from ckptsync.publish.member import Member, Presence
+from ckptsync.publish.members import Member, Presence
 from ckptsync.publish.update import Report
 from ckptsync.transport.base import Peer, Send
 from ckptsync.transport.messages import (
@@ -26,7 +26,7 @@ MAX_LAG = 10_000
 
 
 @dataclass
-class _Record:
+class _History:
     last: Timings | None = None
     served_at: float = 0.0
     ticket: int | None = None  # of the check that is under way
@@ -38,7 +38,7 @@ class Overview:
 
     def __init__(self, coordinator: Coordinator, send: Send) -> None:
         self._coordinator, self._send = coordinator, send
-        self._records: dict[str, _Record] = {}
+        self._histories: dict[str, _History] = {}
         self._served: deque[int] = deque(maxlen=MAX_LAG)  # the serials of versions that some replica took
         self._tickets = itertools.count()
         self.syncs = self.failures = self.wire_bytes = 0
@@ -50,12 +50,12 @@ class Overview:
             self._send(peer, pack(self.status(now, message.ticket)), None)
         elif (member := self._coordinator.peers.get(peer)) is None:
             return
-        elif isinstance(message, Verified) and (record := self._record(member)).ticket == message.ticket:
-            record.ticket, record.check = None, self._against_newest(member, message.check)
+        elif isinstance(message, Verified) and (history := self._history(member)).ticket == message.ticket:
+            history.ticket, history.check = None, self._against_newest(member, message.check)
         elif isinstance(message, Serving) and (attempt := member.attempt) and attempt.id == message.attempt:
-            update, record = attempt.update, self._record(member)
-            record.last = Timings(message.pause_s, message.write_s, now - update.request.started, message.reloaded)
-            record.served_at, record.check = now, None
+            update, history = attempt.update, self._history(member)
+            history.last = Timings(message.pause_s, message.write_s, now - update.request.started, message.reloaded)
+            history.served_at, history.check = now, None
             if not self._served or self._served[-1] < update.serial:
                 self._served.append(update.serial)
 
@@ -72,18 +72,18 @@ class Overview:
         else:
             self.failures += 1
 
-    def _record(self, member: Member) -> _Record:
-        if member.name not in self._records:
-            here = {name: record for name, record in self._records.items() if name in self._coordinator.members}
-            self._records = here | {member.name: _Record()}
-        return self._records[member.name]
+    def _history(self, member: Member) -> _History:
+        if member.name not in self._histories:
+            here = {name: history for name, history in self._histories.items() if name in self._coordinator.members}
+            self._histories = here | {member.name: _History()}
+        return self._histories[member.name]
 
     def _start_checks(self) -> None:
         for member in self._coordinator.members.values():
-            record = self._record(member)
-            record.ticket, record.check = next(self._tickets) if member.agent else None, None
-            if member.agent and record.ticket is not None:
-                self._send(member.agent, pack(Verify(record.ticket)), None)
+            history = self._history(member)
+            history.ticket, history.check = next(self._tickets) if member.agent else None, None
+            if member.agent and history.ticket is not None:
+                self._send(member.agent, pack(Verify(history.ticket)), None)
 
     def status(self, now: float, ticket: int = 0) -> Status:
         head, serials = self._coordinator.head, set(self._served.copy())
@@ -93,7 +93,7 @@ class Overview:
         return Status(ticket, head.version if head else None, replicas)
 
     def _describe(self, member: Member, serials: set[int], now: float) -> ReplicaStatus:
-        record, serves, attempt = self._records.get(member.name, _Record()), member.serves, member.attempt
+        history, serves, attempt = self._histories.get(member.name, _History()), member.serves, member.attempt
         busy = attempt and ("committing" if attempt.committing else "receiving")
         return ReplicaStatus(
             name=member.name,
@@ -101,9 +101,9 @@ class Overview:
             workers=member.size,
             version=member.version,
             lag=sum(serves is None or serial > serves for serial in serials),
-            last=record.last,
-            age_s=now - record.served_at if record.last else None,
+            last=history.last,
+            age_s=now - history.served_at if history.last else None,
             error=member.error,
-            checking=record.ticket is not None and member.agent is not None,
-            check=record.check,
+            checking=history.ticket is not None and member.agent is not None,
+            check=history.check,
         )

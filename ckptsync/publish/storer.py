@@ -24,7 +24,7 @@ from ckptsync.store.assembly import tensors_of
 from ckptsync.store.bucket import folder_mode
 from ckptsync.store.chain import Chain, Record
 from ckptsync.store.packer import Packer, Written
-from ckptsync.store.writer import Writer, model_of
+from ckptsync.store.writer import ChainWriter, model_of
 from ckptsync.transport import Endpoint
 from ckptsync.transport.messages import Traffic
 from ckptsync.weights.layout import Layout
@@ -39,7 +39,7 @@ Scales = list[tuple[int, Slice, bytes]]  # each with the stamp of the version th
 log = logging.getLogger("ckptsync")
 
 
-class _Job(NamedTuple):
+class _ToStore(NamedTuple):
     group: Group
     terms: Terms
     update: Update | None  # on the lead
@@ -74,7 +74,7 @@ class Storer:
         self._is_closed = False
         self._chain = chain = Chain(store, is_writer=True)
         self._packer = Packer(chain, mirror, self._check_running)
-        self._writer = Writer(chain) if leads else None
+        self._writer = ChainWriter(chain) if leads else None
         self._anchorer = Anchorer(chain, self._packer, self._writer, retain, self._check_running)
         self.audience = Audience(chain, self._newest, self._check_running) if is_address else None
         self.portrait: Like | None = None  # on the lead
@@ -144,7 +144,7 @@ class Storer:
 
     def store(self, group: Group, terms: Terms, update: Update | None, version: Version, fit: Fit) -> None:
         """Once the version has been written. It must not be `done` on any rank before every rank has called this."""
-        self._storing = self._lane.submit(functools.partial(self._store, _Job(group, terms, update, version, fit)))
+        self._storing = self._lane.submit(functools.partial(self._store, _ToStore(group, terms, update, version, fit)))
 
     def finish(self) -> None:
         self._lane.drain()
@@ -163,7 +163,7 @@ class Storer:
 
     # In the background
 
-    def _store(self, job: _Job) -> None:
+    def _store(self, job: _ToStore) -> None:
         try:
             upload, decision = self._offer(job, "first")
             if decision.number is None:
@@ -179,7 +179,7 @@ class Storer:
             self._anchorer.start(job.group, decision.number, upload)
         self._anchorer.tidy(decision.number)
 
-    def _offer(self, job: _Job, attempt: str) -> tuple[Upload, _Decision]:
+    def _offer(self, job: _ToStore, attempt: str) -> tuple[Upload, _Decision]:
         """Every rank writes its share, and the lead then makes the version visible."""
         with job.group.consult(Topic("version", f"{job.terms.serial}/{attempt}", self._check_running)) as ranks:
             upload = self._upload(job)
@@ -187,7 +187,7 @@ class Storer:
             decision = self._append(job.update, shares) if job.update else None
             return upload, ranks.agree(decision, _Decision)
 
-    def _upload(self, job: _Job) -> Upload:
+    def _upload(self, job: _ToStore) -> Upload:
         version, key = job.version, job.terms.stored
         assert key
         version.done.result()
@@ -212,7 +212,7 @@ class Storer:
             update.stored.set_result(sum((Traffic(s.nbytes, s.patched, s.whole) for s in shares), Traffic()))
         return _Decision(record.manifest.number, writer.claim_anchor(record, self._anchorer.is_idle))
 
-    def _note_failure(self, job: _Job, error: Exception) -> None:
+    def _note_failure(self, job: _ToStore, error: Exception) -> None:
         if not job.version.done.exception():  # or else nothing was written, and `publish` has said why
             self._packer.forget()
             self._failures += 1

@@ -14,11 +14,11 @@ from ckptsync.errors import ReplicaError
 from ckptsync.formats.buffers import COMMON
 from ckptsync.transport.base import Payload, Peer
 from ckptsync.transport.messages import Changes, Message, Whole
-from ckptsync.transport.shared import SLOT_BYTES, Ring, Slot
+from ckptsync.transport.shared import SLOT_BYTES, Ring, RingSlot
 from ckptsync.weights import digest
 from ckptsync.weights.boxes import batches, cut, end_to_end, is_flat, sizes, table
 from ckptsync.weights.layout import Layout
-from ckptsync.weights.mirror import Mirror, Reading
+from ckptsync.weights.mirror import Mirror, ReadOutcome
 from ckptsync.weights.parts import Listing, combined, key_of
 from ckptsync.weights.version import PATCHED, SAME, UNTOUCHED, Version
 
@@ -66,7 +66,7 @@ class Chunk:
     header: Callable[[int, int], Message]  # of the attempt and the chunk's number
     data: np.ndarray  # empty if the worker turned out to have it all
     is_whole: bool
-    slot: Slot | None = None  # where it lies in shared memory
+    slot: RingSlot | None = None  # where it lies in shared memory
 
     def __post_init__(self) -> None:
         self.payload = None if self.slot else Payload([self.data])
@@ -192,12 +192,12 @@ class Transfer:
         return Chunk(partial(Whole, parts=parts.tolist(), span=span), data[:nbytes], True, slot)
 
     def _read(self, tiles: np.ndarray, data: np.ndarray) -> bool:
-        reading = self._mirror.read(self.version, tiles, data)
-        if reading is Reading.LOST:
+        outcome = self._mirror.read(self.version, tiles, data)
+        if outcome is ReadOutcome.LOST:
             raise GoneError
-        if reading is Reading.DAMAGED:
+        if outcome is ReadOutcome.DAMAGED:
             raise ReplicaError("its own copy of the weights was found damaged. Publish the whole model again.")
-        return reading is Reading.DONE
+        return outcome is ReadOutcome.DONE
 
     def audit(self, chunks: Iterable[int]) -> None:
         """One of them did not fit the worker's bytes. That may be this side's fault."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckptsync.errors import ReplicaError
 from ckptsync.formats.checks import is_finite
-from ckptsync.replica.match import Match
+from ckptsync.replica.needed_tiles import NeededTiles
 from ckptsync.replica.routes import ranges
 from ckptsync.store.selection import Selection
 from ckptsync.weights import delta, digest
@@ -20,7 +20,7 @@ from ckptsync.weights.parts import BLANK
 from ckptsync.weights.slice import aligned
 
 
-class Changes(NamedTuple):
+class PartFrames(NamedTuple):
     """Frames for some parts, in the form that a mirror takes."""
 
     parts: np.ndarray
@@ -28,7 +28,7 @@ class Changes(NamedTuple):
 
 
 class Beside:
-    def __init__(self, selection: Selection, found: Match) -> None:
+    def __init__(self, selection: Selection, found: NeededTiles) -> None:
         self._selection, self._slices, self._tile_of = selection, found.parts.slices, found.tile_of
         tiles, parts = np.flatnonzero(found.part_of < 0), np.flatnonzero(found.part_of[found.tile_of] < 0)
         lengths = np.array([aligned(size) for size in selection.sizes[tiles].tolist()], np.int64)
@@ -78,7 +78,7 @@ class Beside:
             raise ReplicaError(f"The stored {piece.name} has values that {piece.dtype} cannot hold. Serve it in BF16.")
         return np.asarray(digest.copy(end_to_end(target, at_address(values.data_ptr(), piece.nbytes)), target)[0])
 
-    def step(self, spans: np.ndarray, frames: np.ndarray) -> list[Changes] | None:
+    def step(self, spans: np.ndarray, frames: np.ndarray) -> list[PartFrames] | None:
         """Applies a frame to each of some tiles, at the cost of what changes. None if anything is damaged."""
         selection, tiles, memory = self._selection, spans["tile"], self._data
         boxes, ends, parts = selection.boxes.take(tiles), np.cumsum(spans["size"]), self._parts_of(tiles)
@@ -101,7 +101,7 @@ class Beside:
             memory[positions] = old
             digests[chosen[changes.numbers]] += changes.written - changes.replaced
             if changes.count:
-                found.append(Changes(parts[chosen[changes.numbers]], changes))
+                found.append(PartFrames(parts[chosen[changes.numbers]], changes))
         memory[positions] = new
         selection.held[tiles], self.digests[parts] = after, digests
         return found

@@ -24,7 +24,7 @@ class Exported(NamedTuple):
     has_config: bool
 
 
-class _Found(NamedTuple):
+class _Checkpoint(NamedTuple):
     version: Label
     files: list[File]
     others: dict[str, bytes]
@@ -54,7 +54,7 @@ def export(endpoint: Endpoint, dst: Path, version: Label | None, progress: Progr
     return Exported(found.version, CONFIG in found.others)
 
 
-def _stored(chain: Chain, version: Label | None) -> _Found:
+def _stored(chain: Chain, version: Label | None) -> _Checkpoint:
     chain.check_exists()
     record = chain.newest() if version is None else chain.labelled(version, chain.numbers())
     if record is None:
@@ -62,10 +62,10 @@ def _stored(chain: Chain, version: Label | None) -> _Found:
         raise InputError(f"{chain.address} has no version {which}. `ckptsync versions` lists what it has.")
     files = files_of(chain, record)
     others = {name: chain.blob(sha) for name, sha in chain.model(record.manifest.model).files.items()}
-    return _Found(record.manifest.label, files, others, lambda save: assemble(chain, record, files, save))
+    return _Checkpoint(record.manifest.label, files, others, lambda save: assemble(chain, record, files, save))
 
 
-def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _Found:
+def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _Checkpoint:
     """Fetching is the first half of the work."""
     fetched = fetch_newest(endpoint, version, lambda done, total: progress(done, 2 * total))
     mirror, slices = fetched.mirror, fetched.mirror.layout.slices
@@ -79,4 +79,4 @@ def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _Fou
                 content[start : start + slices[number].nbytes] = mirror.bytes_of(number)[: slices[number].nbytes]
             save(file, content)
 
-    return _Found(fetched.version, files, fetched.files, write, len(mirror.data))
+    return _Checkpoint(fetched.version, files, fetched.files, write, len(mirror.data))

@@ -7,8 +7,8 @@ import numpy as np
 
 from ckptsync.errors import DamageError, ReplicaError
 from ckptsync.replica.beside import Beside
-from ckptsync.replica.match import match
 from ckptsync.replica.mirror import Mirror
+from ckptsync.replica.needed_tiles import needed_tiles
 from ckptsync.store.chain import Chain, Record
 from ckptsync.store.fold import batched, folded
 from ckptsync.store.selection import Selection
@@ -31,31 +31,31 @@ class _RefusedError(Exception):
     """The mirror has refused what it was given. That ends the update, so no other trail can be tried within it."""
 
 
-class Loader:
+class StoreLoader:
     def __init__(self, chain: Chain, mirror: Mirror) -> None:
         self._chain, self._mirror = chain, mirror
-        self._intake: tuple[object, _Intake] | None = None  # with the model and the cuts that it is for
+        self._tiles: tuple[object, _TileLoader] | None = None  # with the model and the cuts that it is for
 
     def load(self, number: int, sha: str, turn: Turn) -> None:
         """All that it changes in the mirror is provisional."""
         if (record := self._chain.record(number)).sha != sha:
             raise DamageError(f"This worker sees another version {number} in {self._chain.address} than its agent.")
         key = record.manifest.model, [share.cut for share in record.manifest.shares]
-        if self._intake is None or self._intake[0] != key:
-            self._intake = None
-            self._intake = key, _Intake(self._chain, record, self._mirror)
+        if self._tiles is None or self._tiles[0] != key:
+            self._tiles = None
+            self._tiles = key, _TileLoader(self._chain, record, self._mirror)
         try:
-            self._intake[1].load(record, turn)
+            self._tiles[1].load(record, turn)
         except _RefusedError as error:
             where = self._chain.address
             raise DamageError(f"A delta in {where} is damaged, or this worker's copy is.") from error.__cause__
 
 
-class _Intake:
+class _TileLoader:
     """A tile is direct if it is one of the worker's parts. The others are kept beside the mirror."""
 
     def __init__(self, chain: Chain, record: Record, mirror: Mirror) -> None:
-        found = match(chain, record, mirror.layout)
+        found = needed_tiles(chain, record, mirror.layout)
         self._mirror, self._parts, self._part_of = mirror, found.parts, found.part_of
         self._is_direct = found.part_of >= 0
         self._selection = selection = Selection(chain, found.tiles)

@@ -20,7 +20,7 @@ class Footprint(NamedTuple):
     dtype: torch.dtype
 
 
-class Held(NamedTuple):
+class Pointer(NamedTuple):
     """A tensor as it was found. Keeping its memory alive stops a new tensor from taking its address."""
 
     module: nn.Module
@@ -30,7 +30,7 @@ class Held(NamedTuple):
     key: Any
     tensor: torch.Tensor
     memory: torch.Tensor  # survives an assignment to `tensor.data`
-    layout: Footprint
+    footprint: Footprint
 
     @property
     def in_state_dict(self) -> bool:
@@ -45,7 +45,7 @@ class Held(NamedTuple):
         self.tensor.data = self.memory
 
 
-Survey = dict[str, Held]
+Survey = dict[str, Pointer]
 
 
 def _stores(module: nn.Module) -> tuple[dict[str, Any], ...]:
@@ -72,9 +72,9 @@ def survey(model: nn.Module) -> Survey:
                 for suffix, key, tensor in _tensors_in(value):
                     if tensor.layout == torch.strided:
                         address = f"{tensor.device}:{tensor.data_ptr():#x}"
-                        layout = Footprint(address, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+                        footprint = Footprint(address, tuple(tensor.shape), tensor.stride(), tensor.dtype)
                         name = f"{prefix}.{attribute}{suffix}".removeprefix(".")
-                        found[name] = Held(module, store, attribute, value, key, tensor, tensor.detach(), layout)
+                        found[name] = Pointer(module, store, attribute, value, key, tensor, tensor.detach(), footprint)
     return found
 
 
@@ -130,9 +130,9 @@ class Watch:
             )
 
 
-def _moved(before: Survey, now: Survey) -> Iterator[tuple[str, Held, Held | None]]:
+def _moved(before: Survey, now: Survey) -> Iterator[tuple[str, Pointer, Pointer | None]]:
     for name, old in before.items():
-        if (new := now.get(name)) is None or new.layout != old.layout:
+        if (new := now.get(name)) is None or new.footprint != old.footprint:
             yield name, old, new
 
 
@@ -140,7 +140,7 @@ def check(before: Survey, now: Survey, cure: str) -> None:
     """Raises, naming what moved."""
     lines = []
     for name, old, new in _moved(before, now):
-        fields = zip(Footprint._fields, old.layout, new.layout, strict=True) if new else ()
+        fields = zip(Footprint._fields, old.footprint, new.footprint, strict=True) if new else ()
         changes = ", ".join(f"{field} {a} -> {b}" for field, a, b in fields if a != b)
         lines.append(f"{name} ({changes or 'deleted'})")
     if lines:
@@ -155,7 +155,7 @@ def put_back(before: Survey, now: Survey, keep_values: bool) -> None:
     """Returns moved tensors to their old memory. With `keep_values`, only those whose new values fit there."""
     for _, old, new in _moved(before, now):
         if keep_values:
-            if new is None or (new.layout.shape, new.layout.dtype) != (old.layout.shape, old.layout.dtype):
+            if new is None or (new.footprint.shape, new.footprint.dtype) != (old.footprint.shape, old.footprint.dtype):
                 continue
             old.memory.copy_(new.memory.clone())
         old.put_back()

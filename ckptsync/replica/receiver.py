@@ -29,7 +29,7 @@ from ckptsync.transport.messages import (
     Whole,
     WorkerHello,
 )
-from ckptsync.transport.shared import Door, View
+from ckptsync.transport.shared import Door, RingReader
 from ckptsync.transport.siblings import reachable
 from ckptsync.weights.parts import Parts
 
@@ -61,7 +61,7 @@ class Receiver:
         self._endpoint = endpoint
         self.senders: frozenset[str] = frozenset()
         self._shares: dict[str, Parts] = {}
-        self._views: dict[str, View] = {}
+        self._rings: dict[str, RingReader] = {}
 
         self._turn = threading.Condition()  # to use the mirror
         self._staging: Staging | None = None
@@ -111,9 +111,9 @@ class Receiver:
         if isinstance(message, Refused):
             log.error("The publisher does not admit worker %d. %s", self._rank, printable(message.reason))
         if isinstance(message, Welcome):
-            self._views.pop(sender, None)
-            if message.door and (view := View.open(Door(*message.door))):
-                self._views[sender] = view
+            self._rings.pop(sender, None)
+            if message.door and (ring := RingReader.open(Door(*message.door))):
+                self._rings[sender] = ring
         with self._turn:
             if sender == LEAD and isinstance(message, Welcome | Begin):
                 if not self._turn.wait_for(lambda: not self._committing, COMMIT_S):
@@ -158,7 +158,7 @@ class Receiver:
     def _begin(self, begin: Begin) -> Replies:
         def fetch() -> Replies:
             self.senders = _dialable(self._endpoint, begin.senders) if self._endpoint else frozenset(begin.senders)
-            self._staging = staging = Staging(self._mirror, begin, self.senders, self._shares, self._views)
+            self._staging = staging = Staging(self._mirror, begin, self.senders, self._shares, self._rings)
             replies = [reply for sender in staging.pending for reply in staging.fetch(sender)]
             self._begun()
             return replies

@@ -22,7 +22,7 @@ from ckptsync.transport.messages import (
     Traffic,
     Whole,
 )
-from ckptsync.transport.shared import View
+from ckptsync.transport.shared import RingReader
 from ckptsync.weights.parts import Parts
 
 CONNECT_S = 30.0
@@ -57,21 +57,26 @@ def _among(numbers: list[int], parts: Parts) -> np.ndarray:
 
 class Staging:
     def __init__(
-        self, mirror: Mirror, begin: Begin, senders: Iterable[str], shares: dict[str, Parts], views: dict[str, View]
+        self,
+        mirror: Mirror,
+        begin: Begin,
+        senders: Iterable[str],
+        shares: dict[str, Parts],
+        rings: dict[str, RingReader],
     ) -> None:
         """`shares` remembers each sender's parts from one attempt to the next."""
         self.attempt, self._serial, self._mirror, self._shares = begin.attempt, begin.serial, mirror, shares
         self.pending = {sender: _Intake() for sender in (LEAD, *senders)}
-        self._traffic, self._views = Traffic(), views
+        self._traffic, self._rings = Traffic(), rings
         for sender in shares.keys() - self.pending.keys():
             del shares[sender]
-        for sender in views.keys() - self.pending.keys():
-            del views[sender]
+        for sender in rings.keys() - self.pending.keys():
+            del rings[sender]
 
     def fetch(self, sender: str, describe: bool = False) -> Replies:
         layout, parts = self._mirror.layout, self._shares.get(sender)
         key, held = (parts.key, self._mirror.held(parts)) if parts else (b"", b"")
-        described, shared = layout if describe else None, sender in self._views
+        described, shared = layout if describe else None, sender in self._rings
         return [(sender, Fetch(self.attempt, self._serial, layout.key, key, held, shared, described))]
 
     def hear(self, sender: str) -> None:
@@ -113,9 +118,9 @@ class Staging:
 
     def _data(self, sender: str, message: Whole | Changes, payload: Frames) -> np.ndarray:
         if isinstance(message, Whole) and message.span:
-            if (view := self._views.get(sender)) is None:
+            if (ring := self._rings.get(sender)) is None:
                 raise ReplicaError("The shared memory of a trainer's rank is gone, so that rank has ended.")
-            return view.read(*message.span)
+            return ring.read(*message.span)
         if len(payload) != 1:
             raise ReplicaError(f"A chunk has {len(payload)} frames, and not one.")
         return np.frombuffer(payload[0], np.uint8)

@@ -8,7 +8,7 @@ from functools import partial
 from ckptsync.errors import ReplicaError
 from ckptsync.handoff import Lanes, Promise, in_background
 from ckptsync.replica.connection import Replies
-from ckptsync.replica.loader import Loader
+from ckptsync.replica.loader import StoreLoader
 from ckptsync.replica.mirror import Mirror
 from ckptsync.replica.receiver import Receiver
 from ckptsync.store.chain import Chain
@@ -30,12 +30,12 @@ class StoreReceiver(Receiver):
 
     def __init__(self, mirror: Mirror, rank: int = 0) -> None:
         super().__init__(mirror, rank)
-        self._store: tuple[Loader, Lanes] | None = None
+        self._store: tuple[StoreLoader, Lanes] | None = None
         self._loading: _Loading | None = None
         self._last_load: Promise[None] | None = None
 
     def open_store(self, store: Endpoint) -> None:
-        self._store = Loader(Chain(store), self._mirror), Lanes("ckptsync-loader")
+        self._store = StoreLoader(Chain(store), self._mirror), Lanes("ckptsync-loader")
 
     def close_store(self) -> None:
         if self._store is None:
@@ -62,7 +62,7 @@ class StoreReceiver(Receiver):
             self._begun()
             loading.done = self._last_load = loads.submit(partial(self._load, loader, loading, number, sha))
 
-    def _load(self, loader: Loader, loading: _Loading, number: int, sha: str) -> None:
+    def _load(self, loader: StoreLoader, loading: _Loading, number: int, sha: str) -> None:
         @contextlib.contextmanager
         def turn() -> Iterator[None]:
             with self._turn:

@@ -15,7 +15,18 @@ from ckptsync.errors import DamageError, InputError, StoreError, printable
 from ckptsync.handoff import ahead
 from ckptsync.store import documents
 from ckptsync.store.bucket import Bucket
-from ckptsync.store.documents import ENTRY, FORMAT, HEADER, MAGIC, SEAL_BYTES, Anchor, Cut, Manifest, Model, Share
+from ckptsync.store.documents import (
+    ENTRY,
+    FORMAT,
+    HEADER,
+    MAGIC,
+    SEAL_BYTES,
+    Anchor,
+    Cut,
+    Manifest,
+    StoredModel,
+    StoredShare,
+)
 from ckptsync.transport.endpoint import Endpoint, is_insecure
 from ckptsync.transport.messages import Label
 from ckptsync.weights.boxes import is_flat, is_tiling
@@ -32,7 +43,7 @@ class Record(NamedTuple):
     sha: str
 
 
-class _Format(msgspec.Struct):
+class _FormatNumber(msgspec.Struct):
     format: int
 
 
@@ -85,7 +96,7 @@ class Chain:
         return None if content is None else self._opened(path, content, kind)
 
     def _opened(self, path: str, content: bytes, kind: type[T]) -> T:
-        theirs = self._decoded(path, content, _Format).format
+        theirs = self._decoded(path, content, _FormatNumber).format
         if theirs != FORMAT and not self._is_sealed(path, content):
             self._check_format(path, theirs)
         envelope = self._decoded(path, content, _Envelope)
@@ -143,15 +154,17 @@ class Chain:
         self.bucket.put(f"{documents.BLOBS}/{(sha := sha_of(content))}", content)
         return sha
 
-    def _model(self, sha: str) -> Model:
-        model: Model = self._decoded(f"{documents.BLOBS}/{sha}", self.blob(sha), Model)
+    def _model(self, sha: str) -> StoredModel:
+        model: StoredModel = self._decoded(f"{documents.BLOBS}/{sha}", self.blob(sha), StoredModel)
         return model
 
     def cut(self, sha: str) -> Cut:
         cut: Cut = self._decoded(f"{documents.BLOBS}/{sha}", self.blob(sha), Cut)
         return cut
 
-    def tiles(self, model: str, shares: list[Share], names: Collection[str] | None = None) -> dict[str, list[Slice]]:
+    def tiles(
+        self, model: str, shares: list[StoredShare], names: Collection[str] | None = None
+    ) -> dict[str, list[Slice]]:
         """By tensor: all that a version has. Those of any tensor beyond `names` are left out."""
         tensors = {tensor.name: tensor for tensor in self.model(model).tensors}
         tiles, count = dict[str, list[Slice]](), 0

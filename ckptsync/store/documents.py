@@ -28,7 +28,7 @@ class Marker(msgspec.Struct, frozen=True):
     """Says that the address is a store."""
 
 
-class Tensor(msgspec.Struct, frozen=True, array_like=True):
+class StoredTensor(msgspec.Struct, frozen=True, array_like=True):
     name: Name
     shape: Annotated[Shape, limits.DIMENSIONS.length]
     dtype: Name
@@ -45,10 +45,10 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True):
         return Slice(self.name, self.shape, whole(self.shape), self.dtype)
 
 
-class Model(msgspec.Struct, frozen=True):
+class StoredModel(msgspec.Struct, frozen=True):
     """What the versions are of."""
 
-    tensors: Annotated[list[Tensor], limits.TENSORS.length]
+    tensors: Annotated[list[StoredTensor], limits.TENSORS.length]
     aliases: Annotated[dict[Name, Name], limits.TENSORS.length]  # a tied name -> the tensor that stands for it
     settings: Annotated[dict[Name, Setting], msgspec.Meta(max_length=MOST_SETTINGS)]
     files: Annotated[dict[FileName, Sha], msgspec.Meta(max_length=MOST_FILES)]  # config.json, the tokenizer and so on
@@ -62,14 +62,14 @@ class Model(msgspec.Struct, frozen=True):
 Cut = Annotated[list[tuple[Name, Annotated[list[Box], limits.PARTS.length]]], limits.TENSORS.length]
 
 
-class Share(msgspec.Struct, frozen=True, array_like=True):
+class StoredShare(msgspec.Struct, frozen=True, array_like=True):
     """What one rank wrote."""
 
     cut: Sha
     index: Sha
 
 
-Shares = Annotated[list[Share], msgspec.Meta(min_length=1, max_length=limits.SENDERS.most)]
+Shares = Annotated[list[StoredShare], msgspec.Meta(min_length=1, max_length=limits.SENDERS.most)]
 
 
 class Parent(msgspec.Struct, frozen=True):

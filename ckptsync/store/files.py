@@ -13,7 +13,7 @@ import numpy as np
 from ckptsync.checkpoint.convert import SHARD_BYTES, shard_name
 from ckptsync.checkpoint.shards import DTYPES, INDEX
 from ckptsync.errors import StoreError
-from ckptsync.store.documents import FORMAT, Anchor, Model
+from ckptsync.store.documents import FORMAT, Anchor, StoredModel
 from ckptsync.weights.boxes import batches
 from ckptsync.weights.slice import Slice
 
@@ -43,7 +43,7 @@ class File(NamedTuple):
         return content
 
 
-def plan(model: Model, present: Collection[str]) -> list[File]:
+def plan(model: StoredModel, present: Collection[str]) -> list[File]:
     tensors = {number: tensor.whole for number, tensor in enumerate(model.tensors) if tensor.name in present}
     runs = batches(np.array([tensor.nbytes for tensor in tensors.values()], np.int64), SHARD_BYTES)
     files, order = [], list(tensors)
@@ -73,7 +73,7 @@ def index_of(files: list[File]) -> dict[str, bytes]:
     return {INDEX: json.dumps(index, indent=2).encode()} if len(files) > 1 else {}
 
 
-def places_in(model: Model, anchor: Anchor) -> dict[str, tuple[str, int]]:
+def places_in(model: StoredModel, anchor: Anchor) -> dict[str, tuple[str, int]]:
     """For each tensor, its file and where it starts."""
     places = {}
     for at, (start, numbers) in enumerate(anchor.files):

@@ -15,12 +15,12 @@ from ckptsync.errors import StoreError
 from ckptsync.handoff import ahead
 from ckptsync.store import documents
 from ckptsync.store.chain import Chain, sha_of
-from ckptsync.store.documents import ENTRY, FRAME, HEADER, LASTING, SEAL_BYTES, WHOLE, Share
+from ckptsync.store.documents import ENTRY, FRAME, HEADER, LASTING, SEAL_BYTES, WHOLE, StoredShare
 from ckptsync.store.spans import seals_of
 from ckptsync.weights import digest
 from ckptsync.weights.boxes import STRIPS, batches
 from ckptsync.weights.layout import Layout
-from ckptsync.weights.mirror import Mirror, Reading
+from ckptsync.weights.mirror import Mirror, ReadOutcome
 from ckptsync.weights.parts import BLANK
 from ckptsync.weights.slice import Slice
 from ckptsync.weights.version import PATCHED, Version
@@ -35,7 +35,7 @@ BUSY_S = 0.005
 
 
 class Written(NamedTuple):
-    share: Share
+    share: StoredShare
     is_whole: bool  # it builds on nothing
     digest: bytes  # of all the rank's tiles
     size: int  # likewise
@@ -45,7 +45,7 @@ class Written(NamedTuple):
     whole: int
 
 
-class Tiling(NamedTuple):
+class StoredTiles(NamedTuple):
     """The tiles that a rank stores."""
 
     tiles: np.ndarray  # their numbers in the mirror, in the order of the cut
@@ -86,10 +86,12 @@ class Packer:
     def __init__(self, chain: Chain, mirror: Mirror, check: Callable[[], None]) -> None:
         """`check` raises to give up."""
         self._chain, self._mirror, self._check = chain, mirror, check
-        self._tiling: tuple[bytes, np.ndarray, Tiling] | None = None  # with the layout and the tiles that it is for
+        self._tiling: tuple[bytes, np.ndarray, StoredTiles] | None = (
+            None  # with the layout and tiles that it is for
+        )
         self._stored: tuple[np.ndarray, np.ndarray] | None = None  # the tiles of the last stored version, with digests
 
-    def tiling(self, version: Version, layout: Layout) -> Tiling:
+    def tiling(self, version: Version, layout: Layout) -> StoredTiles:
         """While the mirror is at that version. A negative scale is one that no checkpoint has set."""
         mirror, held = self._mirror, version.held
         scales = (number for number in held[mirror.optional[held]].tolist() if mirror.tiles[number].role == "kv_scale")
@@ -102,7 +104,7 @@ class Packer:
         for tile in tiles:
             limits.TILE_BYTES.check(tile.nbytes, tile.name)
         cut = [(name, [tile.box for tile in own]) for name, own in itertools.groupby(tiles, lambda tile: tile.name)]
-        tiling = Tiling(
+        tiling = StoredTiles(
             np.array([mirror.numbers[tile] for tile in tiles], np.int64),
             np.array(sorted(range(len(tiles)), key=lambda number: _place(tiles[number])), np.int64),
             _lasting(tiles),
@@ -115,7 +117,7 @@ class Packer:
     def builds_on_nothing(self) -> bool:
         return self._stored is None
 
-    def confirm(self, version: Version, tiling: Tiling) -> None:
+    def confirm(self, version: Version, tiling: StoredTiles) -> None:
         """The next version builds on this one."""
         self._stored = tiling.tiles, version.after[tiling.tiles]
 
@@ -123,7 +125,7 @@ class Packer:
         """The next version builds on nothing."""
         self._stored = self._tiling = None
 
-    def write(self, version: Version, tiling: Tiling, path: str, whole: bool = False) -> tuple[Written, list[str]]:
+    def write(self, version: Version, tiling: StoredTiles, path: str, whole: bool = False) -> tuple[Written, list[str]]:
         """Unless `whole`, while the mirror is at that version. Also returns the packs that an anchor replaces."""
         whole = whole or self.builds_on_nothing
         entries = self._entries(version, tiling, whole)
@@ -132,7 +134,7 @@ class Packer:
 
         is_frame, sizes = entries["kind"] == FRAME, self._mirror.sizes
         written = Written(
-            share=Share(tiling.cut, sha_of(index)),
+            share=StoredShare(tiling.cut, sha_of(index)),
             is_whole=whole,
             digest=version.after[tiling.tiles].sum(0, dtype=np.uint64).tobytes(),
             size=int(sizes[tiling.tiles].sum()),
@@ -143,7 +145,7 @@ class Packer:
         )
         return written, [documents.pack_path(path, n) for n, run in enumerate(runs) if entries["kind"][run[0]] == WHOLE]
 
-    def _entries(self, version: Version, tiling: Tiling, whole: bool) -> np.ndarray:
+    def _entries(self, version: Version, tiling: StoredTiles, whole: bool) -> np.ndarray:
         """In the order of the packs, and without their places there."""
         mirror, stored = self._mirror, np.full(version.after.shape, BLANK)
         if self._stored and not whole:
@@ -197,10 +199,10 @@ class Packer:
         return pack
 
     def _read(self, version: Version, tiles: np.ndarray, out: np.ndarray) -> None:
-        while (reading := self._mirror.read(version, tiles, out)) is Reading.BUSY:
+        while (outcome := self._mirror.read(version, tiles, out)) is ReadOutcome.BUSY:
             self._check()
             time.sleep(BUSY_S)
-        if reading is Reading.LOST:
+        if outcome is ReadOutcome.LOST:
             raise StoreError("Later versions were written over it before it had been read.")
-        if reading is Reading.DAMAGED:
+        if outcome is ReadOutcome.DAMAGED:
             raise StoreError("The trainer's own copy of the weights was found damaged. Publish the whole model again.")

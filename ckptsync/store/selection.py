@@ -9,7 +9,7 @@ import numpy as np
 from ckptsync.formats.base import Box
 from ckptsync.store import documents
 from ckptsync.store.chain import Chain, Record
-from ckptsync.store.documents import FRAME, LASTING, WHOLE, Anchor, Share
+from ckptsync.store.documents import FRAME, LASTING, WHOLE, Anchor, StoredShare
 from ckptsync.store.files import places_in
 from ckptsync.store.spans import IN_FILE, SPAN, Objects, small_reads
 from ckptsync.weights import digest
@@ -65,7 +65,9 @@ class Selection:
         spans["size"][moved] = (boxes["rows"] - 1) * boxes["stride"] + boxes["width"]
         return spans
 
-    def _spans(self, versions: list[tuple[int, list[Share]]], for_anchor: bool, objects: Objects) -> list[np.ndarray]:
+    def _spans(
+        self, versions: list[tuple[int, list[StoredShare]]], for_anchor: bool, objects: Objects
+    ) -> list[np.ndarray]:
         """It reads no index of a rank that has none of the tiles."""
         new = list({share.cut for _, shares in versions for share in shares} - self._cuts.keys())
         self._cuts.update(zip(new, small_reads(self.chain, self._in_cut, new), strict=True))

@@ -13,7 +13,7 @@ from ckptsync.handoff import Ticker
 from ckptsync.processes import has_ended, this_process
 from ckptsync.store import documents, reports
 from ckptsync.store.chain import Chain, Record, sha_of
-from ckptsync.store.documents import LEASE, MARKER, Anchor, Manifest, Marker, Model, Parent, Tensor
+from ckptsync.store.documents import LEASE, MARKER, Anchor, Manifest, Marker, Parent, StoredModel, StoredTensor
 from ckptsync.store.files import File, index_of
 from ckptsync.store.packer import Written
 from ckptsync.transport.messages import Label, Name
@@ -35,18 +35,19 @@ class Lease(msgspec.Struct, frozen=True):
     time: float
 
 
-def model_of(layout: Layout, files: dict[str, str]) -> Model:
+def model_of(layout: Layout, files: dict[str, str]) -> StoredModel:
     """`layout` has each tensor whole."""
     try:
         tensors = [
-            Tensor(s.name, s.shape, s.dtype, s.scheme.block if s.scheme else None, s.optional) for s in layout.slices
+            StoredTensor(s.name, s.shape, s.dtype, s.scheme.block if s.scheme else None, s.optional)
+            for s in layout.slices
         ]
-        return Model(tensors, layout.aliases, {key: values[0] for key, values in layout.config.items()}, files)
+        return StoredModel(tensors, layout.aliases, {key: values[0] for key, values in layout.config.items()}, files)
     except ValueError as error:
         raise UnsupportedError(f"The model cannot be stored: {error}.") from error
 
 
-class Writer:
+class ChainWriter:
     """One thread appends. Another may finish anchors."""
 
     def __init__(self, chain: Chain) -> None:

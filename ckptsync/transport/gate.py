@@ -62,7 +62,7 @@ def _remove_if_stale(path: str, address: str) -> None:
     os.unlink(path)
 
 
-class Gate(SocketFile):
+class SocketGate(SocketFile):
     def __init__(self, path: str, address: str) -> None:
         super().__init__(path + SUFFIX, address)
         self._expected: deque[float] = deque()

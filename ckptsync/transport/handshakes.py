@@ -26,7 +26,7 @@ _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 log = logging.getLogger("ckptsync")
 
 
-class _Watch:
+class _SocketWatch:
     """`events` is readable while there is something to `read`."""
 
     def __init__(self, sock: zmq.Socket, events: int) -> None:
@@ -69,7 +69,7 @@ class _Watch:
         self.events.close()
 
 
-class ListenerWatch(_Watch):
+class ListenerWatch(_SocketWatch):
     def __init__(self, sock: zmq.Socket) -> None:
         # Its ZAP handler knows of the other refusals.
         super().__init__(sock, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_DISCONNECTED)
@@ -85,7 +85,7 @@ class ListenerWatch(_Watch):
         return ended
 
 
-class DialerWatch(_Watch):
+class DialerWatch(_SocketWatch):
     def __init__(self, sock: zmq.Socket, address: str) -> None:
         super().__init__(sock, _REFUSALS | _PROGRESS | _ENDINGS | zmq.EVENT_CONNECTED)
         self._address, self._cuts = address, 0

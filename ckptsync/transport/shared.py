@@ -33,7 +33,7 @@ class Door(NamedTuple):
 
 
 @dataclass(eq=False)
-class Slot:
+class RingSlot:
     """Room for one chunk. It is free again once nothing refers to it, or to any view of its memory."""
 
     memory: np.ndarray  # SLOT_BYTES of uint8
@@ -58,13 +58,13 @@ class Ring:
         self._memory = np.frombuffer(mmap.mmap(self.door.descriptor, 0), np.uint8)
         self._taken = weakref.WeakValueDictionary[int, np.ndarray]()  # by start
 
-    def take(self) -> Slot | None:
+    def take(self) -> RingSlot | None:
         """None if all are in use."""
         for start in range(0, len(self._memory), SLOT_BYTES):
             if start not in self._taken:
                 # By way of a memoryview, so that this array is the base of all its views.
                 memory = self._taken[start] = np.frombuffer(self._memory.data, np.uint8, SLOT_BYTES, start)
-                return Slot(memory, start)
+                return RingSlot(memory, start)
         return None
 
     def close(self) -> None:
@@ -72,14 +72,14 @@ class Ring:
         self._memory = np.empty(0, np.uint8)
 
 
-class View:
+class RingReader:
     """A worker's end."""
 
     def __init__(self, descriptor: int) -> None:
         self._memory = memoryview(mmap.mmap(descriptor, SLOTS * SLOT_BYTES, prot=mmap.PROT_READ))
 
     @classmethod
-    def open(cls, door: Door) -> "View | None":
+    def open(cls, door: Door) -> "RingReader | None":
         """None unless the ring is on this machine, and this process may read it."""
         path = f"/proc/{door.process}/fd/{door.descriptor}"
         try:

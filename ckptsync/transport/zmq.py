@@ -19,7 +19,7 @@ from ckptsync.errors import InputError
 from ckptsync.transport import base, forks, handshakes, users
 from ckptsync.transport.base import Payload, Peer
 from ckptsync.transport.endpoint import Endpoint, host_of
-from ckptsync.transport.gate import Gate, SocketFile
+from ckptsync.transport.gate import SocketFile, SocketGate
 from ckptsync.transport.handshakes import DialerWatch, ListenerWatch
 from ckptsync.transport.line import Line, LocalLine, zmq_address
 from ckptsync.transport.messages import Frames, Ping, pack
@@ -88,7 +88,7 @@ def _poll(poller: zmq.Poller, timeout: float) -> dict[object, int]:
 class ZmqListener:
     def __init__(self, endpoint: Endpoint) -> None:
         self._is_private, self._claim, self._poller = endpoint.is_private, forks.Claim(), zmq.Poller()
-        self._gate: Gate | None = None
+        self._gate: SocketGate | None = None
         self._gate_shut_until = 0.0
         self._news: deque[tuple[Peer, Frames | None]] = deque()
         self._peers: dict[int, Peer] = {}  # the last whose connection has had each descriptor
@@ -145,7 +145,7 @@ class ZmqListener:
 
     def _bind_unix(self, path: str, address: str) -> None:
         # The gate comes first, so that it is the gate that tells a second publisher of this one.
-        self._gate = self._exits.enter_context(contextlib.closing(Gate(path, address)))
+        self._gate = self._exits.enter_context(contextlib.closing(SocketGate(path, address)))
         file = self._exits.enter_context(contextlib.closing(SocketFile(path, address)))
         self._claim.names |= {forks.name_of(self._gate.socket), forks.name_of(file.socket)}
         self._socket.use_fd = file.socket.detach()  # it listens until its file is gone, so no successor has replaced it

@@ -19,7 +19,7 @@ IDLE_SHARE = 0.1  # the most that it takes for versions that nobody is known to 
 IDLE_VERSIONS = 8
 
 
-class Reading(enum.Enum):
+class ReadOutcome(enum.Enum):
     DONE = enum.auto()
     BUSY = enum.auto()  # a later version is being written over it
     LOST = enum.auto()
@@ -176,9 +176,13 @@ class Mirror:
     def values_in(self, version: Version, number: int) -> torch.Tensor | None:
         """A copy, or None if that version of the tile is not to be had."""
         data = np.empty(self.tiles[number].nbytes, np.uint8)
-        return self.tiles[number].values(data) if self.read(version, np.array([number]), data) is Reading.DONE else None
+        return (
+            self.tiles[number].values(data)
+            if self.read(version, np.array([number]), data) is ReadOutcome.DONE
+            else None
+        )
 
-    def read(self, version: Version, tiles: np.ndarray, out: np.ndarray) -> Reading:
+    def read(self, version: Version, tiles: np.ndarray, out: np.ndarray) -> ReadOutcome:
         """Puts tiles of any version end to end: as they are now, with the later deltas taken back. Checks them."""
         later = self._since(version)
         _alive = [(other.frames, other.saved.blocks) for other in later]  # first, since the log may give them up
@@ -198,13 +202,13 @@ class Mirror:
 
         wrong = ~digest.equal(digests, version.after[tiles])
         if not wrong.any():
-            return Reading.DONE
+            return ReadOutcome.DONE
         now = [other.state[tiles] for other in self._since(version)]
         moved = len(now) != len(steps) or any((a != b).any() for a, (b, _) in zip(now, steps, strict=False))
         if moved or (now and (now[-1] == WRITING).any() and not self.log[-1].done.done()):
-            return Reading.BUSY
+            return ReadOutcome.BUSY
         self.audit(tiles[wrong])
-        return Reading.LOST if later else Reading.DAMAGED
+        return ReadOutcome.LOST if later else ReadOutcome.DAMAGED
 
     def audit(self, tiles: np.ndarray) -> None:
         """The next pass writes whole those that are damaged. One that is being written may be taken for such."""

@@ -144,7 +144,7 @@ def later_deltas_are_not_taken_back(patch):
 def a_half_written_tile_is_sent(patch):
     def read(self, version, tiles, out, real=trainers_mirror.Mirror.read):
         reading = real(self, version, tiles, out)
-        return trainers_mirror.Reading.DONE if reading is trainers_mirror.Reading.BUSY else reading
+        return trainers_mirror.ReadOutcome.DONE if reading is trainers_mirror.ReadOutcome.BUSY else reading
 
     patch(trainers_mirror.Mirror, "read", read)
 

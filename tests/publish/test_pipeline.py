@@ -78,8 +78,8 @@ def test_without_waiting_host_weights_are_read_and_checked_before_the_call_retur
 
 @pytest.mark.parametrize("how", ["on", "off", "another machine"])
 def test_whole_tensors_go_through_shared_memory_where_the_worker_can_open_it(versions, monkeypatch, how):
-    read, frames = [], shared.View.read
-    monkeypatch.setattr(shared.View, "read", lambda view, *span: read.append(span) or frames(view, *span))
+    read, frames = [], shared.RingReader.read
+    monkeypatch.setattr(shared.RingReader, "read", lambda view, *span: read.append(span) or frames(view, *span))
     monkeypatch.setenv("CKPTSYNC_SHARED_MEMORY", "0" if how == "off" else "1")
     module = served_module(versions[0])
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher:
@@ -95,9 +95,9 @@ def test_whole_tensors_go_through_shared_memory_where_the_worker_can_open_it(ver
 def test_shared_memory_is_private_and_ends_with_its_ring():
     ring = shared.Ring()
     assert stat.S_IMODE(os.fstat(ring.door.descriptor).st_mode) == 0o600
-    assert shared.View.open(ring.door)
+    assert shared.RingReader.open(ring.door)
     ring.close()
-    assert shared.View.open(ring.door) is None
+    assert shared.RingReader.open(ring.door) is None
 
 
 def test_an_old_version_is_freed_without_the_garbage_collector():

@@ -215,7 +215,7 @@ class Walk:
 
     def _flip_beside(self):
         """So many that a step meets one."""
-        if intake := self._reader.loader._intake:
+        if intake := self._reader.loader._tiles:
             kept = intake[1]._beside._data
             kept[self._draw.randrange(7) :: self._draw.choice([7, 1009])] ^= 1 << self._draw.randrange(8)
 

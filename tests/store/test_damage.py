@@ -210,7 +210,7 @@ def overlapping_tiles(forgery):
     boxes = forgery.boxes("up_proj.weight")
     boxes[1] = [[255, 511], [0, 512]]
     data = np.frombuffer(faults.stored_step(1)["up_proj.weight"], np.uint8)[255 * 512 : 511 * 512].copy()
-    piece = documents.Tensor("up_proj.weight", (512, 512), "float8_e4m3fn", None, False).whole
+    piece = documents.StoredTensor("up_proj.weight", (512, 512), "float8_e4m3fn", None, False).whole
     box = ((255, 511), (0, 512))
     tile = [box for _, own in forgery.cut for box in own].index(boxes[1], tile_number(forgery, "up_proj.weight"))
     base = forgery.entries[0]

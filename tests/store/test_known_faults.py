@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import ckptsync
-from ckptsync.replica.loader import Loader
+from ckptsync.replica.loader import StoreLoader
 from ckptsync.replica.mirror import Mirror
 from ckptsync.source.ignore import Ignore
 from ckptsync.source.like import like_of
@@ -142,7 +142,7 @@ def test_a_worker_reads_only_its_own_slices_and_a_chain_is_folded_into_one_commi
     mirror = Mirror(msgspec.structs.replace(like, slices=tuple(halves), is_stored=False))
     chain, whole = faults.chain_of(store), checkpoint(step(6), Striped())
     readers_tap.clear()
-    Loader(chain, mirror).load(5, chain.record(5).sha, contextlib.nullcontext)
+    StoreLoader(chain, mirror).load(5, chain.record(5).sha, contextlib.nullcontext)
     own = {piece.name: piece.part_of(whole[piece.name], tuple((0, n) for n in piece.shape)) for piece in halves}
     assert faults.differing(as_bytes({piece.name: mirror.values(piece) for piece in halves}), as_bytes(own)) == []
     assert sum(readers_tap.range_bytes) < 1.05 * sum(piece.nbytes for piece in halves)

@@ -9,7 +9,7 @@ import torch
 
 import ckptsync
 from ckptsync.replica import catchup, fallback, reporter, store_receiver, watcher
-from ckptsync.replica.loader import Loader
+from ckptsync.replica.loader import StoreLoader
 from tests.support.modules import Served, assert_holds, nudged, wait_until, weights
 from tests.support.proxies import serving
 
@@ -83,7 +83,7 @@ def own_threads():
 def held_loads(monkeypatch, turn_number=2):
     """The next load stands still before that turn at the mirror, as if a request hung. The first changes nothing."""
     hold = types.SimpleNamespace(reached=threading.Event(), released=threading.Event())
-    load = Loader.load
+    load = StoreLoader.load
 
     def held(self, number, sha, turn):
         if hold.reached.is_set():
@@ -98,7 +98,7 @@ def held_loads(monkeypatch, turn_number=2):
 
         return load(self, number, sha, slow_turn)
 
-    monkeypatch.setattr(Loader, "load", held)
+    monkeypatch.setattr(StoreLoader, "load", held)
     try:
         yield hold
     finally:

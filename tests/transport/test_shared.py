@@ -4,7 +4,7 @@ import os
 import pytest
 
 import ckptsync
-from ckptsync.transport.shared import SLOT_BYTES, SLOTS, Ring, View
+from ckptsync.transport.shared import SLOT_BYTES, SLOTS, Ring, RingReader
 from tests.support.modules import Served, assert_holds, weights
 
 
@@ -21,14 +21,14 @@ def test_a_python_without_memfd_create_syncs_through_shared_memory():
         ckptsync.attach(module := Served(), publisher.address) as replica,
     ):
         publisher.publish(weights(1))
-        assert replica._agent.engine._receiver._views
+        assert replica._agent.engine._receiver._rings
     assert_holds(module, weights(1))
 
 
 def test_a_slot_is_read_in_place_and_is_free_once_nothing_refers_to_it():
     ring = Ring()
     try:
-        view, slots = View.open(ring.door), [ring.take() for _ in range(SLOTS)]
+        view, slots = RingReader.open(ring.door), [ring.take() for _ in range(SLOTS)]
         assert ring.take() is None
         for number in range(SLOTS):
             slots[number].memory[-2:] = number

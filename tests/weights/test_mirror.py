@@ -10,7 +10,7 @@ from ckptsync.source.jobs import JOB, RAW, Job
 from ckptsync.source.passes import Pass
 from ckptsync.weights import mirror as mirrors
 from ckptsync.weights.boxes import cut, is_flat, matrix_of
-from ckptsync.weights.mirror import Mirror, Reading
+from ckptsync.weights.mirror import Mirror, ReadOutcome
 from ckptsync.weights.slice import Slice, index, whole
 
 SIZE, TILES = 1 << 15, np.arange(4)
@@ -48,8 +48,8 @@ def test_a_version_that_is_in_use_comes_back_and_no_other_comes_back_wrong(share
         versions.append((data, write(mirror, serial, data, {fetched, serial - 1})))
     for serial, (expected, version) in enumerate(versions):
         reading, found = read(mirror, version)
-        assert reading is Reading.DONE or serial not in (fetched, len(shares) - 1, len(shares))
-        assert reading is Reading.LOST or np.array_equal(found, expected)
+        assert reading is ReadOutcome.DONE or serial not in (fetched, len(shares) - 1, len(shares))
+        assert reading is ReadOutcome.LOST or np.array_equal(found, expected)
     assert mirror.valid[TILES].all()
 
 
@@ -68,9 +68,9 @@ def test_a_damaged_byte_is_not_given_out_and_the_next_version_repairs_it():
     mirror, data = empty(), np.ones((4, SIZE), np.uint8)
     version = write(mirror, 1, data, ())
     mirror.values(2)[77] ^= 4
-    assert read(mirror, version)[0] is Reading.DAMAGED
+    assert read(mirror, version)[0] is ReadOutcome.DAMAGED
     reading, found = read(mirror, write(mirror, 2, data, {1}))
-    assert (reading, np.array_equal(found, data)) == (Reading.DONE, True)
+    assert (reading, np.array_equal(found, data)) == (ReadOutcome.DONE, True)
 
 
 def test_a_reader_waits_for_a_tile_that_is_being_written():
@@ -78,7 +78,7 @@ def test_a_reader_waits_for_a_tile_that_is_being_written():
     version = write(mirror, 1, np.ones((4, SIZE), np.uint8), ())
     mirror.open(mirror.begin(2, {1}), TILES[:1])
     mirror.values(0)[5] = 9
-    assert read(mirror, version)[0] is Reading.BUSY
+    assert read(mirror, version)[0] is ReadOutcome.BUSY
 
 
 @given(data=st.data(), shape=st.lists(st.integers(1, 6), max_size=4).map(tuple), usual=st.integers(1, 300))

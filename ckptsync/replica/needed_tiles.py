@@ -10,7 +10,7 @@ from ckptsync.source.configs import check_config
 from ckptsync.source.ignore import Ignore
 from ckptsync.source.names import Speller
 from ckptsync.store.chain import Chain, Record
-from ckptsync.store.documents import Model, Tensor
+from ckptsync.store.documents import StoredModel, StoredTensor
 from ckptsync.weights.boxes import cut
 from ckptsync.weights.layout import Layout
 from ckptsync.weights.parts import Listing, Parts
@@ -25,7 +25,7 @@ _OTHER_FORMAT = (
 )
 
 
-class Match(NamedTuple):
+class NeededTiles(NamedTuple):
     tiles: list[Slice]
     parts: Parts
     tile_of: np.ndarray  # for each part
@@ -48,7 +48,7 @@ def _other_blocks(name: str, stored: tuple[int, int], served: tuple[int, int]) -
     )
 
 
-def _by_served_name(model: Model, layout: Layout) -> dict[str, Tensor]:
+def _by_served_name(model: StoredModel, layout: Layout) -> dict[str, StoredTensor]:
     speller, found, unknown = Speller(layout.names, layout.aliases.items()), {}, []
     for tensor in model.tensors:
         if (name := speller.find(tensor.name)) is not None:
@@ -68,7 +68,7 @@ def _by_served_name(model: Model, layout: Layout) -> dict[str, Tensor]:
     return {alias: by_name[name] for alias, name in model.aliases.items() if name in by_name} | found
 
 
-def _check(piece: Slice, tensor: Tensor) -> None:
+def _check(piece: Slice, tensor: StoredTensor) -> None:
     is_cast = piece.torch_dtype in FLOATS and tensor.whole.torch_dtype in FLOATS
     if piece.dtype != tensor.dtype and not is_cast:
         raise _unfit(f"{piece.name} is {tensor.dtype} in the store, and {piece.dtype} here", _OTHER_FORMAT)
@@ -80,7 +80,7 @@ def _check(piece: Slice, tensor: Tensor) -> None:
         raise _unfit(f"{piece.name} has shape {list(tensor.shape)} in the store, and {list(piece.shape)} here")
 
 
-def match(chain: Chain, record: Record, layout: Layout) -> Match:
+def needed_tiles(chain: Chain, record: Record, layout: Layout) -> NeededTiles:
     model = chain.model(record.manifest.model)
     tensors = _by_served_name(model, layout)
     try:
@@ -111,4 +111,4 @@ def match(chain: Chain, record: Record, layout: Layout) -> Match:
     direct = np.flatnonzero(np.array(is_tile, bool) & (np.bincount(owners)[owners] == 1))
     part_of[owners[direct]] = direct
     tiles = [parts.slices[part] if part >= 0 else tile for tile, part in zip(numbers, part_of.tolist(), strict=True)]
-    return Match(tiles, parts, owners, part_of)
+    return NeededTiles(tiles, parts, owners, part_of)
