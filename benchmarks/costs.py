@@ -27,7 +27,7 @@ from benchmarks.heap import release_free_heap
 from benchmarks.workload import fingerprint, module_of, quantized, served_module
 from ckptsync.bench.agenda import WORKLOADS
 from ckptsync.bench.memory import Peak
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import Ratio, judged
 from ckptsync.bench.stats import interleave, wait_until_quiet
 from ckptsync.bench.table import markdown, ratios_table
@@ -254,7 +254,7 @@ def measure(options):
 
     with Worker() as worker:
         worker.set_threads(1)
-        trainer = Trainer(Model(options.size_mb, "float").quantized)
+        trainer = Trainer(RandomQwen3(options.size_mb, "float").quantized)
         result = {"fp8_bytes": trainer.fp8_bytes, "threads": ALL_THREADS}
         say("memory and idling")
         result["memory"], result["idle"] = measure_memory_and_idling(trainer, worker, options.idle_s)

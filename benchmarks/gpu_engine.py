@@ -18,7 +18,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))  # so that it runs from a bare checkout
 
 from ckptsync.bench.agenda import MAPPED, NO_WAIT, OURS, RELOAD, Agenda
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.run import Bench
 from ckptsync.bench.table import rows_table
 from ckptsync.platforms import uses_cpu_platform
@@ -29,7 +29,7 @@ QWEN3_VOCABULARY = 151_936
 GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
 
-class WithVocabulary(Model):
+class WithVocabulary(RandomQwen3):
     def __init__(self, size_mb, scale, vocabulary):
         super().__init__(size_mb, scale)
         self.vocabulary = vocabulary

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from ckptsync.bench.agenda import WORKLOADS
-from ckptsync.bench.engines import Engine, start_host
+from ckptsync.bench.engines import EngineHandle, start_host
 from ckptsync.bench.methods import Ckptsync, Method
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import Ratio, judged
 from ckptsync.bench.stats import interleave
 from ckptsync.bench.table import ratios_table, rows_table
@@ -26,12 +26,12 @@ AIM = 1.5
 
 def start(name, size_mb, pair, host, scratch, exits):
     scale, args = KERNELS[name]
-    model, folder = Model(size_mb, scale), scratch / scale
+    model, folder = RandomQwen3(size_mb, scale), scratch / scale
     if not folder.exists():
         model.save(model.quantize(pair.versions[0], model.empty_checkpoint()), folder)
     sync = exits.enter_context(contextlib.closing(Ckptsync()))
     args = args | {"model": str(folder), "kv_cache_memory_bytes": 2 * model.cache_bytes}
-    return Method(Engine(host, name, args, sync.address), pair, lambda: sync)
+    return Method(EngineHandle(host, name, args, sync.address), pair, lambda: sync)
 
 
 def measure(methods, rounds):
@@ -58,7 +58,7 @@ def main():
     options = parser.parse_args()
     os.environ.update(CKPTSYNC_CPU="1", PYTHONPATH=str(Path(__file__).parent.parent))
 
-    pair = Pair(Model(options.size_mb, "float").shapes)
+    pair = Pair(RandomQwen3(options.size_mb, "float").shapes)
     pair.step(WORKLOADS["standard"].step)
     with contextlib.ExitStack() as exits:
         scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="ckptsync-bench-")))

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.utils.flashinfer_utils import swap_
 from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 from vllm.model_executor.utils import replace_parameter
 
-from ckptsync.cpu_platform.experts import Experts
+from ckptsync.cpu_platform.experts import ExpertsKernel
 from ckptsync.cpu_platform.linear import BlockFp8Kernel
 from ckptsync.cpu_platform.matmul import matmul
 from ckptsync.vllm_release import installed_release
@@ -32,7 +32,7 @@ class RelayoutKernel(BlockFp8Kernel):
         return (out if bias is None else out + bias).to(x.dtype)
 
 
-class RelayoutExperts(Experts):
+class RelayoutExperts(ExpertsKernel):
     """Requantizes to UE8M0 as DeepGEMM does, and puts up before gate as FlashInfer does."""
 
     @staticmethod

@@ -26,7 +26,7 @@ from benchmarks import s3_server
 from benchmarks.stored import Reader, bytes_read, chain_at, counted, sharded
 from benchmarks.workload import fingerprint, module_of, quantized, served_module
 from ckptsync.bench.agenda import WORKLOADS
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import Ratio, judged
 from ckptsync.bench.stats import interleave
 from ckptsync.bench.table import markdown, ratios_table
@@ -151,7 +151,7 @@ def measure_late(place, module, first, late, rounds):
 
 
 def follow(address, size_mb, token):
-    module = module_of(Model(size_mb, "float").empty_checkpoint())
+    module = module_of(RandomQwen3(size_mb, "float").empty_checkpoint())
     followers[address] = module, ckptsync.attach(module, address, token=token)
 
 
@@ -274,7 +274,7 @@ def measure(places, options):
     def say(text):
         print(f"{time.monotonic() - started:.0f} s: {text}", file=sys.stderr)
 
-    model = Model(options.size_mb, "float")
+    model = RandomQwen3(options.size_mb, "float")
     pair, module = Pair(model.shapes), module_of(model.empty_checkpoint())
     first = model.quantize(pair.versions[0], model.empty_checkpoint())
     layout, rows = like_of(module, Ignore()).layout, {place.name: {} for place in places}

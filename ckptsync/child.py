@@ -5,11 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
+from collections.abc import Callable
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ckptsync.errors import ReplicaError
+from ckptsync.errors import ReplicaError, describe
 from ckptsync.platforms import uses_cpu_platform
 
 GRACE_S = 10
@@ -72,3 +75,17 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+
+
+def answer_calls(answer: Callable[..., Any]) -> None:
+    """The child's side: replies to each request with `answer(*request)`, or with its error, until the parent closes."""
+    connection = Connection(int(sys.argv[-1]))
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            request = connection.recv()
+            try:
+                error, result = None, answer(*request)
+            except Exception as failure:
+                traceback.print_exc()
+                error, result = describe(failure), None
+            connection.send((error, result))

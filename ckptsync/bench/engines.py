@@ -32,7 +32,7 @@ def start_host(scratch: Path) -> Child:
     return Child(["-m", "ckptsync.bench.host"], scratch / "engines.log", variables)
 
 
-class Engine:
+class EngineHandle:
     """`follows` is a publisher's address. Without one it is stock vLLM."""
 
     def __init__(self, host: Child, name: str, args: dict[str, Any], follows: str | None = None) -> None:

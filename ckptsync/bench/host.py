@@ -28,7 +28,7 @@ STREAM_PROMPT = PROMPT[:4]  # short, so that recomputing it hides little of the 
 SETTLED_TOKENS = 3  # that a stream yields before an update starts, and after it ends
 
 
-class Engine:
+class HostedEngine:
     def __init__(self, args: dict[str, Any], follows: str | None, exits: contextlib.ExitStack) -> None:
         others = set(psutil.Process().children(recursive=True))
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**(vllm_args(**args) if follows else args)))
@@ -97,14 +97,14 @@ class Engine:
 
 
 async def serve(connection: Connection) -> None:
-    engines: dict[str, Engine] = {}
+    engines: dict[str, HostedEngine] = {}
     with contextlib.ExitStack() as exits, contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, name, *args = await asyncio.to_thread(connection.recv)
             reply: tuple[str | None, Any]
             try:
                 if method == "start":
-                    engines[name] = Engine(args[0], args[1], exits)
+                    engines[name] = HostedEngine(args[0], args[1], exits)
                     method, args = "pids", []
                 reply = None, await getattr(engines[name], method)(*args)
             except Exception as error:

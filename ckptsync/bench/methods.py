@@ -11,9 +11,9 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-from ckptsync.bench.engines import Engine
+from ckptsync.bench.engines import EngineHandle
 from ckptsync.bench.memory import Peak
-from ckptsync.bench.model import FILE, Model
+from ckptsync.bench.model import FILE, RandomQwen3
 from ckptsync.bench.workload import Pair, Weights
 from ckptsync.publish.publisher import Publisher
 
@@ -24,7 +24,7 @@ Sync = Callable[[Weights], Measures]
 class Method:
     """A way of syncing, and the engine that it updates."""
 
-    def __init__(self, engine: Engine, pair: Pair, make: Callable[[], Sync]) -> None:
+    def __init__(self, engine: EngineHandle, pair: Pair, make: Callable[[], Sync]) -> None:
         self.engine, self._pair = engine, pair
         trainer = Peak()
         self.sync = make()
@@ -94,7 +94,7 @@ class Ckptsync:
 class Reload:
     """Quantizes into recycled memory, saves that as safetensors, and has vLLM reload the file directly."""
 
-    def __init__(self, engine: Engine, model: Model, folder: Path) -> None:
+    def __init__(self, engine: EngineHandle, model: RandomQwen3, folder: Path) -> None:
         self._engine, self._model, self._file = engine, model, folder / FILE
         self._checkpoint = model.empty_checkpoint()
         model.save(self._checkpoint, folder)
@@ -116,7 +116,7 @@ class Reload:
 class MappedReload(Reload):
     """The same at its very best: it quantizes straight into the file, which stays mapped, so nothing is saved."""
 
-    def __init__(self, engine: Engine, model: Model, folder: Path) -> None:
+    def __init__(self, engine: EngineHandle, model: RandomQwen3, folder: Path) -> None:
         super().__init__(engine, model, folder)
         with self._file.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

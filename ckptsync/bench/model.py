@@ -18,7 +18,7 @@ POSITIONS = 4096
 FILE = "model.safetensors"
 
 
-class Model:
+class RandomQwen3:
     """Has at least `size_mb` million FP8 weights."""
 
     def __init__(self, size_mb: int, scale: ScaleFormat) -> None:

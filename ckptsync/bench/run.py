@@ -17,9 +17,9 @@ import torch
 
 from ckptsync.bench import yardsticks
 from ckptsync.bench.agenda import FROM_FP8, MAPPED, NO_CHANGE, NO_WAIT, OURS, RELOAD, SPARSE, WORKLOADS, Agenda
-from ckptsync.bench.engines import Engine, start_host, vllm_environment
+from ckptsync.bench.engines import EngineHandle, start_host, vllm_environment
 from ckptsync.bench.methods import Ckptsync, MappedReload, Method, Reload
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import ratios
 from ckptsync.bench.stats import Rows, Sample, interleave
 from ckptsync.bench.workload import Pair
@@ -29,7 +29,7 @@ SCRATCH_COPIES = 4  # of the checkpoint: the start, one for each reload, and the
 
 
 def run(agenda: Agenda, say: Callable[[str], None]) -> dict[str, Any]:
-    started, model = time.monotonic(), Model(agenda.size_mb, agenda.scale)
+    started, model = time.monotonic(), RandomQwen3(agenda.size_mb, agenda.scale)
     if shutil.disk_usage(agenda.scratch).free < (needed := SCRATCH_COPIES * model.fp8_bytes):
         raise InputError(
             f"{agenda.scratch} has less than {needed / 1e6:,.0f} MB free. Lower --size-mb or move --scratch."
@@ -61,7 +61,12 @@ class Bench:
     """Between workloads, every engine serves the first of the two versions."""
 
     def __init__(
-        self, agenda: Agenda, model: Model, scratch: Path, exits: contextlib.ExitStack, trainer_device: str = "cpu"
+        self,
+        agenda: Agenda,
+        model: RandomQwen3,
+        scratch: Path,
+        exits: contextlib.ExitStack,
+        trainer_device: str = "cpu",
     ) -> None:
         self._agenda, self._model, self._scratch = agenda, model, scratch
         host = exits.enter_context(contextlib.closing(start_host(scratch)))
@@ -70,9 +75,9 @@ class Bench:
         args = {"kv_cache_memory_bytes": 2 * model.cache_bytes} | agenda.engine_args | {"model": str(scratch / "start")}
 
         self._ours = exits.enter_context(contextlib.closing(Ckptsync()))
-        self._methods = {OURS: Method(Engine(host, OURS, args, self._ours.address), pair, lambda: self._ours)}
+        self._methods = {OURS: Method(EngineHandle(host, OURS, args, self._ours.address), pair, lambda: self._ours)}
         if reloads := [name for name in (RELOAD, MAPPED) if name in agenda.methods]:
-            engine = Engine(host, RELOAD, args)
+            engine = EngineHandle(host, RELOAD, args)
             for name in reloads:
                 kind = Reload if name == RELOAD else MappedReload
                 self._methods[name] = Method(engine, pair, partial(kind, engine, model, scratch / name))
@@ -80,7 +85,7 @@ class Bench:
             with mock.patch.dict(os.environ, vllm_environment()):
                 from ckptsync.bench.sparse import SparseDisk
 
-            engine = Engine(host, SPARSE, args | {"weight_transfer_config": {"backend": "sparse_disk"}})
+            engine = EngineHandle(host, SPARSE, args | {"weight_transfer_config": {"backend": "sparse_disk"}})
             make = partial(SparseDisk, engine, model, scratch / SPARSE, pair.versions[0])
             self._methods[SPARSE] = Method(engine, pair, make)
         self._cold_start = self._methods[OURS].engine.call("logprobs")

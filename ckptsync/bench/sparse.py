@@ -8,16 +8,16 @@ import torch
 from vllm.distributed.weight_transfer.sparse_disk_engine import SparseWeightPatch, save_sparse_patches
 
 from ckptsync.bench.diffing import take_changes
-from ckptsync.bench.engines import Engine
+from ckptsync.bench.engines import EngineHandle
 from ckptsync.bench.methods import Measures
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.workload import Weights
 from ckptsync.formats.dispatch import quantize_into
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX
 
 
 class SparseDisk:
-    def __init__(self, engine: Engine, model: Model, folder: Path, served: Weights) -> None:
+    def __init__(self, engine: EngineHandle, model: RandomQwen3, folder: Path, served: Weights) -> None:
         self._engine, self._model, self._folder = engine, model, folder
         self._held = model.quantize(served, model.empty_checkpoint())
         self._scratch = torch.zeros(max(served[name].numel() for name in model.quantized), dtype=FP8)

@@ -11,7 +11,7 @@ import torch
 import zmq
 
 from ckptsync.bench import sink
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.stats import Sample, timed
 from ckptsync.bench.workload import Weights
 from ckptsync.child import Child
@@ -20,7 +20,7 @@ COPY_FP8, COPY_BF16, QUANTIZE, PYZMQ = "copy of FP8", "copy of BF16", "quantizin
 FRAME_MIB = (1, 8)
 
 
-def in_memory(model: Model, weights: Weights) -> dict[str, Callable[[], Sample]]:
+def in_memory(model: RandomQwen3, weights: Weights) -> dict[str, Callable[[], Sample]]:
     copies = {name: weight.clone() for name, weight in weights.items()}
     checkpoint = model.quantize(weights, model.empty_checkpoint())
     halves = {name: copies[name].view(-1).view(torch.uint8)[: weights[name].numel()] for name in model.quantized}

@@ -16,8 +16,8 @@ from ckptsync.cli.selftest import prepare_for_vllm, selftest_if_needed
 from ckptsync.cli.terminal import BLOCK_HELP, KEEP_HELP, parse_block, parse_object, say
 from ckptsync.doctor.examination import Options
 from ckptsync.engines.settings import InFlight, commit_setting, followed, serves_startup_weights
-from ckptsync.engines.vllm.catalog import model_folder
 from ckptsync.engines.vllm.keys import NAME
+from ckptsync.engines.vllm.model_files import model_folder
 from ckptsync.engines.vllm.settings import vllm_args
 from ckptsync.errors import InputError
 from ckptsync.formats.choices import GROUPED, Served

@@ -34,7 +34,7 @@ def gpt_oss_activation(fused: torch.Tensor) -> torch.Tensor:
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
-class Experts(FusedMoEExpertsModular):
+class ExpertsKernel(FusedMoEExpertsModular):
     """Experts in checkpoint layout, run one after another."""
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:

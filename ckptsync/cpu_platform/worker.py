@@ -6,7 +6,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker  # Patches torch, so it precedes every import of a layer.
 
 from . import fp8, workarounds
-from .experts import Experts
+from .experts import ExpertsKernel
 from .linear import BlockFp8Kernel
 from .matmul import share_torch_threads
 from .sleep import Sleeper
@@ -16,7 +16,7 @@ class PlainCpuWorker(CPUWorker):
     """A subclass given as `worker_cls` can name other kernels."""
 
     linear_kernel: ClassVar[type[BlockFp8Kernel]] = BlockFp8Kernel
-    experts: ClassVar[type[Experts]] = Experts
+    experts: ClassVar[type[ExpertsKernel]] = ExpertsKernel
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         workarounds.install(self.linear_kernel, self.experts)

@@ -7,7 +7,7 @@ from ckptsync.errors import InputError, ReplicaError
 
 DEVICE_BYTES = 1 << 30  # the most that a receiver takes, unless CKPTSYNC_DEVICE_BYTES says otherwise
 MIN_DEVICE_BYTES = 1 << 15
-PIECE_BYTES = 64 << 20  # a power of two, since torch rounds pinned memory up to one
+BUFFER_BYTES = 64 << 20  # a power of two, since torch rounds pinned memory up to one
 BYTES_PER_CHANGE = 9  # an address and a value
 DENSE = 1 / 32  # past this share of the bytes, most cache lines change, and copying is faster than scattering
 
@@ -30,7 +30,7 @@ class Arena:
         from ckptsync.device.scatter import TILE, padded
 
         budget, most = device_budget(), padded(capacity(model_bytes))
-        self.slot_changes = min(min(PIECE_BYTES, budget // 2) // BYTES_PER_CHANGE // TILE * TILE, most)
+        self.slot_changes = min(min(BUFFER_BYTES, budget // 2) // BYTES_PER_CHANGE // TILE * TILE, most)
         self.slot_bytes = self.slot_changes * BYTES_PER_CHANGE
         self.slots = min(budget // self.slot_bytes, -(-most // self.slot_changes))
         self.nbytes = self.slots * self.slot_bytes

@@ -13,7 +13,7 @@ from ckptsync.device.threads import run_later, run_split
 
 WINDOW_BYTES = 1 << 22  # that plain torch sums at a time, which bounds its scratch memory
 
-Reading = Callable[[], np.ndarray]  # waits for some spans' sums
+PendingSums = Callable[[], np.ndarray]  # waits for some spans' sums
 
 
 def device_sum(data: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ def sums_of(spans: Sequence[torch.Tensor]) -> list[int]:
     return list(found.view(np.int64).tolist())
 
 
-def _read_on_host(starts: np.ndarray, sizes: np.ndarray) -> Reading:
+def _read_on_host(starts: np.ndarray, sizes: np.ndarray) -> PendingSums:
     sums, ends = np.empty(len(starts), np.uint64), np.cumsum(sizes)
 
     def read(start: int, stop: int) -> None:
@@ -80,7 +80,7 @@ class DeviceReader:
         # torch does not know that a kernel may still be using it.
         weakref.finalize(self, lambda _: stream.finish(), pinned).atexit = False
 
-    def read(self, spans: np.ndarray) -> Reading:
+    def read(self, spans: np.ndarray) -> PendingSums:
         """Only queues the work. `spans` are their rising numbers. An earlier reading can no longer be collected."""
         from ckptsync.device import sums
 
@@ -123,7 +123,7 @@ class Checksums:
         self._reader = DeviceReader(self._starts, self._sizes, stream) if stream else None
         self._sums, self._known = np.zeros(len(spans), np.uint64), False
         self._adjusting: Future[None] | None = None
-        self._retaken: tuple[np.ndarray, Reading] | None = None
+        self._retaken: tuple[np.ndarray, PendingSums] | None = None
 
     def take(self) -> None:
         self._collect()
@@ -146,7 +146,7 @@ class Checksums:
             return np.ones(len(self._spans), bool)
         return np.asarray(self._read(self._all)() != self._sums)[self._place]
 
-    def _read(self, places: np.ndarray) -> Reading:
+    def _read(self, places: np.ndarray) -> PendingSums:
         return self._reader.read(places) if self._reader else _read_on_host(self._starts[places], self._sizes[places])
 
     def _retake(self, places: np.ndarray) -> None:

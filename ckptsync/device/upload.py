@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ckptsync.device import KERNEL_DEVICES, SideStream, host, selected
-from ckptsync.device.arena import PIECE_BYTES, Arena, device_budget
+from ckptsync.device.arena import BUFFER_BYTES, Arena, device_budget
 from ckptsync.device.storage import reach
 from ckptsync.device.threads import run_split
 
@@ -52,13 +52,13 @@ def _shaped(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return memory[: like.nbytes].view(like.dtype).view(like.shape)
 
 
-class _Lane:
+class _DeviceQueue:
     """One device's stream. Without a pinned mirror, the host fills one buffer while the device drains the other."""
 
     def __init__(self, device: torch.device, arena: Arena | None, unpinned_bytes: int) -> None:
         self._arena, self.stream = arena, arena.stream if arena else SideStream(device)
-        self._scratch_bytes = arena.slot_bytes if arena else min(PIECE_BYTES, device_budget())
-        buffer_bytes = min(PIECE_BYTES, unpinned_bytes)
+        self._scratch_bytes = arena.slot_bytes if arena else min(BUFFER_BYTES, device_budget())
+        buffer_bytes = min(BUFFER_BYTES, unpinned_bytes)
         self._buffers = [self.stream.host_bytes(buffer_bytes) for _ in range(2)] if buffer_bytes else []
         self._drained: list[Any] = [None, None]
         self._turn = 0
@@ -70,7 +70,7 @@ class _Lane:
         self.stream.follow_caller()
         with self.stream.use():
             for live, mirrored in copies:
-                for part in _split(live, mirrored, PIECE_BYTES if live.is_contiguous() else self._scratch_bytes):
+                for part in _split(live, mirrored, BUFFER_BYTES if live.is_contiguous() else self._scratch_bytes):
                     self._send_part(*part)
 
     def _send_part(self, live: torch.Tensor, mirrored: torch.Tensor) -> None:
@@ -111,7 +111,7 @@ class Uploader:
         pinned = _pin(pinnable, gpus[0], self) if gpus and pinnable is not None else False
         largest = 0 if pinned else max(mirrored.nbytes for _, mirrored in copies)
         arena_on = {arena.stream.device: arena for arena in arenas if arena}
-        self._lanes = {device: _Lane(device, arena_on.get(device), largest) for device in devices}
+        self._lanes = {device: _DeviceQueue(device, arena_on.get(device), largest) for device in devices}
 
     def upload(self, which: np.ndarray | None = None) -> None:
         """Starts after the work on the caller's streams, and returns once the bytes are in place."""

@@ -28,7 +28,7 @@ def _entries(module: nn.Module) -> Iterator[nn.Module]:
 class _GatedForward:
     """Stands in for `forward`. A pair of hooks would miss the end of a pass that Ctrl-C cuts short."""
 
-    def __init__(self, gate: "Gate", module: nn.Module) -> None:
+    def __init__(self, gate: "ForwardGate", module: nn.Module) -> None:
         self.own = vars(module).get("forward")  # another library's stand-in, if any
         self.inner = self.own or functools.partial(type(module).forward, module)
         self.gate, self.__wrapped__ = gate, module.forward  # for those who inspect its signature
@@ -48,7 +48,7 @@ class _GatedForward:
         return functools.partial, (self.inner,)
 
 
-class Gate:
+class ForwardGate:
     """Any number of forward passes, or one commit. A waiting commit goes before new passes."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -128,5 +128,5 @@ def _mark_inherited() -> None:
         gate.is_inherited = True
 
 
-_gates = weakref.WeakSet[Gate]()
+_gates = weakref.WeakSet[ForwardGate]()
 os.register_at_fork(after_in_child=_mark_inherited)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ckptsync.engines.gate import Gate
+from ckptsync.engines.gate import ForwardGate
 from ckptsync.engines.live_module import LiveModule
 from ckptsync.formats.scheme import ScaleFormat
 from ckptsync.replica.commit import Committer, Step, Vote
@@ -16,7 +16,7 @@ from ckptsync.transport.messages import Label
 class ModuleEngine:
     def __init__(self, module: nn.Module, block: tuple[int, int], scale: ScaleFormat) -> None:
         live = LiveModule(module, block, scale)
-        self._gate = Gate(module)
+        self._gate = ForwardGate(module)
         try:
             if self._gate.halted:  # what the module holds is no version at all
                 live.mirror.distrust()

@@ -7,8 +7,8 @@ from typing import Any
 
 from ckptsync.engines.settings import InFlight
 from ckptsync.engines.vllm.settings import vllm_args
-from ckptsync.selftest.engine import PROMPT, Engine, Observation, OpenRequest, logprobs_of, observe
-from ckptsync.selftest.models import POSITIONS, Model, quantized, save_versions
+from ckptsync.selftest.engine import PROMPT, Observation, OpenRequest, ThreadedEngine, logprobs_of, observe
+from ckptsync.selftest.models import POSITIONS, TinyModel, quantized, save_versions
 from ckptsync.selftest.trial import Trial, require, require_same
 from ckptsync.selftest.witness import FAULT
 
@@ -34,7 +34,7 @@ PAGE = 64  # tokens. A multiple of the pages of the attention backends that thes
 LAG = 16  # tokens that may be on their way from the engine
 
 
-def check_model(model: Model, folder: Path, on_cpu: bool, engine_args: dict[str, Any]) -> Iterator[str]:
+def check_model(model: TinyModel, folder: Path, on_cpu: bool, engine_args: dict[str, Any]) -> Iterator[str]:
     """Yields each check's name before it runs. Only one engine is up at a time."""
     args = ARGS | ({} if on_cpu else GPU_ARGS)
     args["kv_cache_dtype"] = "fp8" if model.fp8_kv else "auto"
@@ -45,7 +45,7 @@ def check_model(model: Model, folder: Path, on_cpu: bool, engine_args: dict[str,
     cold = cold_start(versions.base, args)
 
     yield "live start"
-    with contextlib.closing(Engine(**vllm_args(quantized(versions.far), **args))) as engine:
+    with contextlib.closing(ThreadedEngine(**vllm_args(quantized(versions.far), **args))) as engine:
         trial = Trial(engine, versions, cold)
         if not (on_cpu or engine_args.keys() & {"enforce_eager", "compilation_config"}):
             require(trial.graphs, "vLLM captured no CUDA graph.")
@@ -74,7 +74,7 @@ def check_model(model: Model, folder: Path, on_cpu: bool, engine_args: dict[str,
 
 def cold_start(version: Path, args: dict[str, Any]) -> Observation:
     """Of stock vLLM: it has no setting of ckptsync's."""
-    with contextlib.closing(Engine(model=str(quantized(version)), **args)) as engine:
+    with contextlib.closing(ThreadedEngine(model=str(quantized(version)), **args)) as engine:
         first, second = observe(engine), observe(engine)
     require(
         first.logprobs == second.logprobs,

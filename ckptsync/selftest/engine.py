@@ -32,7 +32,7 @@ def logprobs_of(output: Any) -> Logprobs:
 
 
 def observe(llm: Any) -> Observation:
-    """Everything that the model of an `Engine` or an `LLM` holds, on each rank, and what it computes."""
+    """Everything that the model of an `ThreadedEngine` or an `LLM` holds, on each rank, and what it computes."""
     outputs = llm.generate([{"prompt_token_ids": PROMPT}], greedy(OBSERVED_TOKENS), use_tqdm=False)
     llm.reset_prefix_cache()  # so that observing twice computes the same thing twice
     logprobs = [step for output in outputs for step in logprobs_of(output)]
@@ -47,7 +47,7 @@ def shut_down(core: Any) -> None:
         core.resources()  # the step that the error skipped
 
 
-class Engine:
+class ThreadedEngine:
     """An `AsyncLLM`, as servers use, on a thread of its own and called like an `LLM`.
 
     With data parallelism, each call reaches every one of its engines.
@@ -105,7 +105,7 @@ class Engine:
 class OpenRequest:
     """A request that runs until it is stopped, so that a commit is sure to meet it."""
 
-    def __init__(self, engine: Engine, max_tokens: int) -> None:
+    def __init__(self, engine: ThreadedEngine, max_tokens: int) -> None:
         self._engine, self._name, self._tokens = engine, uuid.uuid4().hex, 0
         self._reading = engine.submit(self._read(max_tokens))
         self.advance(1)

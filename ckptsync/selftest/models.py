@@ -28,7 +28,7 @@ SHAPE = dict(
 )
 
 
-class Model(NamedTuple):
+class TinyModel(NamedTuple):
     name: str
     model_type: str
     settings: Mapping[str, Any]
@@ -36,8 +36,8 @@ class Model(NamedTuple):
 
 
 MODELS = [
-    Model("dense", "qwen3", SHAPE, fp8_kv=True),
-    Model(
+    TinyModel("dense", "qwen3", SHAPE, fp8_kv=True),
+    TinyModel(
         "MoE",
         "qwen3_moe",
         SHAPE | dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=256, norm_topk_prob=True),
@@ -96,7 +96,7 @@ def take_small_step(folder: Path, powers_of_two: bool) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
-def save_versions(model: Model, folder: Path) -> Versions:
+def save_versions(model: TinyModel, folder: Path) -> Versions:
     base, far = (random_model(model.model_type, model.settings, seed) for seed in (0, 1))
     scales = kv_scales(0.02, 0.03) if model.fp8_kv else None
     versions = Versions(

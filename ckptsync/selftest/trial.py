@@ -10,7 +10,7 @@ from ckptsync.engines.attach import attach
 from ckptsync.engines.settings import InFlight
 from ckptsync.errors import SyncError, listed
 from ckptsync.publish.publisher import Publisher
-from ckptsync.selftest.engine import OBSERVED_TOKENS, PROMPT, Engine, Observation, greedy, observe
+from ckptsync.selftest.engine import OBSERVED_TOKENS, PROMPT, Observation, ThreadedEngine, greedy, observe
 from ckptsync.selftest.models import Versions
 
 
@@ -40,7 +40,7 @@ def require_same(found: Observation, wanted: Observation, when: str, reference: 
 class Trial:
     """`cold` is what stock vLLM holds and computes after a start from `versions.base`."""
 
-    def __init__(self, engine: Engine, versions: Versions, cold: Observation) -> None:
+    def __init__(self, engine: ThreadedEngine, versions: Versions, cold: Observation) -> None:
         self.engine, self.versions, self.cold = engine, versions, cold
         observe(engine)  # the first forward pass may make tensors
         self._addresses = engine.collective_rpc("addresses")

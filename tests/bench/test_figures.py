@@ -10,7 +10,7 @@ import torch
 from benchmarks import grpo
 from ckptsync.bench.diffing import take_changes
 from ckptsync.bench.methods import gaps
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import ratios
 from ckptsync.bench.stats import interleave, summarize
 from ckptsync.bench.table import tables
@@ -108,7 +108,7 @@ def test_a_step_changes_the_usual_share_of_values_and_other_ones_in_each_tensor(
 
 
 def test_the_default_model_is_just_over_500_mb():
-    assert 500e6 <= Model(500, "float").fp8_bytes < 550e6
+    assert 500e6 <= RandomQwen3(500, "float").fp8_bytes < 550e6
 
 
 @pytest.mark.parametrize(("dtype", "count"), [(torch.float8_e4m3fn, 64), (torch.bfloat16, 64), (torch.float32, 63)])

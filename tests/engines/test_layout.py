@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from ckptsync.device.patch import NO_EDITS, Edits, Runs
-from ckptsync.engines.arrangement import RULES, Arrangement, Rule, ScaleMap, patterns
-from ckptsync.engines.arrangement.sources import distances, find_sources
+from ckptsync.engines.arrangement import RULES, Arrangement, ScaleMap, ScaleRule, patterns
+from ckptsync.engines.arrangement.positions import distances, find_positions
 from ckptsync.engines.arrangement.weight import Weight
 from ckptsync.replica.writer import NoPatchError
 
@@ -52,7 +52,7 @@ def make(rule, rng):
     scaling = ScaleMap(BLOCK, learn(patterns.EXPONENT_MARKS, GRID, 4), False, rule)
     forms = form, grid = torch.from_numpy(codes), torch.from_numpy(scales)
     pairs = [(matrix, matrix) for matrix in form]
-    sources = find_sources(scaling, forms, pairs, [(grid, distances(grid, data.ctypes.data))], data)
+    sources = find_positions(scaling, forms, pairs, [(grid, distances(grid, data.ctypes.data))], data)
     return data, scales, Weight(Arrangement(learn(patterns.VALUE_MARKS, SHAPE, 1), scaling), data, sources)
 
 
@@ -82,7 +82,7 @@ def test_any_run_of_patches_gives_what_the_kernel_would(rule, seed):
 
 
 def test_a_change_that_leaves_the_scales_alone_costs_one_edit_a_byte():
-    data, _, weight = make(Rule(True), np.random.default_rng(0))
+    data, _, weight = make(ScaleRule(True), np.random.default_rng(0))
     blocks, offsets = weight.survey(), np.arange(0, CODES, 97)
     data[offsets] ^= 0x80
     parts, _ = weight.follow(blocks, Edits(offsets, data[offsets]), data[offsets] ^ 0x80, (0, CODES), limit=0)
@@ -91,7 +91,7 @@ def test_a_change_that_leaves_the_scales_alone_costs_one_edit_a_byte():
 
 @pytest.mark.parametrize("cause", ["its scale moves", "its peak falls"])
 def test_a_block_that_is_read_whole_must_have_the_codes_that_the_changes_left(cause):
-    data, scales, weight = make(Rule(True), np.random.default_rng(0))
+    data, scales, weight = make(ScaleRule(True), np.random.default_rng(0))
     codes = data[:CODES].reshape(SHAPE)
     codes[0, :8, :16], codes[0, 0, 0], scales[0, 0, 0] = 0x30, 0x7E, 2**-9
     blocks, offsets = weight.survey(), np.array([0])
@@ -113,7 +113,7 @@ def test_a_block_that_is_read_whole_must_have_the_codes_that_the_changes_left(ca
 
 @pytest.mark.parametrize("scale", [2**-9 * (1 + 2**-22), 2**-9 * (1 - 2**-22), 0, -1, 1e-38, np.inf, np.nan])
 def test_a_scale_that_a_device_might_round_otherwise_is_left_to_the_device(scale):
-    data, scales, weight = make(Rule(True), np.random.default_rng(0))
+    data, scales, weight = make(ScaleRule(True), np.random.default_rng(0))
     data[0] = 0x7E
     blocks = weight.survey()
     scales[0, 0, 0] = scale
@@ -121,7 +121,7 @@ def test_a_scale_that_a_device_might_round_otherwise_is_left_to_the_device(scale
 
 
 def test_requantizing_more_than_the_limit_is_declined():
-    _, scales, weight = make(Rule(True), np.random.default_rng(0))
+    _, scales, weight = make(ScaleRule(True), np.random.default_rng(0))
     blocks = weight.survey()
     scales *= 2
     assert weight.follow(blocks, NO_EDITS, NO_EDITS.values, (0, CODES), limit=CODES // 2) is None

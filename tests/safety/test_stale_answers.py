@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ckptsync
-from ckptsync.selftest.engine import Engine
+from ckptsync.selftest.engine import ThreadedEngine
 from tests.support.engines import Server, Setup, observe, served_logprobs, target_of, use_fork_server
 from tests.support.modules import Served, assert_holds, wait_until, weights
 
@@ -65,7 +65,7 @@ def test_closing_gives_a_module_back():
 def test_an_engine_that_knows_of_a_version_raises_until_it_syncs_or_is_closed(zoo, kind):
     use_fork_server()
     args = ckptsync.vllm_args(zoo.bf16(SETUP, "A"), **SETUP.args)
-    with zoo.start(SETUP, "bf16") if kind == "LLM" else contextlib.closing(Engine(**args)) as llm:
+    with zoo.start(SETUP, "bf16") if kind == "LLM" else contextlib.closing(ThreadedEngine(**args)) as llm:
         with published(13) as publisher:
             with ckptsync.attach(target_of(llm), publisher.address):
                 wait_until(lambda: refusal_of(lambda: observe(llm)))

@@ -6,7 +6,7 @@ import torch
 import ckptsync
 from benchmarks.stored import Reader, bytes_read, chain_at, counted, sharded
 from benchmarks.workload import module_of, quantized, served_module
-from ckptsync.bench.model import Model
+from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.workload import STEP, Pair
 from ckptsync.source.ignore import Ignore
 from ckptsync.source.like import like_of
@@ -20,7 +20,7 @@ class Run:
     """Standard steps of a decoder of 24 MB."""
 
     def __init__(self, folder):
-        self.folder, self.address, model = folder, f"file://{folder}", Model(22, "float")
+        self.folder, self.address, model = folder, f"file://{folder}", RandomQwen3(22, "float")
         pair, like, self.checkpoints = Pair(model.shapes), module_of(model.empty_checkpoint()), []
         with ckptsync.Publisher(self.address, like=like) as publisher:
             for step in range(STEPS + 1):

@@ -20,8 +20,8 @@ from benchmarks.ports import free_port
 from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.selftest import forks
 from ckptsync.selftest.engine import PROMPT, observe, shut_down
-from ckptsync.selftest.engine import Engine as DataParallel
 from ckptsync.selftest.engine import Observation as Observation
+from ckptsync.selftest.engine import ThreadedEngine as DataParallel
 from ckptsync.selftest.models import kv_scales
 from ckptsync.vllm_release import installed_release
 from tests.support.models import save_model, take_small_step, tensors_of

@@ -12,7 +12,7 @@ from ckptsync.formats.scheme import AMAX_FLOOR, FP8_MAX
 NEAR = 2.0**-17  # of a power of two, where the last bits of a device's log2 decide the scale
 SCALE_RANGE = 2.0**-100, 2.0**100  # outside it, devices differ on what they flush to zero
 
-Shape = tuple[int, int, int]  # matrices, rows, columns
+StackShape = tuple[int, int, int]  # matrices, rows, columns
 
 
 class Map(NamedTuple):
@@ -23,7 +23,7 @@ class Map(NamedTuple):
     columns: np.ndarray
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> StackShape:
         return len(self.matrices), len(self.rows), len(self.columns)
 
     def places(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +35,7 @@ class Map(NamedTuple):
         return places[exists], np.repeat(cells, exists.sum(axis=1))
 
 
-class Rule(NamedTuple):
+class ScaleRule(NamedTuple):
     """What a kernel makes of a block's scale."""
 
     requantizes: bool  # to the least power of two that holds the block, as DeepGEMM does
@@ -54,14 +54,14 @@ class Rule(NamedTuple):
             return np.where(sure, np.ldexp(np.float32(1), exponent - exact), np.float32("nan"))
 
 
-RULES = Rule(False), Rule(False, least=1e-10), Rule(True)  # the second is that of FlashInfer's experts
+RULES = ScaleRule(False), ScaleRule(False, least=1e-10), ScaleRule(True)  # the second is that of FlashInfer's experts
 
 
 class ScaleMap(NamedTuple):
     block: tuple[int, int]
     map: Map
     exponents: bool  # a live scale is the one byte of its exponent, not a float32
-    rule: Rule
+    rule: ScaleRule
 
     def as_bytes(self, cells: np.ndarray, live_scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places in live storage of every byte of these blocks' scales, and the bytes."""

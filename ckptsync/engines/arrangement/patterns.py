@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ckptsync.engines.arrangement import Map, Shape
+from ckptsync.engines.arrangement import Map, StackShape
 from ckptsync.engines.arrangement.loops import MAGNITUDE, SIGN
 from ckptsync.replica.writer import NoPatchError
 
@@ -69,7 +69,7 @@ class Marks:
         stack[:] = self._background
         stack[0, 0, :], stack[0, :, 0], stack[:, 0, 0] = columns, rows, matrices
 
-    def read(self, runs: list[np.ndarray], shape: Shape, start: int, cell_bytes: int) -> Map:
+    def read(self, runs: list[np.ndarray], shape: StackShape, start: int, cell_bytes: int) -> Map:
         """`runs` has the live cells after each digit. They begin `start` bytes into their storage."""
         cells = np.flatnonzero(runs[0] != runs[1])
         digits = np.array([run[cells].astype(np.int64) - zero for run, zero in zip(runs, self._zeros, strict=True)])

@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptsync.device.patch import NO_EDITS, Edits
 from ckptsync.engines.arrangement import Arrangement, loops
-from ckptsync.engines.arrangement.sources import NOWHERE, Sources
+from ckptsync.engines.arrangement.positions import NOWHERE, BlockPositions
 
 NO_SCALES = np.empty(0, np.float32)
 
@@ -31,7 +31,7 @@ NO_BLOCKS = Blocks(NO_SCALES, NO_SCALES, np.empty(0, np.uint8), np.empty(0, np.i
 class Weight:
     """It keeps no version's state, so a patch that is dropped leaves no trace."""
 
-    def __init__(self, layout: Arrangement, data: np.ndarray, sources: Sources | None) -> None:
+    def __init__(self, layout: Arrangement, data: np.ndarray, sources: BlockPositions | None) -> None:
         """`data` is the mirror. `sources` goes with the layout's scaling."""
         self._data, self._scaling, self._sources = np.asarray(data), layout.scaling, sources
         _, rows, columns = layout.values.shape

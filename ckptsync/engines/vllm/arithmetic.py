@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 from ckptsync.engines.vllm.formats import _powers_of_two
-from ckptsync.engines.vllm.placement import Copy
+from ckptsync.engines.vllm.placement import PlacedCopy
 from ckptsync.formats.scaled_fp8 import PER_CHANNEL, PER_TENSOR, ScaledFp8
 from ckptsync.formats.scheme import FP8
 from ckptsync.weights.layout import Arithmetic, layer_of
@@ -31,7 +31,7 @@ class Kernels:
             if scales and all(own.dtype != FP8 and _powers_of_two(own) for own in scales):
                 self._in_powers_of_two.add(name)
 
-    def arithmetic(self, copies: Iterable[Copy]) -> dict[str, Arithmetic]:
+    def arithmetic(self, copies: Iterable[PlacedCopy]) -> dict[str, Arithmetic]:
         found = {}
         for copy in copies:
             form = copy.piece.format

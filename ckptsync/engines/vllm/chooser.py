@@ -15,10 +15,10 @@ from ckptsync.device.patch import Edits, Patch, Runs, can_patch, storage_bytes
 from ckptsync.device.threads import run_split
 from ckptsync.engines.vllm.hooks import MLA_DERIVED, Hooks, find_hooks
 from ckptsync.engines.vllm.kv_scales import KvScales
-from ckptsync.engines.vllm.loader import Loader
 from ckptsync.engines.vllm.placement import Placement
-from ckptsync.engines.vllm.slot import Slot
-from ckptsync.engines.vllm.translator import State, Translator
+from ckptsync.engines.vllm.reloader import Reloader
+from ckptsync.engines.vllm.slot import LoraSlot
+from ckptsync.engines.vllm.translator import Translator, UnitBlocks
 from ckptsync.engines.vllm.units import Unit, held_by, storage_of
 from ckptsync.errors import UnsupportedError, describe
 from ckptsync.replica.mirror import Mirror
@@ -29,14 +29,14 @@ RELOAD_OVERHEAD_BYTES = 2 << 20  # even an empty reload takes longer than copyin
 log = logging.getLogger("ckptsync")
 
 
-class Steps(NamedTuple):
+class PatchCommit(NamedTuple):
     """A patch commit. The patch is written first, then the units `alone` are reloaded, and then the hooks run."""
 
     patch: Patch
     alone: list[Unit]
     loads: bool  # there are such units, or untraced tensors
     hooks: Hooks
-    state: State  # of the units that it changes
+    state: UnitBlocks  # of the units that it changes
     factors: np.ndarray | None = None  # the copies into the LoRA slot, which go whole, since a step changes most bytes
     leaves_base: bool = False  # it writes nothing else
 
@@ -53,8 +53,8 @@ class Chooser:
         mirror: Mirror,
         placement: Placement,
         units: list[Unit],
-        slot: Slot,
-        loader: Loader,
+        slot: LoraSlot,
+        reloader: Reloader,
         translator: Translator,
         kv_scales: KvScales,
         device: torch.device,
@@ -63,7 +63,7 @@ class Chooser:
         """Call it right after a reload."""
         self._model, self._mirror, self._placement, self._units = model, mirror, placement, units
         self._translator, self._kv_scales, self._device, self._arena = translator, kv_scales, device, arena
-        self._loader, self._writer = loader, loader.writer
+        self._reloader, self._writer = reloader, reloader.writer
         self._kv_slices = [number for number, piece in enumerate(mirror.layout.slices) if piece.role == "kv_scale"]
         computed = set(placement.computed or ())
         self._computed = [unit for unit in units if not computed.isdisjoint(unit.forms)]
@@ -95,7 +95,7 @@ class Chooser:
         self._hooked: dict[Unit, str] = {}  # the units that an unknown hook may rewrite
         self._alone: dict[Unit, str] = {}  # why each of these cannot be patched
         self._told: set[str] = set()
-        self._state: State = {}  # of the last commit, for the units that a patch has needed so far
+        self._state: UnitBlocks = {}  # of the last commit, for the units that a patch has needed so far
         self._kv_state: object = None
         if can_patch(device):
             self._writer.watch([storage_bytes(tensor) for _, tensor in spans.values()])
@@ -110,7 +110,7 @@ class Chooser:
             self._writer.settle()
             self._kv_state = self._kv_scales.state()
 
-    def note_patch(self, work: Steps) -> None:
+    def note_patch(self, work: PatchCommit) -> None:
         if work.hooks.unknown:  # it may have ended in a reload
             self._writer.settle(work.patch, range(len(self._names)))
         elif work.leaves_base:
@@ -169,7 +169,7 @@ class Chooser:
             self._refusal = f"an unknown post-load hook writes to {names[0]}"
         return not names
 
-    def plan(self) -> Steps:
+    def plan(self) -> PatchCommit:
         """It only reads the live model."""
         staged = self._mirror.touched
         slices, in_slot = np.split(staged, [staged.searchsorted(self._first_factor)])
@@ -177,7 +177,7 @@ class Chooser:
         if not len(slices) and self._can_check:
             self._check_kv_drift()
             self._check_drift()
-            return Steps(self._writer.patch([]), [], False, Hooks(False, {}), {}, factors, leaves_base=True)
+            return PatchCommit(self._writer.patch([]), [], False, Hooks(False, {}), {}, factors, leaves_base=True)
         if isinstance(hooks := self._refusal or self._hooks, str):
             raise NoPatchError(hooks)
         rewritten, positions = self._mirror.staged
@@ -201,10 +201,10 @@ class Chooser:
         reason = "it changed too much, or only the device can tell how it rounds a scale"
         alone |= {unit: reason for unit in touched if unit not in state and unit not in alone}
         self._check_share(alone)
-        self._mirror.check(np.append(self._loader.slices(alone), self._loader.untraced_slices).astype(np.int64))
+        self._mirror.check(np.append(self._reloader.slices(alone), self._reloader.untraced_slices).astype(np.int64))
         self._tell({unit: reason for unit, reason in alone.items() if unit not in rescaled})
         loads = bool(alone or self._placement.untraced)
-        return Steps(self._writer.patch(edits), list(alone), loads, hooks, state, factors)
+        return PatchCommit(self._writer.patch(edits), list(alone), loads, hooks, state, factors)
 
     def _copies_of(self, factors: np.ndarray) -> np.ndarray | None:
         """It checks those slices, since all of their bytes will be read."""
@@ -234,7 +234,7 @@ class Chooser:
         """A layout was proven on one layer of its kind, so each other is sampled before its first patch."""
         if not units:
             return
-        self._mirror.check(self._loader.slices(filter(self._translator.has_blocks, units)))
+        self._mirror.check(self._reloader.slices(filter(self._translator.has_blocks, units)))
         with self._mirror.as_accepted(), self._aside():
             for unit in units:
                 state = self._translator.survey(unit)
@@ -243,7 +243,9 @@ class Chooser:
                 else:
                     self._alone[unit] = "its live bytes are not what layers of its kind hold"
 
-    def _follow(self, units: list[Unit], positions: list[np.ndarray], room: int) -> tuple[list[Edits | Runs], State]:
+    def _follow(
+        self, units: list[Unit], positions: list[np.ndarray], room: int
+    ) -> tuple[list[Edits | Runs], UnitBlocks]:
         """A unit whose blocks or scales are not what the last commit and these changes make them is left out."""
         translator = self._translator
         changed = before = self._writer.routes.follow(positions)

@@ -24,16 +24,16 @@ from ckptsync.device.arena import arena_for
 from ckptsync.device.threads import share_cores
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.arithmetic import Kernels
-from ckptsync.engines.vllm.catalog import engine_files
-from ckptsync.engines.vllm.chooser import Chooser, Steps
+from ckptsync.engines.vllm.chooser import Chooser, PatchCommit
 from ckptsync.engines.vllm.drafter import stale_parts
 from ckptsync.engines.vllm.formats import check_online_blocks, live_schemes
 from ckptsync.engines.vllm.kv_scales import KvScales, unset_value
-from ckptsync.engines.vllm.loader import Loader
+from ckptsync.engines.vllm.model_files import engine_files
 from ckptsync.engines.vllm.placement import checkpoint_forms, place
 from ckptsync.engines.vllm.probe import probe
+from ckptsync.engines.vllm.reloader import Reloader
 from ckptsync.engines.vllm.served_config import served_config
-from ckptsync.engines.vllm.slot import Slot
+from ckptsync.engines.vllm.slot import LoraSlot
 from ckptsync.engines.vllm.translator import Translator
 from ckptsync.engines.vllm.units import find_units, storage_of
 from ckptsync.errors import SyncError, UnsupportedError
@@ -55,7 +55,7 @@ class LiveVllm:
     def __init__(
         self,
         model: nn.Module,
-        slot: Slot,
+        slot: LoraSlot,
         config: Any,
         device: torch.device,
         reload: Callable[[], None],
@@ -68,7 +68,7 @@ class LiveVllm:
         """
         self.model, self.reload, self._config, self._device = model, reload, config, device
         self._slot, self._after_patch = slot, after_patch
-        self._work: Steps | None = None  # while it is set, `start`, `write` and `finish` do only its part
+        self._work: PatchCommit | None = None  # while it is set, `start`, `write` and `finish` do only its part
         self.stale: tuple[str, ...] = stale_parts(config)  # what syncs leave at its start-up weights
         try:
             check_plannable(model)
@@ -105,8 +105,8 @@ class LiveVllm:
         self.mirror = Mirror(layout, internals.workers_on_this_host(config))
         numbers = layout.numbers
         self.arena = arena_for(device, len(self.mirror.data))  # held from now on, so vLLM sizes its cache without it
-        self._loader = Loader(model, self.mirror, placement, factors, self.arena)
-        self.writer = self._loader.writer
+        self._reloader = Reloader(model, self.mirror, placement, factors, self.arena)
+        self.writer = self._reloader.writer
         self._kv_values = {
             (c.module, c.tensor): (c.piece.name, c.part(self.mirror.bytes_of(numbers[c.piece])))
             for c in placement.copies
@@ -135,9 +135,9 @@ class LiveVllm:
                     f"vLLM moves {module}.{name} on every reload, so it cannot be updated in place. "
                     "Choose another kernel backend."
                 )
-        translator = Translator(self.mirror, placement, self._loader, findings)
+        translator = Translator(self.mirror, placement, self._reloader, findings)
         self._chooser = Chooser(
-            model, self.mirror, placement, units, slot, self._loader, translator, self._kv_scales, device, self.arena
+            model, self.mirror, placement, units, slot, self._reloader, translator, self._kv_scales, device, self.arena
         )
 
     def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
@@ -181,7 +181,7 @@ class LiveVllm:
         settle = partial(self._chooser.note_patch, work)
         return Work(partial(self._patch, work), settle, post_processes=work.post_processes)
 
-    def _patch(self, work: Steps) -> None:
+    def _patch(self, work: PatchCommit) -> None:
         """vLLM's pause has left the device idle."""
         self.writer.write(work.patch, work.factors)
         self._work = work
@@ -196,7 +196,7 @@ class LiveVllm:
             self.mirror.check()
             self.reload()
 
-    def _refresh(self, work: Steps) -> None:
+    def _refresh(self, work: PatchCommit) -> None:
         """The same steps without the worker's bookkeeping, which costs more than they do."""
         if work.loads or work.hooks.deriving:
             with set_current_vllm_config(self._config), self._slot.unwrapped():
@@ -218,10 +218,10 @@ class LiveVllm:
         if self._work is None:
             self._kv_scales.reset()
             self._slot.clear()
-            self._loader.write()
+            self._reloader.write()
         elif self._work.loads:
             with internals.update_in_progress():
-                self._loader.write(self._work.alone)
+                self._reloader.write(self._work.alone)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -234,7 +234,7 @@ class LiveVllm:
         self._kv_scales.settle()
         self._wait_for_device()
 
-    def _finish_part(self, work: Steps) -> None:
+    def _finish_part(self, work: PatchCommit) -> None:
         for unit in work.alone:
             unit.post_process()
         if work.hooks.unknown:

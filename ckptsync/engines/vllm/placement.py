@@ -32,7 +32,7 @@ from ckptsync.weights.slice import Slice, dtype_name, whole
 _LEAVE_UNQUANTIZED = "Serve the unquantized model without --quantization, which leaves such layers in 16 bits."
 
 
-class Copy(NamedTuple):
+class PlacedCopy(NamedTuple):
     piece: Slice
     part: Callable[[np.ndarray], torch.Tensor]  # of the slice's bytes
     live: torch.Tensor  # writable only between vLLM's start_reload and finish_reload
@@ -42,7 +42,7 @@ class Copy(NamedTuple):
 
 class Placement(NamedTuple):
     layout: Layout
-    copies: list[Copy]
+    copies: list[PlacedCopy]
     fine_scales: list[narrow.FineScales]
     untraced: list[Slice]  # their loaders compute with them, so they go through `load_weights` whole
     computed: list[Place] | None  # the tensors that those fill, unless vLLM does not say
@@ -117,7 +117,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
             for write, (box, live) in zip(entry.writes, plan.get_dest(name), strict=True):
                 piece = slice_of(entry, narrow.enclosing(box, entry.shape, scheme))
                 shards.append(shard := narrow.Cutout(piece, write))
-                copies.append(Copy(piece, shard.values, live, write.module, write.tensor))
+                copies.append(PlacedCopy(piece, shard.values, live, write.module, write.tensor))
         elif entry.writes:
             copies += _copies(model, plan, name, slice_of)
         else:
@@ -145,7 +145,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
 
 def checkpoint_forms(model: nn.Module, placement: Placement) -> Forms:
     """Call it while the model is in checkpoint layout."""
-    parts: list[Copy | narrow.FineScales] = [*placement.copies, *placement.fine_scales]
+    parts: list[PlacedCopy | narrow.FineScales] = [*placement.copies, *placement.fine_scales]
     places = dict.fromkeys([*((part.module, part.tensor) for part in parts), *(placement.computed or ())])
     owners = {module: model.get_submodule(module) for module, _ in places}
     return {(m, name): getattr(owners[m], name).data for m, name in places if not is_kv_scale(owners[m], name)}
@@ -163,37 +163,37 @@ def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]
     return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}, foreign
 
 
-def _copies(model: nn.Module, plan: Any, name: str, slice_of: Callable[[Any, Box], Slice]) -> list[Copy]:
+def _copies(model: nn.Module, plan: Any, name: str, slice_of: Callable[[Any, Box], Slice]) -> list[PlacedCopy]:
     entry, copies = plan.entries[name], []
     for number, (write, (box, live)) in enumerate(zip(entry.writes, plan.get_dest(name), strict=True)):
         if is_kv_scale(model.get_submodule(write.module), write.tensor):
             piece = Slice(canonical(name), (), (), dtype_name(live.dtype), role="kv_scale")
         else:
             piece = slice_of(entry, box)
-        copies.append(Copy(piece, piece.values, live, write.module, write.tensor))
+        copies.append(PlacedCopy(piece, piece.values, live, write.module, write.tensor))
         if piece.scheme:
             writes = plan.entries[name + SCALE_SUFFIX].writes or ()
             scales = writes[number] if len(writes) == len(entry.writes) else None
             alignment.check_scales(model, piece, write, scales)
             live = plan.get_dest(name + SCALE_SUFFIX)[number][1]
             copies.append(
-                Copy(piece.stored[1], piece.stored[1].values, live, writes[number].module, writes[number].tensor)
+                PlacedCopy(piece.stored[1], piece.stored[1].values, live, writes[number].module, writes[number].tensor)
             )
     return copies
 
 
-def _reordered(model: nn.Module, untraced: list[Slice], traced: list[Copy]) -> list[Copy]:
+def _reordered(model: nn.Module, untraced: list[Slice], traced: list[PlacedCopy]) -> list[PlacedCopy]:
     """Copies for the untraced tensors that need no loader, where they and the traced ones just fill a parameter."""
     with internals.update_in_progress():
         found = [own for piece in untraced if (own := find_rows(model, piece))]
-    copies = [Copy(own.piece, own.piece.values, own.live, own.module, own.tensor) for own in found]
+    copies = [PlacedCopy(own.piece, own.piece.values, own.live, own.module, own.tensor) for own in found]
     written: Counter[Place] = Counter()
     for copy in (*traced, *copies) if copies else ():
         written[copy.module, copy.tensor] += copy.live.nbytes
     return [c for c in copies if written[c.module, c.tensor] == getattr(model.get_submodule(c.module), c.tensor).nbytes]
 
 
-def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
+def _aliases(model: nn.Module, copies: list[PlacedCopy]) -> dict[str, str]:
     """A tied output head, which trainers send and checkpoints mostly lack."""
     sources = {(copy.module, copy.tensor): copy.piece.name for copy in copies}
     tables = {name: m.weight for name, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)}
@@ -207,7 +207,7 @@ def _aliases(model: nn.Module, copies: list[Copy]) -> dict[str, str]:
     return aliases
 
 
-def _absent_head(model: nn.Module, copies: list[Copy], untraced: list[Slice]) -> dict[str, str]:
+def _absent_head(model: nn.Module, copies: list[PlacedCopy], untraced: list[Slice]) -> dict[str, str]:
     """The alias for a tied model that has no head at all, and computes its logits with its embedding."""
     tables = {name: module for name, module in model.named_modules() if isinstance(module, VocabParallelEmbedding)}
     names = [piece.name for piece in (*(copy.piece for copy in copies), *untraced)]

@@ -12,11 +12,11 @@ from torch import nn
 from ckptsync.checkpoint.files import read_tensors
 from ckptsync.engines.vllm.adapted import allow_direct_reload, guard_requests
 from ckptsync.engines.vllm.backports import can_sync_adapters, choose_direct_reload
-from ckptsync.engines.vllm.catalog import engine_files
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
 from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, is_target
 from ckptsync.engines.vllm.keys import NAME
 from ckptsync.engines.vllm.launch import guard_launch
+from ckptsync.engines.vllm.model_files import engine_files
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
 from ckptsync.vllm_release import check_release, clear_workers, may_run

@@ -14,8 +14,8 @@ import torch
 from vllm.platforms import current_platform
 
 from ckptsync.device.patch import storage_bytes
-from ckptsync.engines.arrangement import RULES, Arrangement, Map, ScaleMap, Shape, patterns
-from ckptsync.engines.arrangement.sources import distances, find_sources
+from ckptsync.engines.arrangement import RULES, Arrangement, Map, ScaleMap, StackShape, patterns
+from ckptsync.engines.arrangement.positions import distances, find_positions
 from ckptsync.engines.arrangement.weight import Weight
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.derived import fingerprint
@@ -31,7 +31,7 @@ _OVERALL = re.compile(r"(w13_|w2_)?(weight_shape|(weight|input)_global_scale)")
 PINNED_SCALE = 0.37  # so that a kernel which folds an overall scale into other tensors shows it
 
 
-class View(NamedTuple):
+class Footprint(NamedTuple):
     """How a tensor lies in its storage."""
 
     dtype: torch.dtype
@@ -40,7 +40,7 @@ class View(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "View":
+    def of(cls, tensor: torch.Tensor) -> "Footprint":
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @property
@@ -50,7 +50,7 @@ class View(NamedTuple):
         return slice(self.offset * self.dtype.itemsize, (self.offset + reach) * self.dtype.itemsize)
 
 
-class Member(NamedTuple):
+class Component(NamedTuple):
     """A tensor of a unit and, for FP8, its scales. Each is a number among the unit's forms."""
 
     values: int
@@ -63,18 +63,18 @@ class Member(NamedTuple):
         return [self.values] if self.scales is None else [self.values, self.scales]
 
 
-class Finding(NamedTuple):
-    views: list[View]  # of each form, once it is post-processed
-    layouts: dict[Member, Arrangement]  # the other members keep the checkpoint's bytes
+class ProbeResult(NamedTuple):
+    views: list[Footprint]  # of each form, once it is post-processed
+    layouts: dict[Component, Arrangement]  # the other members keep the checkpoint's bytes
     pinned: tuple[int, ...] = ()  # forms that are no members: all of this holds only while they stay as they are
 
 
-class Run(NamedTuple):
+class Experiment(NamedTuple):
     given: np.ndarray  # the bytes of all forms, end to end
     storages: list[np.ndarray]  # of each form, after post-processing
 
 
-def _stack(form: torch.Tensor, cell_bytes: int = 1) -> Shape:
+def _stack(form: torch.Tensor, cell_bytes: int = 1) -> StackShape:
     *outer, rows, columns = [1, 1, *form.shape]
     return math.prod(outer), rows, columns * form.itemsize // cell_bytes
 
@@ -95,11 +95,11 @@ def _allowed(name: str, dtype: torch.dtype) -> np.ndarray:
     return every[:0xFF] if is_scale else every
 
 
-def _members(unit: Unit) -> list[Member]:
+def _members(unit: Unit) -> list[Component]:
     """Only formats whose every case the patterns cover are probed."""
     numbers, forms = {place: number for number, place in enumerate(unit.forms)}, list(unit.forms.values())
     if _is_grouped(unit):  # its kernel may move bytes, but change none
-        return [Member(number) for (_, name), number in numbers.items() if _GROUPED.fullmatch(name)]
+        return [Component(number) for (_, name), number in numbers.items() if _GROUPED.fullmatch(name)]
     if not all(form.dtype in (FP8, *FLOATS) and form.is_contiguous() for form in forms):
         raise NoPatchError("ckptsync does not know its format")
     members = []
@@ -114,9 +114,9 @@ def _members(unit: Unit) -> list[Member]:
         grid = Scheme(block).grid(tuple(form.shape))
         if scales is None or forms[scales].shape != grid or forms[scales].dtype != torch.float32:
             raise NoPatchError("it has no float32 scale for each block or row")
-        members.append(Member(numbers[module, name], scales, block, refined=block != declared))
+        members.append(Component(numbers[module, name], scales, block, refined=block != declared))
     paired = {number for member in members for number in member.numbers}
-    return members + [Member(number) for number in range(len(forms)) if number not in paired]
+    return members + [Component(number) for number in range(len(forms)) if number not in paired]
 
 
 class _Probe:
@@ -125,7 +125,7 @@ class _Probe:
         self._forms = list(unit.forms.values())
         self._starts = [0, *itertools.accumulate(aligned(form.nbytes) for form in self._forms)]
         self._before = fingerprint(unit, loaded)
-        self._views: list[View] = []
+        self._views: list[Footprint] = []
         members = {number for member in self._members for number in member.numbers}
         self._pinned = tuple(number for number in range(len(self._forms)) if number not in members)
 
@@ -158,7 +158,7 @@ class _Probe:
                 patterns.random_blocks(self._values(given, values), grid, block, turn * grid.size, rng)
         return given
 
-    def _marked(self, members: list[Member], digit: int) -> np.ndarray:
+    def _marked(self, members: list[Component], digit: int) -> np.ndarray:
         given = self._blank()
         for values, scales, *_ in members:
             patterns.VALUE_MARKS.fill(self._values(given, values), digit)
@@ -175,10 +175,10 @@ class _Probe:
             form.view(-1).view(torch.uint8).copy_(torch.from_numpy(self._part(given, number)))
         unit.post_process()
 
-    def _run(self, given: np.ndarray) -> Run:
+    def _run(self, given: np.ndarray) -> Experiment:
         unit = self._unit
         self._post_process(given)
-        views = [View.of(unit.live(place)) for place in unit.forms]
+        views = [Footprint.of(unit.live(place)) for place in unit.forms]
         moved = any(storage_of(unit.live(place)) != storage_of(form) for place, form in unit.forms.items())
         if moved or views != (self._views or views):
             raise NoPatchError("its kernel lays it out anew for other values")
@@ -186,14 +186,14 @@ class _Probe:
         now = fingerprint(unit, self._loaded)
         if derived := [path for path in now if now[path] != self._before.get(path)]:
             raise NoPatchError(f"its kernel derives {derived[0]} from the weights")
-        return Run(given, [storage_bytes(form).to("cpu", copy=True).numpy() for form in self._forms])
+        return Experiment(given, [storage_bytes(form).to("cpu", copy=True).numpy() for form in self._forms])
 
-    def _is_kept(self, number: int, run: Run) -> bool:
+    def _is_kept(self, number: int, run: Experiment) -> bool:
         span = self._views[number].span
-        in_place = span == View.of(self._forms[number]).span
+        in_place = span == Footprint.of(self._forms[number]).span
         return in_place and np.array_equal(run.storages[number][span], self._part(run.given, number))
 
-    def learn(self) -> Finding:
+    def learn(self) -> ProbeResult:
         if self._pinned:  # the kernel may derive what it likes from those alone
             self._post_process(self._random(turn=1))
             self._before = fingerprint(self._unit, self._loaded)
@@ -208,9 +208,11 @@ class _Probe:
         ]
         digits = range(patterns.DIGITS if changed else 0)
         marked = [self._run(self._marked(changed, digit)).storages for digit in digits]
-        return Finding(self._views, {member: self._layout(member, marked, proofs) for member in changed}, self._pinned)
+        return ProbeResult(
+            self._views, {member: self._layout(member, marked, proofs) for member in changed}, self._pinned
+        )
 
-    def _layout(self, member: Member, marked: list[list[np.ndarray]], proofs: list[Run]) -> Arrangement:
+    def _layout(self, member: Component, marked: list[list[np.ndarray]], proofs: list[Experiment]) -> Arrangement:
         def cells(number: int) -> list[np.ndarray]:
             return [storages[number][self._views[number].span] for storages in marked]
 
@@ -243,13 +245,13 @@ class _Probe:
         if differs[view.span].any():
             raise NoPatchError("its kernel keeps more than the weights in their tensor")
 
-    def _explains(self, member: Member, layout: Arrangement, run: Run) -> bool:
+    def _explains(self, member: Component, layout: Arrangement, run: Experiment) -> bool:
         form, sources = self._forms[member.values], None
         if layout.scaling and member.scales is not None:
             grid = self._forms[member.scales]
             codes = torch.from_numpy(self._part(run.given, member.values)).view(form.shape)
             positions = self._starts[member.scales] + distances(grid, grid.data_ptr())
-            sources = find_sources(layout.scaling, (form, grid), [(form, codes)], [(grid, positions)], run.given)
+            sources = find_positions(layout.scaling, (form, grid), [(form, codes)], [(grid, positions)], run.given)
         weight = Weight(layout, run.given, sources)
         blocks = weight.survey()
         places, expected = weight.scale_bytes(blocks)
@@ -259,9 +261,9 @@ class _Probe:
         return weight.holds_values(blocks, run.given, route, run.storages[member.values])
 
 
-def _probe(unit: Unit, loaded: set[int]) -> Finding | str:
+def _probe(unit: Unit, loaded: set[int]) -> ProbeResult | str:
     if not unit.layers:
-        return Finding([View.of(form) for form in unit.forms.values()], {})
+        return ProbeResult([Footprint.of(form) for form in unit.forms.values()], {})
     # Elsewhere, kernels hand their weights to native libraries, whose copies no probe can see.
     if not (current_platform.is_cuda() or type(current_platform).__module__.startswith("ckptsync.")):
         return f"the layouts of {type(current_platform).__name__} are unknown"
@@ -283,11 +285,11 @@ def _is_parameter(tensor: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def probe(units: list[Unit]) -> dict[Unit, Finding | str]:
+def probe(units: list[Unit]) -> dict[Unit, ProbeResult | str]:
     """Call it while the model is in checkpoint layout. A string says why a unit cannot be patched."""
     loaded = {storage_of(form) for unit in units for form in unit.forms.values()}
     kinds = {unit: unit.kind() for unit in units}
-    found: dict[Hashable, Finding | str] = {}
+    found: dict[Hashable, ProbeResult | str] = {}
     for unit, kind in kinds.items():
         if kind not in found:
             found[kind] = _probe(unit, loaded)

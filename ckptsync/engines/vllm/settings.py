@@ -17,12 +17,12 @@ from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.checkpoint.repos import Folder
 from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
-from ckptsync.engines.vllm.catalog import (
+from ckptsync.engines.vllm.keys import NAME, ONLINE
+from ckptsync.engines.vllm.model_files import (
     MISTRAL_CONFIG,
     checkpoint_files,
     model_folder,
 )
-from ckptsync.engines.vllm.keys import NAME, ONLINE
 from ckptsync.errors import InputError, UnsupportedError, printable
 from ckptsync.formats.choices import Served, chosen
 from ckptsync.formats.scheme import Scheme, as_block

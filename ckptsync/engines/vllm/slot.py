@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptsync.engines.vllm.placement import Copy
+from ckptsync.engines.vllm.placement import PlacedCopy
 from ckptsync.engines.vllm.units import Forms
 from ckptsync.errors import UnsupportedError
 from ckptsync.source.factors import adaptable_layer, factor_names
@@ -22,7 +22,7 @@ from ckptsync.weights.slice import Slice, dtype_name
 Factors = list[tuple[Slice, torch.Tensor]]  # each with the live memory that it fills
 
 
-class Slot:
+class LoraSlot:
     """It is empty on an engine without LoRA. Otherwise vLLM no longer writes it, not even to warm up."""
 
     def __init__(self, model: nn.Module, config: Any) -> None:
@@ -54,7 +54,7 @@ class Slot:
             for children, name, wrapper in self._links:
                 children[name] = wrapper
 
-    def place(self, copies: list[Copy]) -> Factors:
+    def place(self, copies: list[PlacedCopy]) -> Factors:
         """Call it while the model is unwrapped, and in checkpoint layout. Layers that it leaves out stay at zero."""
         weights = defaultdict(list)
         for copy in copies if self._wrappers else ():
@@ -69,7 +69,7 @@ class Slot:
         absent = {name for layer in left if layer for name in factor_names(layer, self.name)}
         return [pair for factors in found.values() for pair in factors if pair[0].name not in absent]
 
-    def _factors(self, wrapper: Any, weights: list[Copy]) -> Factors:
+    def _factors(self, wrapper: Any, weights: list[PlacedCopy]) -> Factors:
         """None at all if the loader rearranges a weight, or if two would have to share one A."""
         edges = [0, *itertools.accumulate(b.shape[-2] for b in wrapper.lora_b_stacked)]
         parts = list(zip(wrapper.lora_a_stacked, wrapper.lora_b_stacked, edges, strict=False))

@@ -9,11 +9,11 @@ import torch
 
 from ckptsync.device.patch import Edits, Runs, flat_bytes, storage_bytes
 from ckptsync.engines.arrangement import Arrangement
-from ckptsync.engines.arrangement.sources import NOWHERE, distances, find_sources
+from ckptsync.engines.arrangement.positions import NOWHERE, distances, find_positions
 from ckptsync.engines.arrangement.weight import Blocks, Weight
-from ckptsync.engines.vllm.loader import Loader
 from ckptsync.engines.vllm.placement import Placement
-from ckptsync.engines.vllm.probe import Finding, View
+from ckptsync.engines.vllm.probe import Footprint, ProbeResult
+from ckptsync.engines.vllm.reloader import Reloader
 from ckptsync.engines.vllm.units import Place, Unit, storage_of
 from ckptsync.replica.mirror import Mirror
 from ckptsync.replica.routes import Changed, spread
@@ -37,7 +37,7 @@ class Translation(NamedTuple):
     redone_bytes: int  # those of the edits that the mirror's change does not account for
 
 
-State = dict[Unit, list[Blocks]]  # of each of a unit's laid weights, for one version
+UnitBlocks = dict[Unit, list[Blocks]]  # of each of a unit's laid weights, for one version
 
 
 def _holds(form: torch.Tensor, places: np.ndarray, expected: np.ndarray) -> bool:
@@ -50,18 +50,18 @@ def _holds(form: torch.Tensor, places: np.ndarray, expected: np.ndarray) -> bool
 
 class Translator:
     def __init__(
-        self, mirror: Mirror, placement: Placement, loader: Loader, findings: dict[Unit, Finding | str]
+        self, mirror: Mirror, placement: Placement, reloader: Reloader, findings: dict[Unit, ProbeResult | str]
     ) -> None:
         """Call it after a reload."""
-        self._data, self._placement, self._pairs = mirror.data, placement, loader.copies
-        self._writer, self._routes = loader.writer, loader.writer.routes
-        self._fine_scales = {(fine.module, fine.tensor): (fine, mirrored) for fine, mirrored in loader.fine_scales}
+        self._data, self._placement, self._pairs = mirror.data, placement, reloader.copies
+        self._writer, self._routes = reloader.writer, reloader.writer.routes
+        self._fine_scales = {(fine.module, fine.tensor): (fine, mirrored) for fine, mirrored in reloader.fine_scales}
         self._copies: dict[Place, list[int]] = defaultdict(list)
         for number, copy in enumerate(placement.copies):
             self._copies[copy.module, copy.tensor].append(number)
 
         self.unproven: dict[Unit, str] = {}  # with the reason
-        self._slices = {unit: loader.slices([unit]) for unit in findings}
+        self._slices = {unit: reloader.slices([unit]) for unit in findings}
         self._kept: dict[Unit, list[Place]] = {}
         self._laid: dict[Unit, list[Laid]] = {}
         self._pinned: dict[Unit, np.ndarray] = {}  # slices that no patch can follow
@@ -75,11 +75,11 @@ class Translator:
     def _copies_of(self, places: Iterable[Place]) -> np.ndarray:
         return np.array([number for place in places for number in self._copies[place]], np.int64)
 
-    def _add(self, unit: Unit, finding: Finding | str) -> None:
+    def _add(self, unit: Unit, finding: ProbeResult | str) -> None:
         if isinstance(finding, str):
             raise NoPatchError(finding)
         places, computed = list(unit.forms), self._placement.computed or ()
-        if [View.of(unit.live(place)) for place in places] != finding.views:
+        if [Footprint.of(unit.live(place)) for place in places] != finding.views:
             raise NoPatchError("it is laid out otherwise than layers of its kind")
         pinned = [places[number] for number in finding.pinned]
         for number in self._copies_of(place for place in places if place not in pinned):
@@ -89,7 +89,7 @@ class Translator:
         changed = {place for own, _ in members for place in own}
         changed.update(place for place in pinned if unit.forms[place].is_floating_point())  # a shape stays as it is
         for place, view in zip(places, finding.views, strict=True):
-            if place in computed and (place in changed or view != View.of(unit.forms[place])):
+            if place in computed and (place in changed or view != Footprint.of(unit.forms[place])):
                 raise NoPatchError(f"vLLM's loader computes {'.'.join(place)}, and its kernel lays it out anew")
         self._laid[unit] = [self._lay(unit, own, layout) for own, layout in members]
         self._kept[unit] = [place for place in places if place not in {*changed, *pinned} and place not in computed]
@@ -108,7 +108,7 @@ class Translator:
                 fine, coarse = self._fine_scales[places[1]]
                 own = (torch.from_numpy(distances(grid, origin)) for grid in coarse)
                 positions.append((fine.live, fine.gather(own, padding=NOWHERE).numpy()))
-            sources = find_sources(layout.scaling, (values, scales), codes, positions, self._data)
+            sources = find_positions(layout.scaling, (values, scales), codes, positions, self._data)
         return Laid(Weight(layout, self._data, sources), self._copies_of(places[:1]), values, scales)
 
     def touched(self, slices: np.ndarray) -> list[Unit]:

@@ -13,7 +13,7 @@ from ckptsync.engines.vllm import backports, internals
 from ckptsync.engines.vllm.adapted import seat_adapter
 from ckptsync.engines.vllm.live import LiveVllm
 from ckptsync.engines.vllm.sleep import watch_sleep
-from ckptsync.engines.vllm.slot import Slot
+from ckptsync.engines.vllm.slot import LoraSlot
 from ckptsync.engines.vllm.support import check_engine
 from ckptsync.errors import UnsupportedError
 from ckptsync.replica.commit import Committer, Step, Vote
@@ -35,7 +35,7 @@ class Backend(WeightTransferEngine):
         check_engine(vllm_config)
         backports.flag_padded_parameters(model)
         self._worker: Any = None  # set only during one of ckptsync's own steps
-        self._slot = slot = Slot(model, vllm_config)
+        self._slot = slot = LoraSlot(model, vllm_config)
         with set_current_vllm_config(vllm_config), set_default_torch_dtype(self.model_config.dtype), slot.unwrapped():
             self._live = LiveVllm(model, slot, vllm_config, device, self._reload, self._refresh_drafter)
         if slot.name:

@@ -14,7 +14,7 @@ from vllm import LLM
 
 import ckptsync
 from ckptsync.engines.vllm import pause, prefix_cache
-from ckptsync.selftest.engine import Engine, greedy, logprobs_of
+from ckptsync.selftest.engine import ThreadedEngine, greedy, logprobs_of
 from ckptsync.vllm_release import installed_release
 from tests.models.families import make_model, save
 from tests.models.hybrids import IMAGE_TOKENS, QWEN3_5_MOE, image_prompt
@@ -232,7 +232,9 @@ def test_a_crowded_server_keeps_its_requests_through_many_commits(tmp_path):
         return [routing_of(submit(prompt, 1).result()) for prompt in prompts]
 
     with (
-        contextlib.closing(Engine(**ckptsync.vllm_args(save(QWEN3_5_MOE, versions[0], tmp_path), **args))) as engine,
+        contextlib.closing(
+            ThreadedEngine(**ckptsync.vllm_args(save(QWEN3_5_MOE, versions[0], tmp_path), **args))
+        ) as engine,
         ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
     ):
         expected, crowd = [], []

@@ -17,7 +17,7 @@ from ckptsync.replica.mirror import Mirror
 from ckptsync.replica.writer import Writer
 
 
-class Loader:
+class Reloader:
     def __init__(self, model: Any, mirror: Mirror, placement: Placement, factors: Factors, arena: Arena | None) -> None:
         """Call it while the model is in checkpoint layout."""
         data = {piece: mirror.bytes_of(number) for number, piece in enumerate(mirror.layout.slices)}

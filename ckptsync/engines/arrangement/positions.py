@@ -12,7 +12,7 @@ from ckptsync.replica.writer import NoPatchError
 NOWHERE = -1  # the position of a block that is only padding, which never changes
 
 
-class Sources(NamedTuple):
+class BlockPositions(NamedTuple):
     """For each block, positions in the mirror. The last two are filled in only to requantize."""
 
     scales: np.ndarray
@@ -28,17 +28,17 @@ def distances(view: torch.Tensor, origin: int) -> np.ndarray:
     return found
 
 
-def find_sources(
+def find_positions(
     scaling: ScaleMap,
     forms: tuple[torch.Tensor, torch.Tensor],
     values: list[Copy],
     scales: list[tuple[torch.Tensor, np.ndarray]],
     mirror: np.ndarray,
-) -> Sources:
+) -> BlockPositions:
     """`forms` are the weight and its scales in checkpoint layout. `scales` pairs views of the latter with positions."""
     form, grid = forms
     count = grid.numel() if scaling.rule.requantizes else 0
-    found = Sources(np.full(grid.numel(), NOWHERE), np.full(count, NOWHERE), np.zeros(count, np.int32))
+    found = BlockPositions(np.full(grid.numel(), NOWHERE), np.full(count, NOWHERE), np.zeros(count, np.int32))
     for view, positions in scales:
         found.scales[distances(view, grid.data_ptr()) // grid.itemsize] = positions
     if not scaling.rule.requantizes:
