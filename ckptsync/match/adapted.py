@@ -6,7 +6,7 @@ import torch
 
 from ckptsync.errors import UnsupportedError
 from ckptsync.source import dtensors
-from ckptsync.source.adapters import _own_class, _unmerged
+from ckptsync.source.adapters import own_class, unmerged
 from ckptsync.source.lora import Adapter
 
 
@@ -14,7 +14,7 @@ class Adapted:
     """One such layer. It is asked at each forward pass, since adapters may be switched, scaled or merged."""
 
     def __init__(self, path: str, layer: Any) -> None:
-        self.path, self.layer, self.kind = path, layer, _own_class(type(layer)).rpartition(".")[2]
+        self.path, self.layer, self.kind = path, layer, own_class(type(layer)).rpartition(".")[2]
         self._dtypes = {name: self._factors(name)[1].dtype for name in layer.scaling}
         for name, dropout in layer.lora_dropout.items():
             if getattr(dropout, "p", 0) and name in layer.active_adapters and self.kind == "Linear":
@@ -38,7 +38,7 @@ class Adapted:
     def adapters(self, attribute: str, dimensions: int) -> list[Adapter]:
         """What `publish` would add to that parameter now."""
         layer, found = self.layer, []
-        for name in _unmerged(self.path, layer):
+        for name in unmerged(self.path, layer):
             (a, b), scaling = self._factors(name), float(layer.scaling[name])
             if b.dtype != self._dtypes.get(name, b.dtype):
                 raise cast_for_forward(f"The adapter of {self.path[:-1]}", self._dtypes[name], b.dtype)
@@ -55,7 +55,7 @@ class Adapted:
     def with_gradients(self, weight: torch.Tensor) -> torch.Tensor:
         """The same values, on a path by which the factors get their gradients. `forward` does that for a Linear."""
         if self.kind != "Linear" and torch.is_grad_enabled():
-            for name in _unmerged(self.path, self.layer):
+            for name in unmerged(self.path, self.layer):
                 weight = _plus_zero(weight, self.layer.get_delta_weight(name))
         return weight
 
@@ -66,7 +66,7 @@ class Adapted:
             raise UnsupportedError(f"{self.path[:-1]} was given adapter_names, but replicas serve one merged weight.")
         result = layer.base_layer(x, *args, **kwargs)
         if self.kind == "Linear" and torch.is_grad_enabled():  # far cheaper than the gradient of the whole weight
-            for name in _unmerged(self.path, layer):
+            for name in unmerged(self.path, layer):
                 down = layer.lora_A[name]
                 added = layer.lora_B[name](down(x.detach().to(down.weight.dtype))) * layer.scaling[name]
                 result = _plus_zero(result, added)

@@ -42,7 +42,7 @@ class Adapters:
             if "ModulesToSaveWrapper" in family and f"{path}original_module.weight" not in served:
                 self._choose_copy(path, module)
             if "BaseTunerLayer" in family and f"{path}base_layer.weight" not in served:
-                self._read_layer(path, module, _own_class(type(module)))
+                self._read_layer(path, module, own_class(type(module)))
                 disabled += [path[:-1]] if module.disable_adapters else []
         self._refuse_tied()
         if disabled:
@@ -74,7 +74,7 @@ class Adapters:
         while f"{base}base_layer." in self._modules:  # adapters on two parameters of one module are nested
             base += "base_layer."
         weight = base + getattr(layer, "parameter_name", "weight")
-        for name in _unmerged(path, layer):
+        for name in unmerged(path, layer):
             scaling = layer.scaling[name]
             if kind.endswith("Embedding"):
                 keys = f"{path}lora_embedding_A.{name}", f"{path}lora_embedding_B.{name}"
@@ -131,7 +131,7 @@ class Adapters:
                 )
 
 
-def _unmerged(path: str, layer: Any) -> list[str]:
+def unmerged(path: str, layer: Any) -> list[str]:
     """The adapters that the layer's forward pass adds to its base."""
     active = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.scaling]
     merged = list(layer.merged_adapters)
@@ -149,7 +149,7 @@ def _unmerged(path: str, layer: Any) -> list[str]:
     return names
 
 
-def _own_class(cls: type) -> str:
+def own_class(cls: type) -> str:
     """In full, past any that FSDP2 has derived from it."""
     own = cls.__bases__[-1] if cls.__bases__[0].__name__ == "FSDPModule" else cls
     return f"{own.__module__}.{own.__name__}"
