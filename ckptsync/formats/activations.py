@@ -12,7 +12,7 @@ from ckptsync.device import has_kernels
 from ckptsync.device.jit import cached_njit
 from ckptsync.device.threads import run_split
 from ckptsync.formats.casts import INFINITY
-from ckptsync.formats.cpu import MAGIC, SMALLEST_NORMAL, _magnitude
+from ckptsync.formats.cpu import MAGIC, SMALLEST_NORMAL, magnitude_bits
 from ckptsync.formats.scheme import FP8, FP8_MAX
 
 LEAST_SCALE = 1 / (FP8_MAX * 512)
@@ -20,7 +20,10 @@ WIDEST_GPU_GROUP = 1 << 15
 
 
 def rounded(x: torch.Tensor, group: int, ue8m0: bool, dtype: torch.dtype) -> torch.Tensor:
-    """Contiguous, and in the dtype of `x`. The engine holds activations in `dtype`. Groups lie along the last side."""
+    """Rounds activations to FP8 and back, in groups along the last dimension, as an engine in `dtype` does.
+
+    The result is contiguous, and has the dtype of `x`.
+    """
     if not x.numel():
         return x.clone()
     rows = x.reshape(-1, x.shape[-1]).contiguous()
@@ -37,7 +40,7 @@ def rounded(x: torch.Tensor, group: int, ue8m0: bool, dtype: torch.dtype) -> tor
 
 
 def reference(rows: torch.Tensor, group: int, ue8m0: bool, dtype: torch.dtype) -> torch.Tensor:
-    """The definition, for a matrix. The result is in float32."""
+    """The definition of `rounded` in plain torch, for a matrix. The result is in float32."""
     groups = F.pad(rows.to(dtype).float(), (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
     amax = groups.abs().amax(-1, keepdim=True)
     scale = (amax / torch.full_like(amax, FP8_MAX)).clamp(min=LEAST_SCALE)
@@ -54,12 +57,12 @@ def _round_rows(words: Any, out: Any, group: int, ue8m0: bool, first: int, last:
             row, target, peak = words[r, left : left + group], out[r, left : left + group], u32(0)
             for c in range(len(row)):
                 peak = max(peak, u32(row[c] & 0x7FFFFFFF))
-            amax = u32(_magnitude(min(peak, u32(INFINITY)), 0, True)).view(f32)
+            amax = u32(magnitude_bits(min(peak, u32(INFINITY)), 0, True)).view(f32)
             scale = max(f32(amax / f32(FP8_MAX)), f32(LEAST_SCALE))
             if ue8m0:
                 scale = u32(u32(f32(scale).view(u32) + 0x7FFFFF) & INFINITY).view(f32)
             for c in range(len(row)):
-                y = f32(u32(_magnitude(row[c], 0, True)).view(f32) / scale)
+                y = f32(u32(magnitude_bits(row[c], 0, True)).view(f32) / scale)
                 magic = u32(max(u32(f32(y).view(u32) & INFINITY), u32(SMALLEST_NORMAL)) + MAGIC).view(f32)
                 value = f32(f32(f32(y + magic) - magic) * scale)  # the FPU rounds the sum as e4m3 rounds y
                 target[c] = u32(f32(value).view(u32) | u32(row[c] & 0x80000000)).view(f32)

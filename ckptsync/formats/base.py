@@ -17,6 +17,8 @@ Names = Annotated[tuple[str, ...], limits.TENSORS.length]
 
 
 class Stored(NamedTuple):
+    """A box of one of the tensors that a format makes of a weight."""
+
     name: str
     shape: Shape
     box: Box
@@ -24,7 +26,11 @@ class Stored(NamedTuple):
 
 
 class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, tag=True):
-    """As it stands, a format that ckptsync only passes on. One that it quantizes to overrides the rest."""
+    """How one weight is stored.
+
+    This base class is a format whose tensors ckptsync only passes on. A format that it can quantize to overrides the
+    methods for shapes, statistics and the kernel.
+    """
 
     weight: str  # its name when it is unquantized
     tensors: Names  # they come all together or not at all, the values first
@@ -37,64 +43,64 @@ class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, tag=
         return msgspec.structs.replace(self, weight=rename(self.weight), tensors=tuple(map(rename, self.tensors)))
 
     def short(self) -> Self:
-        """Without the module's name, which each slice has already. That keeps a large model's layout in one frame."""
+        """The same format without the module's name, which each slice has. So a large layout fits in one frame."""
         return self.renamed(lambda name: name.rpartition(".")[2])
 
     # Shapes and alignment
 
     def units(self, shape: Shape) -> Shape:
-        """A box of the weight with its edges on multiples of these can be encoded by itself."""
+        """The alignment: a box of the weight with its edges on multiples of these can be encoded by itself."""
         return (1,) * len(shape)
 
     def stored(self, shape: Shape, box: Box) -> list[Stored]:
-        """What `encode` makes of such a box, the values first. Any other of `tensors` comes of the statistics."""
+        """What `encode` makes of an aligned box, the values first. The rest of `tensors` is made of the statistics."""
         return []
 
     def fits(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> bool:
-        """Whether a worker's tensors are such as this format makes. The kernels rely on it."""
+        """Whether tensors have the shapes and dtypes that this format makes. The kernels rely on this check."""
         return True
 
     # Statistics
 
     def statistics(self, shape: Shape) -> torch.Tensor | None:
-        """Zeros, if encoding a box takes something of the whole weight. Parts are combined by their maximum."""
+        """The starting value of what `encode` must know of the whole weight, or None. Parts combine by maximum."""
         return None
 
     def measure(self, statistics: torch.Tensor, part: torch.Tensor, corner: Shape) -> None:
-        """NaN or infinity in `part` must show in them."""
+        """Raises `statistics` to cover the box `part`, which starts at `corner`. NaN or infinity must show in them."""
         raise NotImplementedError
 
     def from_statistics(self, name: str, statistics: torch.Tensor) -> torch.Tensor:
-        """The whole of that tensor."""
+        """Makes the whole tensor `name`, one of those that depend on the statistics alone."""
         raise NotImplementedError
 
     # The kernel
 
     @property
     def in_one_pass(self) -> Scheme | None:
-        """If the fused pass can do the work of `encode`."""
+        """The scheme with which the publisher's pass can do the work of `encode`, or None if it cannot."""
         return None
 
     @property
     def rounded_to(self) -> torch.dtype:
-        """What a saved checkpoint would have held the weight in."""
+        """The dtype in which a saved checkpoint would have held the weight."""
         return torch.bfloat16
 
     def encode(self, part: torch.Tensor, corner: Shape, statistics: torch.Tensor | None) -> list[torch.Tensor] | None:
-        """The tensors of `stored`, on the host. None if `part` has NaN or infinity."""
+        """Quantizes a box into the tensors of `stored`, on the host. Returns None if it has NaN or infinity."""
         raise NotImplementedError
 
     def round_trip(self, weight: torch.Tensor, statistics: torch.Tensor | None, out: torch.Tensor) -> None:
-        """Fills `out` with what the encoding of a whole matrix stands for. It does not wait for a GPU, or check values.
+        """Quantizes a whole matrix, and dequantizes it into `out`. It neither waits for a GPU nor checks values.
 
-        `out` is contiguous, in any float dtype. It and `statistics` are on the weight's device.
+        `out` is contiguous, in any float dtype. `out` and `statistics` are on the weight's device.
         """
         raise NotImplementedError
 
     # Tensors that someone else has quantized
 
     def check_source(self, given: str, is_unquantized: bool, dtype: torch.dtype) -> None:
-        """`given` is the source's name for the weight."""
+        """Refuses a weight in a dtype that this format cannot take. `given` is the source's name for it."""
         if is_unquantized and not self.quantizes:
             raise InputError(
                 f"{given} is {dtype}, but the served model holds {self.weight} in a format that ckptsync does not "
@@ -102,12 +108,12 @@ class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, tag=
             )
 
     def check(self, name: str, tensor: torch.Tensor, corner: Shape) -> None:
-        """A box of one of `tensors`, on the host."""
+        """Refuses bad values in a box of one of `tensors`, which is on the host."""
         if tensor.dtype == FP8:
             refuse_nan_codes(name, tensor, corner)
 
     def check_together(self, tensors: list[torch.Tensor]) -> None:
-        """Those of `stored`."""
+        """Refuses tensors of `stored` that are each sound, but do not go together."""
 
     @property
     def members(self) -> str:
@@ -115,7 +121,9 @@ class Format(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, tag=
 
     @property
     def cure(self) -> str:
-        return f"Quantize as the served checkpoint was{', or publish the weight unquantized' * self.quantizes}."
+        if self.quantizes:
+            return "Quantize as the served checkpoint was, or publish the weight unquantized."
+        return "Quantize as the served checkpoint was."
 
     def incomplete(self, given: list[str]) -> InputError:
         absent = ", ".join(name for name in self.tensors if name not in given)

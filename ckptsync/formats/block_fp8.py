@@ -65,7 +65,7 @@ class BlockFp8(Format, frozen=True):
             refuse_any(name, ~(tensor.isfinite() & (tensor >= 0)), BAD_SCALES, QUANTIZE_AGAIN, corner)
 
     def check_together(self, tensors: list[torch.Tensor]) -> None:
-        """Some quantizers give an all-zero block scale 0."""
+        """Refuses a scale of 0, unless its block is all zeros: some quantizers give those that scale."""
         (values, scales), (height, width) = tensors, self.scheme.block
         bad = scales == 0
         for *stack, r, c in bad.nonzero().tolist():

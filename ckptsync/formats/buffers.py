@@ -13,7 +13,10 @@ MAX_IDLE_BYTES = 512 << 20
 
 
 class Pool:
-    """No lock: a finalizer can run inside any allocation, and each use of a dict or deque here is one atomic call."""
+    """Lends byte arrays, and takes each back when its last view is gone.
+
+    It has no lock, because a finalizer can run inside any allocation. Each use of a dict or deque is one atomic call.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -38,7 +38,7 @@ def widen(word: Any, kind: int) -> Any:
 
 
 @helper
-def _to_bf16(bits: Any) -> Any:
+def to_bf16(bits: Any) -> Any:
     value = u32(bits).view(f32)
     nan = u32(-i32(value != value))  # all ones, which is a NaN too
     return u32(u32(u32(bits + u32(0x7FFF + u32(u32(bits >> 16) & 1))) | nan) >> 16)
@@ -55,7 +55,7 @@ def _to_fp16(bits: Any) -> Any:
 
 @intrinsic
 def _transpose(_: Any, source: Any, stride: Any, target: Any, pitch: Any, word: Any) -> Any:
-    """Eight by eight words, in three perfect shuffles."""
+    """Transposes eight by eight words, in three perfect shuffles."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         def row(address: Any, distance: Any, number: int) -> Any:
@@ -73,7 +73,7 @@ def _transpose(_: Any, source: Any, stride: Any, target: Any, pitch: Any, word: 
 
 @helper
 def _pack(source: int, row_stride: int, column_stride: int, rows: int, cols: int, size: int, target: int) -> int:
-    """Makes a matrix's rows contiguous. Returns their pitch, which keeps them out of each other's cache sets."""
+    """Copies a matrix so that its rows are contiguous. Returns their pitch, padded to spread them over cache sets."""
     pitch = cols * size + (64 if cols >= 64 else 0)
     bottom, right = (rows & -8, cols & -8) if row_stride == size else (0, 0)
     for c in range(0, right, 8):
@@ -98,7 +98,11 @@ def _pack(source: int, row_stride: int, column_stride: int, rows: int, cols: int
 def cast(
     source: int, row_stride: int, column_stride: int, rows: int, cols: int, given: int, kind: int, work: int
 ) -> Any:
-    """The address and pitch of a matrix as rows of `kind`: its own, or within 8 * (rows + 1) * cols bytes at `work`."""
+    """Casts a matrix from the kind `given` to contiguous rows of `kind`. Returns their address and pitch.
+
+    A matrix that is in that form already stays where it is. Any other takes up to 8 * (rows + 1) * cols bytes at
+    `work`.
+    """
     if column_stride != item_size(given) and cols > 1:
         row_stride = _pack(source, row_stride, column_stride, rows, cols, item_size(given), work)
         source, work = work, work + rows * row_stride
@@ -113,7 +117,7 @@ def cast(
                 bits[c] = widen(pointer(row, u16)[c], given)
         if kind == BF16:
             for c in range(cols):
-                pointer(target, u16)[c] = _to_bf16(bits[c])
+                pointer(target, u16)[c] = to_bf16(bits[c])
         elif kind == FP16:
             for c in range(cols):
                 pointer(target, u16)[c] = _to_fp16(bits[c])
@@ -122,13 +126,15 @@ def cast(
 
 @helper
 def all_finite(address: int, size: int, kind: int) -> bool:
-    """Of `size` bytes."""
+    """Whether the values in `size` bytes are all finite. RAW bytes always are."""
     if kind == FP32:
         peak = u32(0)
         for i in range(size >> 2):
             peak = max(peak, u32(pointer(address, u32)[i] & INFINITY))
         return bool(peak < INFINITY)
+    if kind == RAW:
+        return True
     word = u16(0)
-    for i in range(size >> 1 if kind != RAW else 0):
+    for i in range(size >> 1):
         word = max(word, u16(pointer(address, u16)[i] & 0x7FFF))
     return bool(word < (0x7C00 if kind == FP16 else 0x7F80))

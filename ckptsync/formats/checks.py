@@ -12,10 +12,11 @@ _DIVERGED = "Check the training step for divergence or overflow."
 
 
 def refuse_any(name: str, bad: torch.Tensor, what: str, cure: str, corner: Sequence[int] = ()) -> None:
+    """Raises if the mask `bad` marks any value, with their count and the position of the first."""
     if count := int(bad.sum()):
         first = [int(i) for i in torch.unravel_index(bad.flatten().byte().argmax(), bad.shape or (1,))]
         first = [at + offset for at, offset in zip_longest(first, corner, fillvalue=0)]
-        raise InputError(f"{name} has {count} {what} value{'s' * (count > 1)} (first at {first}). {cure}")
+        raise InputError(f"{name} has {count} {what} {'values' if count > 1 else 'value'} (first at {first}). {cure}")
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -26,9 +27,9 @@ def is_finite(tensor: torch.Tensor) -> bool:
 def refuse_non_finite(
     name: str, tensor: torch.Tensor, dtype: torch.dtype, allow_inf: bool = False, corner: Sequence[int] = ()
 ) -> None:
-    """The slow half of a check that `is_finite` failed: says what is wrong with `tensor` held as `dtype`.
+    """Raises an error that locates the NaN, infinite or overflowing values of `tensor`, once cast to `dtype`.
 
-    `corner` is where `tensor` starts in the whole tensor, if it is a shard.
+    It is slow, so call it only after a quicker check has failed. `corner` is where a shard starts in the whole tensor.
     """
     refuse_any(name, tensor.isnan(), "NaN", _DIVERGED, corner)
     if not allow_inf:
@@ -43,7 +44,7 @@ def refuse_nan_codes(name: str, values: torch.Tensor, corner: Sequence[int]) -> 
 
 
 def is_power_of_two(scales: torch.Tensor) -> bool:
-    """Whether all are, as UE8M0 scales must be."""
+    """Whether every scale is a power of two, as UE8M0 scales must be."""
     return not (scales.float().contiguous().view(torch.int32) & 0x7FFFFF).any()
 
 

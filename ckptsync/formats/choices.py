@@ -1,4 +1,4 @@
-"""The formats that a user can choose by name, and telling a grouped one by its tensors."""
+"""The formats that a user can choose by name, and how a grouped format is recognized by its tensors."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal, get_args
@@ -22,7 +22,10 @@ GROUPED: dict[str, type[Grouped]] = {kind.name: kind for kind in (Mxfp8, Int4, N
 
 
 def chosen(format: object, block: tuple[int, int] | None, names: object = Served) -> Grouped | None:
-    """A user's choice among `names`, if it is a grouped format, for no weight in particular. `block` is its group."""
+    """Checks a user's `format` against the Literal `names`. Returns a sample of it if it is grouped, or else None.
+
+    For a grouped format, `block` gives the size of a group.
+    """
     if format not in get_args(names):
         raise InputError(f"format must be one of {', '.join(get_args(names))}, not {shown(format)}.")
     if not (kind := GROUPED.get(str(format))):
@@ -37,7 +40,7 @@ def chosen(format: object, block: tuple[int, int] | None, names: object = Served
 
 
 def joined(forms: Mapping[str, Format], fuser: Fuser) -> dict[str, Format]:
-    """The same formats, by weight. Weights that are fused share their overall scale, if they have one."""
+    """The formats `forms`, by weight, with `fused` filled in where fused weights must share one overall scale."""
     sharing = {weight for weight, form in forms.items() if isinstance(form, Nvfp4)}
     fused = fuser(sharing) if sharing else {}
     return {w: msgspec.structs.replace(form, fused=fused[w]) if w in fused else form for w, form in forms.items()}
@@ -46,7 +49,7 @@ def joined(forms: Mapping[str, Format], fuser: Fuser) -> dict[str, Format]:
 def recognize(
     weight: str, names: Collection[str], tensors: Mapping[str, torch.Tensor], rounding: Rounding
 ) -> Grouped | None:
-    """The format that makes just the tensors `names` of a weight, in the shapes and dtypes that they have."""
+    """The grouped format, if any, that stores `weight` as exactly the tensors `names`, in their shapes and dtypes."""
     found = {name: (tuple(tensors[name].shape), tensors[name].dtype) for name in names}
     forms = (kind.of(weight, group, rounding) for kind in GROUPED.values() for group in kind.groups)
     return next((form for form in forms if found.keys() == set(form.tensors) and form.fits(found)), None)

@@ -1,4 +1,4 @@
-"""Block FP8 on the CPU, a band at a time. A band is one row of blocks, cast to 16 bits, and stays in cache."""
+"""Block FP8 on the CPU. It works on one band at a time: a row of blocks, cast to 16 bits, which stays in cache."""
 
 from typing import Any
 
@@ -21,22 +21,22 @@ KINDS = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
 LANES = 32
 SMALLEST_NORMAL = 121 << 23  # e4m3's, 2**-6, as float32 bits
 # Added to a power of two, this multiplies it by 2**20 and sets the low byte that cancels float32's
-# exponent bias in `_e4m3`. That byte is even, so it leaves ties alone.
+# exponent bias in `to_e4m3`. That byte is even, so it leaves ties alone.
 MAGIC = (20 << 23) + (-(121 + 20) * 8) % 256
 
 
 @njit(inline="always")
-def _magnitude(word: Any, shift: int, to_bf16: bool) -> Any:
-    """The float32 bits of the absolute value of a BF16 (`shift` 16) or float32 (`shift` 0) word."""
+def magnitude_bits(word: Any, shift: int, as_bf16: bool) -> Any:
+    """The float32 bits of the absolute value of a BF16 (`shift` 16) or float32 (0) word, rounded if `as_bf16`."""
     bits = u32(u32(u32(word) << shift) & 0x7FFFFFFF)
-    if to_bf16:
+    if as_bf16:
         bits = u32(u32(bits + u32(0x7FFF + u32(u32(bits >> 16) & 1))) & 0xFFFF0000)
     return bits
 
 
 @njit(inline="always")
-def _e4m3(y: Any) -> Any:
-    """In the low byte, the code nearest to 0 <= y < 464, ties to even."""
+def to_e4m3(y: Any) -> Any:
+    """The e4m3 code nearest to 0 <= y < 464, ties to even. Only the low byte of the result counts."""
     # Adding 2**20 times y's power of two leaves y's top four bits in the low bits of the sum, rounded by
     # the FPU. Flooring that power at the smallest normal makes the same addition serve subnormals.
     power = max(u32(f32(y).view(u32) & INFINITY), u32(SMALLEST_NORMAL))
@@ -44,9 +44,18 @@ def _e4m3(y: Any) -> Any:
     return u32(total + u32(total >> 20))
 
 
+@helper
+def from_e4m3(code: Any) -> Any:
+    """The float32 value of an e4m3 code, found without float32 subnormals, which are slow. NaN's code reads as 480."""
+    magnitude = u32(code & 0x7F)
+    normal = u32(u32(magnitude << 20) + u32(120 << 23)).view(f32)
+    value = normal if magnitude >= 8 else f32(f32(normal + normal) - f32(2.0**-6))
+    return u32(f32(value).view(u32) | u32(u32(code & 0x80) << 24)).view(f32)
+
+
 @intrinsic
 def _quantize_lanes(_: Any, source: Any, target: Any, inverse: Any, is_fp16: Any) -> Any:
-    """`_e4m3` of LANES words times `inverse`, with their signs. Two words share 32 bits, which spares all shuffles."""
+    """Stores `to_e4m3` of LANES words times `inverse`, with signs. Two words share 32 bits, to spare shuffles."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         pairs, floats = ir.VectorType(ir.IntType(32), LANES // 2), ir.VectorType(ir.FloatType(), LANES // 2)
@@ -95,7 +104,7 @@ def _quantize_lanes(_: Any, source: Any, target: Any, inverse: Any, is_fp16: Any
 def find_scales(
     band: int, pitch: int, rows: int, cols: int, kind: int, width: int, ue8m0: bool, scales: int, work: int
 ) -> None:
-    """Of a band's blocks. One that holds NaN or infinity gets an infinite scale. Takes 2 * cols bytes at `work`."""
+    """Writes the scales of a band's blocks, using 2 * cols bytes at `work`. NaN or infinity gives an infinite one."""
     peaks = pointer(work, u16)  # magnitudes order as their bits do, and NaN sorts above them all
     for c in range(cols):
         peaks[c] = 0
@@ -116,7 +125,10 @@ def find_scales(
 
 @helper
 def quantize_row(row: int, cols: int, kind: int, width: int, scales: int, codes: int, ahead: int, held: int) -> None:
-    """Meanwhile it prefetches 2 * cols bytes from `ahead`, and cols from `held`, so that memory is never idle."""
+    """Writes the codes of one row of a band, under the band's scales.
+
+    Meanwhile it prefetches 2 * cols bytes from `ahead` and cols bytes from `held`, so that memory is never idle.
+    """
     c = block = 0
     while c < cols:
         inverse, right = f32(1) / pointer(scales, f32)[block], min(c + width, cols)
@@ -128,14 +140,14 @@ def quantize_row(row: int, cols: int, kind: int, width: int, scales: int, codes:
         for last in range(c, right):
             word = pointer(row, u16)[last]
             magnitude = u32(widen(u16(word & 0x7FFF), kind)).view(f32)
-            pointer(codes, u8)[last] = _e4m3(f32(magnitude * inverse)) | ((word >> 8) & 0x80)
+            pointer(codes, u8)[last] = to_e4m3(f32(magnitude * inverse)) | ((word >> 8) & 0x80)
         c, block = right, block + 1
 
 
 @cached_njit(nogil=True, error_model="numpy")
-def _quantize_bands(matrix: Any, scheme: Any, codes: int, scales: int, work: int, first: int, last: int) -> None:
+def _quantize_bands(matrix: Any, settings: Any, codes: int, scales: int, work: int, first: int, last: int) -> None:
     address, row_stride, column_stride, rows, cols, given = matrix
-    height, width, kind, ue8m0 = scheme
+    height, width, kind, ue8m0 = settings
     for number in range(first, last):
         top, band_scales = number * height, scales + 4 * number * ((cols + width - 1) // width)
         source, count = address + top * row_stride, min(height, rows - top)
@@ -147,7 +159,7 @@ def _quantize_bands(matrix: Any, scheme: Any, codes: int, scales: int, work: int
 
 
 def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor) -> None:
-    """As the reference, into contiguous outputs. A block that holds NaN or infinity gets an infinite scale."""
+    """Quantizes into contiguous outputs as the reference does. A block with NaN or infinity gets an infinite scale."""
     fit = values.shape == weight.shape and scales.shape == scheme.grid(weight.shape)
     plain = all(out.is_cpu and out.is_contiguous() for out in (values, scales))
     if not (fit and plain and values.itemsize == 1 and scales.dtype == torch.float32):
@@ -161,10 +173,10 @@ def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, sc
     height, width = min(scheme.block[0], rows), min(scheme.block[1], cols)
     strides = (stride * weight.itemsize for stride in weight.stride())
     matrix = weight.data_ptr(), *strides, rows, cols, KINDS[weight.dtype]
-    recipe = height, width, KINDS[getattr(torch, scheme.rounding)], int(scheme.scale == "ue8m0")
+    settings = height, width, KINDS[getattr(torch, scheme.rounding)], int(scheme.scale == "ue8m0")
 
     def work(first: int, last: int) -> None:
         memory = scratch(8 * (height + 2) * cols)
-        _quantize_bands(matrix, recipe, values.data_ptr(), scales.data_ptr(), memory.ctypes.data, first, last)
+        _quantize_bands(matrix, settings, values.data_ptr(), scales.data_ptr(), memory.ctypes.data, first, last)
 
     run_split(work, len(scales), weight.numel())

@@ -23,6 +23,7 @@ def quantize(
 
 
 def quantize_named(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `quantize`, with a scheme, and with the weight's name for errors."""
     if not isinstance(weight, torch.Tensor):
         raise InputError(f"{name} must be a torch.Tensor, not {type(weight).__name__}.")
     check_memory(name, weight)
@@ -46,7 +47,7 @@ def _outputs(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
 
 
 def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, scales: torch.Tensor) -> bool:
-    """Fills contiguous outputs, on the weight's device or the host. Returns whether the weight is finite."""
+    """Quantizes into contiguous outputs, on the weight's device or the host. Returns whether the weight is finite."""
     if weight.numel() == 0:
         return True
     weight = weight.detach().resolve_neg()
@@ -67,6 +68,7 @@ def quantize_into(weight: torch.Tensor, scheme: Scheme, values: torch.Tensor, sc
 
 
 def uses_triton(device: torch.device, scheme: Scheme) -> bool:
+    """Whether the Triton kernel takes this device and scheme. The first call for a device checks the kernel on it."""
     if not has_kernels(device):
         return False
     from ckptsync.formats import gpu

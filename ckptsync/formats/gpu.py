@@ -11,7 +11,8 @@ import triton.language as tl
 from ckptsync.device import selected
 from ckptsync.errors import UnsupportedError
 from ckptsync.formats import reference
-from ckptsync.formats.cpu import INFINITY, MAGIC, SMALLEST_NORMAL
+from ckptsync.formats.casts import INFINITY
+from ckptsync.formats.cpu import MAGIC, SMALLEST_NORMAL
 from ckptsync.formats.scheme import AMAX_FLOOR, FP8_MAX, Scheme
 
 MAX_BLOCK = 1 << 15  # elements that one program's registers can hold
@@ -35,7 +36,7 @@ def float_bits(loaded: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded_bits(loaded: tl.tensor, TO_FP16: tl.constexpr) -> tl.tensor:
-    """The same, as a checkpoint would round them."""
+    """The bits of the weights as float32, after rounding to BF16 or FP16 as a saved checkpoint would."""
     bits = float_bits(loaded)
     if TO_FP16:
         bits = bits.to(tl.float32, bitcast=True).to(tl.float16).to(tl.float32).to(tl.int32, bitcast=True)
@@ -46,7 +47,7 @@ def rounded_bits(loaded: tl.tensor, TO_FP16: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3(y: tl.tensor, HARDWARE_CAST: tl.constexpr) -> tl.tensor:
+def to_e4m3(y: tl.tensor, HARDWARE_CAST: tl.constexpr) -> tl.tensor:
     """The code nearest to each |y| < 464, ties to even."""
     if HARDWARE_CAST:
         codes = y.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
@@ -69,12 +70,12 @@ def quantize_block(
     scale = tl.div_rn(tl.maximum(amax.to(tl.float32, bitcast=True), _AMAX_FLOOR), _FP8_MAX)
     if UE8M0:
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY).to(tl.float32, bitcast=True)
-    return _e4m3(bits.to(tl.float32, bitcast=True) * tl.div_rn(1.0, scale), HARDWARE_CAST), scale
+    return to_e4m3(bits.to(tl.float32, bitcast=True) * tl.div_rn(1.0, scale), HARDWARE_CAST), scale
 
 
 @triton.jit
 def block_places(HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A padded block is held as [groups, LANES], a run of a row to a thread. This is where each group starts."""
+    """The row and column at which each group starts. A padded block is [groups, LANES], a group to a thread."""
     group = tl.arange(0, HEIGHT * WIDTH // LANES)[:, None]
     return group // (WIDTH // LANES), group % (WIDTH // LANES) * LANES
 
@@ -102,13 +103,19 @@ def quantize_kernel(
     tl.store(values + (matrix * rows + row) * cols + col, codes, mask=inside)
 
 
+def as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor as the kernels take it: BF16 as int16, and any other dtype as it is."""
+    return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+
+
 def fits(scheme: Scheme) -> bool:
+    """Whether one program's registers can hold a block of the scheme."""
     return bool(settings(scheme)["PADDED_HEIGHT"] * settings(scheme)["PADDED_WIDTH"] <= MAX_BLOCK)
 
 
 @functools.cache
 def settings(scheme: Scheme) -> dict[str, Any]:
-    """For the launch of any kernel that calls `quantize_block`."""
+    """The launch arguments that a scheme gives any kernel that calls `quantize_block`."""
     height, width = map(triton.next_power_of_2, scheme.block)
     return dict(
         HEIGHT=scheme.block[0],
@@ -130,28 +137,29 @@ def launch(
     shape, grid = weight.shape, scheme.grid(weight.shape)
     if (values.shape, scales.shape) != (shape, grid):
         raise ValueError("the outputs do not fit the weight")
-    source = weight.reshape(-1, *shape[-2:]) if len(shape) > 3 else weight
+    source = as_words(weight.reshape(-1, *shape[-2:]) if len(shape) > 3 else weight)
     strides = (0, *source.stride())[-3:]
-    if source.dtype == torch.bfloat16:
-        source = source.view(torch.int16)
     blocks = range(math.prod(grid)) if blocks is None else blocks
     with selected(weight.device):
         for first in blocks[::MAX_PROGRAMS]:
             quantize_kernel[(min(blocks.stop - first, MAX_PROGRAMS),)](
                 *(source, *strides, *shape[-2:], first, *grid[-2:], values.view(torch.uint8), scales),
-                HARDWARE_CAST=_casts_exactly(weight.device),
+                HARDWARE_CAST=casts_exactly(weight.device),
                 **settings(scheme),
             )
 
 
 @functools.cache
-def _casts_exactly(device: torch.device) -> bool:
-    """Before sm_90, Triton's cast to FP8 is missing or may round twice. Its interpreter's rounds differently."""
+def casts_exactly(device: torch.device) -> bool:
+    """Whether the hardware's cast to FP8 follows the recipe.
+
+    Before sm_90, Triton's cast is missing or may round twice. That of its interpreter rounds differently.
+    """
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def hard_sample() -> torch.Tensor:
-    """Every BF16 value up to 2, under maxima of many mantissas: ties, subnormals and both signs."""
+    """A matrix that tests rounding: every BF16 value up to 2, in both signs, under maxima of many mantissas."""
     sample = torch.arange(0x4000, dtype=torch.int16, device="cpu").view(torch.bfloat16).reshape(128, 128).T
     sample = torch.cat([sample, -sample * 1.75], dim=1).repeat(1, 4)
     sample[0, ::128] = torch.tensor([2.0, 3.5, 2.1, 3.7, 2.5, 7.0, 448.0, 3.9], device="cpu")
@@ -160,7 +168,7 @@ def hard_sample() -> torch.Tensor:
 
 @functools.cache
 def check_device(device: torch.device) -> None:
-    """Exactness rests on the compiler and the hardware's cast, so each device proves it once before it is used."""
+    """Checks the kernel against the reference once for each device, since the compiler and the cast could differ."""
     sample, scheme = hard_sample(), Scheme()
     expected = reference.quantize(sample, scheme)
     values, scales = (torch.zeros_like(tensor, device=device) for tensor in expected)

@@ -7,25 +7,27 @@ import triton
 import triton.language as tl
 
 from ckptsync.device import selected
+from ckptsync.formats.casts import INFINITY
 from ckptsync.formats.gpu import (
-    _FP8_MAX,
-    _INFINITY,
     ELEMENTS_PER_WARP,
-    _casts_exactly,
-    _e4m3,
+    as_words,
     block_places,
+    casts_exactly,
     quantize_block,
     rounded_bits,
     settings,
+    to_e4m3,
 )
-from ckptsync.formats.scheme import Scheme
+from ckptsync.formats.scheme import FP8_MAX, Scheme
 
 ELEMENTS_PER_PROGRAM = 4096  # of activations
+
+_INFINITY, _FP8_MAX = tl.constexpr(INFINITY), tl.constexpr(FP8_MAX)
 
 
 @triton.jit
 def _store_scaled(target: tl.tensor, codes: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> None:
-    """BF16 is stored as int16."""
+    """Stores e4m3 codes times their scale, in the target's dtype. A BF16 target is given as int16."""
     wide = codes.to(tl.int32)
     half = (((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to(tl.int16)  # as a float16, it is 256 times too small
     values = half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0 * scale
@@ -68,36 +70,32 @@ def groups_kernel(
     scale = tl.maximum(tl.div_rn(amax, _FP8_MAX), LEAST_SCALE)
     if UE8M0:
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY).to(tl.float32, bitcast=True)
-    codes = _e4m3(tl.div_rn(bits.to(tl.float32, bitcast=True), scale), HARDWARE_CAST)
+    codes = to_e4m3(tl.div_rn(bits.to(tl.float32, bitcast=True), scale), HARDWARE_CAST)
     _store_scaled(out + row * cols + col, codes, scale, inside)
 
 
-def _words(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-
-
 def launch_blocks(weight: torch.Tensor, scheme: Scheme, out: torch.Tensor) -> None:
-    """`out` is contiguous."""
+    """Quantizes a matrix in blocks and dequantizes it into the contiguous `out`, on the current stream."""
     if out.shape != weight.shape:
         raise ValueError("the output does not fit the weight")
     grid = scheme.grid(weight.shape)
     with selected(weight.device):
         blocks_kernel[(math.prod(grid),)](
-            *(_words(weight), *weight.stride(), *weight.shape, grid[1], _words(out)),
-            HARDWARE_CAST=_casts_exactly(weight.device),
+            *(as_words(weight), *weight.stride(), *weight.shape, grid[1], as_words(out)),
+            HARDWARE_CAST=casts_exactly(weight.device),
             **settings(scheme),
         )
 
 
 def launch_groups(rows: torch.Tensor, group: int, ue8m0: bool, dtype: torch.dtype, least_scale: float) -> torch.Tensor:
-    """`rows` is a contiguous matrix."""
+    """Rounds a contiguous matrix of activations as `activations.reference` does, on the current stream."""
     out, padded = torch.empty_like(rows), triton.next_power_of_2(group)
     tokens = max(ELEMENTS_PER_PROGRAM // padded, 1)
     with selected(rows.device):
         groups_kernel[(triton.cdiv(len(rows), tokens), triton.cdiv(rows.shape[1], group))](
-            *(_words(rows), _words(out), *rows.shape, group, padded, tokens, least_scale, ue8m0),
+            *(as_words(rows), as_words(out), *rows.shape, group, padded, tokens, least_scale, ue8m0),
             TO_FP16=dtype == torch.float16,
-            HARDWARE_CAST=_casts_exactly(rows.device),
+            HARDWARE_CAST=casts_exactly(rows.device),
             num_warps=max(tokens * padded // ELEMENTS_PER_WARP, 4),
             enable_fp_fusion=False,
         )

@@ -54,7 +54,7 @@ class Grouped(Format, frozen=True):
         ]
 
     def empty(self, shape: Shape, device: torch.device | str) -> list[torch.Tensor]:
-        """The values and the scales of a matrix."""
+        """Allocates the values and the scales for a matrix of `shape`."""
         rows, cols = shape
         return [
             torch.empty(rows, cols // self.packing, dtype=self.value_dtype, device=device),
@@ -62,7 +62,7 @@ class Grouped(Format, frozen=True):
         ]
 
     def headers(self, shape: Shape) -> dict[str, torch.Tensor]:
-        """All of `tensors`, on the meta device."""
+        """Every tensor that is stored for a matrix of `shape`, on the meta device."""
         return dict(zip(self.tensors, self.empty(shape, "meta"), strict=False))
 
     def fits(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> bool:
@@ -76,26 +76,29 @@ class Grouped(Format, frozen=True):
         is_sized = all(statistics is not None and math.prod(own) == len(statistics) for own, _ in others)
         return is_sized and scales == (grid, self.scale_dtype)
 
-    # The definition. Each tensor has the groups along its last dimension but one.
+    # The definition. Values and codes are [rows, groups, group], and peaks and scales are [rows, groups, 1].
 
     def overall(self, statistics: torch.Tensor | None) -> torch.Tensor | None:
         """The float32 scale of the whole weight, if the format has one."""
         return None
 
     def scales_for(self, peaks: torch.Tensor, overall: torch.Tensor | None) -> torch.Tensor:
-        """As they are stored, from each group's largest magnitude."""
+        """The scales as they are stored, from each group's largest magnitude."""
         raise NotImplementedError
 
     def codes_for(self, x: torch.Tensor, scales: torch.Tensor, overall: torch.Tensor | None) -> torch.Tensor:
-        """A byte for each value."""
+        """The code of each value, one to a byte."""
         raise NotImplementedError
 
     def values_of(self, codes: torch.Tensor, scales: torch.Tensor, overall: torch.Tensor | None) -> torch.Tensor:
-        """What they stand for, in float32."""
+        """The float32 values that the codes stand for."""
         raise NotImplementedError
 
     def reference(self, part: torch.Tensor, overall: torch.Tensor | None) -> list[torch.Tensor]:
-        """The values, the scales, and the weight that they stand for. That has NaN for a group that is not finite."""
+        """Quantizes in plain torch: the stored values, the scales, and the weight that those stand for.
+
+        That weight has NaN throughout each group that was not finite.
+        """
         x = part.to(self.rounded_to).contiguous().unflatten(1, (-1, self.group))
         peaks = x.abs().amax(2, keepdim=True)
         scales = self.scales_for(peaks, overall)
@@ -108,9 +111,9 @@ class Grouped(Format, frozen=True):
     # The kernels
 
     def _kernels(self, part: torch.Tensor) -> Any:
-        """The module that has them for its device, if any has."""
+        """The module whose kernels can quantize `part` on its device, or None if only the reference can."""
         if part.dim() != 2 or part.shape[1] % self.group or self.group not in self.groups:
-            raise ValueError(f"{self.weight} does not divide into its groups")  # they check no bounds
+            raise ValueError(f"{self.weight} does not divide into its groups")  # the kernels check no bounds
         if self.rounding != "bfloat16":
             return None
         if has_kernels(part.device):
@@ -155,12 +158,12 @@ class Grouped(Format, frozen=True):
 
 
 def divided(x: torch.Tensor, number: float) -> torch.Tensor:
-    """Correctly rounded. On CUDA, dividing by a Python number multiplies by its reciprocal."""
+    """`x / number`, correctly rounded. On CUDA, dividing by a Python number multiplies by its reciprocal."""
     return x / torch.full_like(x, number)
 
 
 def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
-    """What E8M0 scales stand for, in float32."""
+    """The float32 values of E8M0 scales."""
     return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
 

@@ -17,7 +17,7 @@ from ckptsync.device.jit import cached_njit
 from ckptsync.device.native import helper, pointer, scratch
 from ckptsync.device.threads import run_split
 from ckptsync.formats.casts import BF16, FP32, INFINITY, cast, item_size
-from ckptsync.formats.cpu import KINDS, _e4m3
+from ckptsync.formats.cpu import KINDS, from_e4m3, to_e4m3
 
 MXFP8, INT4, NVFP4, MXFP4 = range(4)
 BAND = 8  # rows that are cast at once, which is what a transposed source needs
@@ -32,15 +32,8 @@ def _bf16(y: Any) -> Any:
 
 
 @helper
-def _from_e4m3(code: Any) -> Any:
-    size = u32(code & 0x7F)
-    bits = f32(f32(i32(size)) * f32(2.0**-9)).view(u32) if size < 8 else u32(u32(size + (120 << 3)) << 20)
-    return u32(bits | u32(u32(code & 0x80) << 24)).view(f32)
-
-
-@helper
-def _e2m1(y: Any) -> Any:
-    """By the method of `_e4m3`."""
+def _to_e2m1(y: Any) -> Any:
+    """The nearest 4-bit float code, by the method of `to_e4m3`."""
     size = min(u32(f32(y).view(u32) & 0x7FFFFFFF), u32(0x40C00000))
     power = max(u32(size & INFINITY), u32(ONE))
     total = f32(u32(size).view(f32) + u32(power + (22 << 23)).view(f32)).view(u32)
@@ -56,16 +49,16 @@ def _from_e2m1(code: Any) -> Any:
 
 @helper
 def _scale(kind: int, peak: Any, overall: Any) -> Any:
-    """Of a group, from its peak as a BF16 word: what is stored, what divides its values, and what multiplies codes."""
+    """A group's scale from its peak, a BF16 word: as stored, as it divides values, and as it multiplies codes."""
     size = u32(u32(peak) << 16).view(f32)
     if kind == INT4:
         scale = _bf16(f32(size / f32(7.5)))
         scale = f32(2.0**-7) if scale == f32(0) else scale
         return u32(f32(scale).view(u32) >> 16), scale, scale
     if kind == NVFP4:
-        code = u32(_e4m3(min(f32(_bf16(f32(size / f32(6))) * overall), f32(448))) & 0x7F)
+        code = u32(to_e4m3(min(f32(_bf16(f32(size / f32(6))) * overall), f32(448))) & 0x7F)
         code = u32(0x20) if code == 0 else code
-        return code, f32(_from_e4m3(code) / overall), f32(_from_e4m3(code) * f32(f32(1) / overall))
+        return code, f32(from_e4m3(code) / overall), f32(from_e4m3(code) * f32(f32(1) / overall))
     carried = i32(i32(i32(peak) + 0x1F) >> 7) - 8 if kind == MXFP8 else i32(i32(i32(peak) + 0x20) >> 7) - 2
     exponent = u32(max(i32(carried), i32(0)))
     scale = u32(max(u32(exponent << 23), u32(1 << 22))).view(f32)
@@ -76,23 +69,23 @@ def _scale(kind: int, peak: Any, overall: Any) -> Any:
 def _code(kind: int, bits: Any, divisor: Any) -> Any:
     y = f32(u32(bits).view(f32) / divisor)
     if kind == MXFP8:
-        return u32(u32(_e4m3(abs(y)) & 0x7F) | u32(u32(bits >> 24) & 0x80))
+        return u32(u32(to_e4m3(abs(y)) & 0x7F) | u32(u32(bits >> 24) & 0x80))
     if kind == INT4:
         nearest = i32(f32(_bf16(y) + f32(TO_INTEGER)).view(i32) - 0x4B400000)
         return u32(min(max(nearest, i32(0)), i32(15)))
-    return _e2m1(y if kind == NVFP4 else _bf16(y))
+    return _to_e2m1(y if kind == NVFP4 else _bf16(y))
 
 
 @helper
 def _value(kind: int, code: Any) -> Any:
     if kind == MXFP8:
-        return _from_e4m3(code)
+        return from_e4m3(code)
     return f32(i32(i32(code) - 8)) if kind == INT4 else _from_e2m1(code)
 
 
 @helper
 def _peaks(row: int, cols: int, groups: int, work: int) -> int:
-    """Halves the row until a magnitude is left for each group. Returns their address, within 2 * cols bytes."""
+    """Finds each group's largest magnitude by halving the row, in 2 * cols bytes at `work`. Returns their address."""
     while cols > groups:
         cols >>= 1
         pairs, peaks = pointer(row, u32), pointer(work, u16)
@@ -104,7 +97,7 @@ def _peaks(row: int, cols: int, groups: int, work: int) -> int:
 
 @helper
 def _spread(floats: int, cols: int, shift: int, target: int) -> None:
-    """From a float for each group, of 16 << shift values, to one for each pair."""
+    """Repeats the float of each group, which has 16 << shift values, once for each pair of its values."""
     each, twice = pointer(floats, u32), pointer(target, u64)
     for run in range(cols >> 4):
         both = u64(each[run >> shift]) * u64(0x100000001)
@@ -114,7 +107,7 @@ def _spread(floats: int, cols: int, shift: int, target: int) -> None:
 def _kernel(kind: int) -> Any:
     @cached_njit(nogil=True, error_model="numpy")
     def quantize_rows(matrix: Any, shift: int, overall: float, outputs: Any, work: int, first: int, last: int) -> bool:
-        """Writes codes and scales, or else what they stand for. Returns whether the rows are finite."""
+        """Writes codes and scales, or with `served` the values that they stand for. Returns whether all is finite."""
         address, row_stride, column_stride, cols, given = matrix
         values, scales, served, served_kind = outputs
         groups, worst = cols >> 4 >> shift, u16(0)
@@ -182,7 +175,7 @@ def _run(kind: int, group: int, part: torch.Tensor, overall: torch.Tensor | None
 def encode(
     kind: int, group: int, part: torch.Tensor, overall: torch.Tensor | None, values: torch.Tensor, scales: torch.Tensor
 ) -> bool:
-    """Into contiguous outputs. Returns whether `part` is finite."""
+    """Quantizes `part` into contiguous outputs. Returns whether `part` is finite."""
     return _run(kind, group, part, overall, (values.data_ptr(), scales.data_ptr(), 0, 0))
 
 

@@ -11,7 +11,7 @@ from ckptsync.device import selected
 from ckptsync.errors import UnsupportedError
 from ckptsync.formats import grouped_cpu
 from ckptsync.formats.casts import INFINITY
-from ckptsync.formats.gpu import _e4m3, hard_sample, rounded_bits
+from ckptsync.formats.gpu import as_words, hard_sample, rounded_bits, to_e4m3
 
 VALUES_PER_PROGRAM = 4096
 
@@ -43,8 +43,8 @@ def _from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e2m1(y: tl.tensor) -> tl.tensor:
-    """The CPU kernel's method."""
+def _to_e2m1(y: tl.tensor) -> tl.tensor:
+    """The nearest 4-bit float codes, by the CPU kernel's method."""
     size = tl.minimum(_bits(y) & 0x7FFFFFFF, 0x40C00000)
     power = tl.maximum(size & _INFINITY, _ONE)
     total = _bits(_float(size) + _float(power + (22 << 23)))
@@ -59,14 +59,14 @@ def _from_e2m1(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scale(peak: tl.tensor, overall: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of each group, from its peak's bits: what is stored, what divides its values, and what multiplies its codes."""
+    """Each group's scale from its peak's bits: as stored, as it divides values, and as it multiplies codes."""
     if KIND == _INT4:
         step = _bf16(tl.div_rn(_float(peak), 7.5))
         step = tl.where(step == 0, 0.0078125, step)
         stored, divisor = _bits(step) >> 16, step
     elif KIND == _NVFP4:
         factor = tl.load(overall)
-        stored = _e4m3(tl.minimum(_bf16(tl.div_rn(_float(peak), 6.0)) * factor, 448.0), False).to(tl.int32)
+        stored = to_e4m3(tl.minimum(_bf16(tl.div_rn(_float(peak), 6.0)) * factor, 448.0), False).to(tl.int32)
         stored = tl.where(stored == 0, 0x20, stored)
         divisor, step = tl.div_rn(_from_e4m3(stored), factor), _from_e4m3(stored) * tl.div_rn(1.0, factor)
     else:
@@ -85,7 +85,7 @@ def grouped_kernel(
     overall: tl.tensor, out: tl.tensor, scales: tl.tensor, faults: tl.tensor,
     KIND: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, ROUND_TRIP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` takes the codes as bytes, or in a round trip what they stand for. BF16 goes in and out as int16."""
+    """Quantizes groups. `out` takes the codes, or in a round trip their values. BF16 goes in and out as int16."""
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, lane, inside = group // groups_in_row, tl.arange(0, GROUP)[None, :], group < groups
     col = (group - row * groups_in_row) * GROUP + lane
@@ -98,13 +98,13 @@ def grouped_kernel(
     else:
         y = _float(bits) * _float((254 - stored) << 23)
     if KIND == _MXFP8:
-        codes = _e4m3(y, False).to(tl.int32)
+        codes = to_e4m3(y, False).to(tl.int32)
         values = _from_e4m3(codes)
     elif KIND == _INT4:
         codes = tl.minimum(tl.maximum(_bits(_bf16(y) + _TO_INTEGER) - 0x4B400000, 0), 15)
         values = (codes - 8).to(tl.float32)
     else:
-        codes = _e2m1(y if KIND == _NVFP4 else _bf16(y))
+        codes = _to_e2m1(y if KIND == _NVFP4 else _bf16(y))
         values = _from_e2m1(codes)
 
     if ROUND_TRIP:
@@ -125,15 +125,11 @@ def grouped_kernel(
             tl.store(out + places, (even | (odd << 4)).to(tl.uint8), mask=inside)
 
 
-def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-
-
 def _launch(kind: int, group: int, part: torch.Tensor, overall: torch.Tensor | None, *outputs: Any) -> None:
     groups, each = part.numel() // group, VALUES_PER_PROGRAM // group
     with selected(part.device):
         grouped_kernel[(triton.cdiv(groups, each),)](
-            *(_as_words(part), *part.stride(), groups, part.shape[1] // group, overall, *outputs),
+            *(as_words(part), *part.stride(), groups, part.shape[1] // group, overall, *outputs),
             KIND=kind,
             GROUP=group,
             GROUPS=each,
@@ -146,7 +142,7 @@ def _launch(kind: int, group: int, part: torch.Tensor, overall: torch.Tensor | N
 def encode(
     kind: int, group: int, part: torch.Tensor, overall: torch.Tensor | None, values: torch.Tensor, scales: torch.Tensor
 ) -> bool:
-    """Into contiguous outputs. It waits for the device, to say whether `part` is finite."""
+    """Quantizes `part` into contiguous outputs, and waits for the device to tell whether `part` is finite."""
     faults = torch.zeros(1, dtype=torch.int32, device=part.device)
     words = scales.view(torch.uint8 if scales.itemsize == 1 else torch.int16)
     _launch(kind, group, part, overall, values.view(torch.uint8), words, faults)
@@ -154,12 +150,12 @@ def encode(
 
 
 def round_trip(kind: int, group: int, part: torch.Tensor, overall: torch.Tensor | None, out: torch.Tensor) -> None:
-    _launch(kind, group, part, overall, _as_words(out), None, None)
+    _launch(kind, group, part, overall, as_words(out), None, None)
 
 
 @functools.cache
 def check_device(device: torch.device, form: Any) -> None:
-    """Exactness rests on the compiler, so each device proves it for a `Grouped` format before it is used."""
+    """Checks the kernel against a `Grouped` format's reference, once for each device: the compiler could differ."""
     sample = hard_sample()[:16, :256].contiguous()
     overall = form.overall(sample.abs().max().float().view(1))
     outputs = form.empty(sample.shape, device)

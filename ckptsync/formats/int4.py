@@ -21,7 +21,7 @@ class Int4(Grouped, frozen=True):
         return super().headers(shape) | {self.tensors[2]: torch.empty(2, dtype=torch.int64, device="meta")}
 
     def statistics(self, shape: Shape) -> torch.Tensor:
-        """A checkpoint states the whole weight's shape, which takes no measuring."""
+        """The whole weight's shape, which a checkpoint stores as a tensor. It takes no measuring."""
         return torch.tensor(shape, dtype=torch.float32, device="cpu")
 
     def measure(self, statistics: torch.Tensor, part: torch.Tensor, corner: Shape) -> None:

@@ -11,7 +11,7 @@ class Mxfp4(Grouped, frozen=True):
     packing = 2
 
     def scales_for(self, peaks: torch.Tensor, overall: torch.Tensor | None) -> torch.Tensor:
-        """They bring each peak between 3.5 and 7, so the largest values may saturate."""
+        """The powers of two that bring each peak between 3.5 and 7. The largest values may saturate at 6."""
         exponents = (peaks.float().view(torch.int32) + 0x200000) >> 23  # a mantissa of 1.75 or more carries
         return (exponents - 2).clamp(min=0).byte()
 

@@ -13,7 +13,7 @@ class Mxfp8(Grouped, frozen=True):
     value_dtype = FP8
 
     def scales_for(self, peaks: torch.Tensor, overall: torch.Tensor | None) -> torch.Tensor:
-        """The least that bring the peaks down to 448, which is 1.75 * 2**8."""
+        """The least powers of two that bring each peak down to 448, which is 1.75 * 2**8."""
         exponents = (peaks.float().view(torch.int32) + 0x1FFFFF) >> 23  # a mantissa above 1.75 carries
         return (exponents - 8).clamp(min=0).byte()
 

@@ -38,7 +38,7 @@ class Nvfp4(Grouped, frozen=True):
         torch.maximum(statistics, peak, out=statistics)
 
     def from_statistics(self, name: str, statistics: torch.Tensor) -> torch.Tensor:
-        """The stored scales are multiplied by it. Both steps round to the model's dtype."""
+        """The overall scale, which multiplies the stored scales. Both of its steps round to the model's dtype."""
         peak = statistics.to(self.rounded_to).clamp(min=torch.finfo(self.rounded_to).tiny)
         return (torch.ones_like(peak) / peak * (FP8_MAX * E2M1_MAX)).nan_to_num(1.0, 1.0).float()
 

@@ -7,7 +7,7 @@ from ckptsync.formats.scheme import AMAX_FLOOR, FP8, FP8_MAX, Scheme
 
 
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns e4m3 values and float32 scales. A block that holds NaN or infinity gets such a scale."""
+    """Returns e4m3 values and float32 scales. A block that holds NaN or infinity gets a scale that is not finite."""
     *stack, rows, cols = weight.shape
     *_, grid_rows, grid_cols = scheme.grid(weight.shape)
     # A block larger than the matrix is the matrix, so padding never outgrows the weight.

@@ -10,12 +10,12 @@ from numpy import uint16 as u16
 from numpy import uint32 as u32
 
 from ckptsync.device.jit import cached_njit
-from ckptsync.device.native import helper
 from ckptsync.device.threads import run_split
 from ckptsync.formats import cpu, reference
-from ckptsync.formats.casts import _to_bf16
+from ckptsync.formats.casts import to_bf16
+from ckptsync.formats.cpu import from_e4m3
 from ckptsync.formats.dispatch import uses_triton
-from ckptsync.formats.scheme import FP8, Scheme
+from ckptsync.formats.scheme import FP8, Scheme, grid_of
 
 
 def through_blocks(weight: torch.Tensor, scheme: Scheme, out: torch.Tensor) -> None:
@@ -37,7 +37,7 @@ def dequantize_into(values: torch.Tensor, scales: torch.Tensor, block: tuple[int
     """Multiplies e4m3 `values` by the float32 scale of each block. All are contiguous matrices on one device."""
     rows, cols = values.shape
     height, width = min(block[0], rows), min(block[1], cols)
-    if out.shape != values.shape or scales.shape != (-(-rows // height), -(-cols // width)):
+    if out.shape != values.shape or scales.shape != grid_of(values.shape, (height, width)):
         raise ValueError("the scales or the output do not fit the values")  # the kernel checks no bounds
     if not values.is_cpu or out.dtype == torch.float16:
         down, across = torch.arange(rows, device=out.device), torch.arange(cols, device=out.device)
@@ -49,16 +49,7 @@ def dequantize_into(values: torch.Tensor, scales: torch.Tensor, block: tuple[int
     run_split(partial(kernel, codes, scales.numpy(), target, height, width), rows, values.numel())
 
 
-@helper
-def e4m3_value(code: Any) -> Any:
-    """Without float32 subnormals, which are slow. NaN's code reads as 480, under a scale that is not finite."""
-    magnitude = u32(code & 0x7F)
-    normal = u32(u32(magnitude << 20) + u32(120 << 23)).view(f32)
-    value = normal if magnitude >= 8 else f32(f32(normal + normal) - f32(2.0**-6))
-    return u32(f32(value).view(u32) | u32(u32(code & 0x80) << 24)).view(f32)
-
-
-def _kernel(to_bf16: bool) -> Any:
+def _kernel(as_bf16: bool) -> Any:
     @cached_njit(nogil=True, error_model="numpy")
     def scale_rows(codes: Any, scales: Any, out: Any, height: int, width: int, first: int, last: int) -> None:
         cols = codes.shape[1]
@@ -70,13 +61,13 @@ def _kernel(to_bf16: bool) -> Any:
                     factors[block * width : (block + 1) * width] = scales[band, block]
             row, target = codes[r], out[r]
             for c in range(cols):
-                value = f32(e4m3_value(row[c]) * factors[c])
-                if to_bf16:
-                    target[c] = u16(_to_bf16(f32(value).view(u32)))
+                value = f32(from_e4m3(row[c]) * factors[c])
+                if as_bf16:
+                    target[c] = u16(to_bf16(f32(value).view(u32)))
                 else:
                     target[c] = value
 
     return scale_rows
 
 
-_to_floats, _to_words = _kernel(to_bf16=False), _kernel(to_bf16=True)
+_to_floats, _to_words = _kernel(as_bf16=False), _kernel(as_bf16=True)

@@ -20,9 +20,9 @@ from ckptsync.device.threads import run_split
 from ckptsync.errors import InputError
 from ckptsync.formats.base import Box, Format, Shape, Stored
 from ckptsync.formats.checks import QUANTIZE_AGAIN, refuse_any
-from ckptsync.formats.cpu import _e4m3, _magnitude
+from ckptsync.formats.cpu import magnitude_bits, to_e4m3
 from ckptsync.formats.round_trip import dequantize_into
-from ckptsync.formats.scheme import AMAX_FLOOR, FLOATS, FP8, FP8_MAX, Rounding
+from ckptsync.formats.scheme import AMAX_FLOOR, FLOATS, FP8, FP8_MAX, Rounding, grid_of
 
 WHOLE = 1 << 40  # the side of a block that spans its dimension
 PER_TENSOR, PER_CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
@@ -36,6 +36,8 @@ Method = Literal[
 
 
 class Scaling(msgspec.Struct, frozen=True, array_like=True):
+    """What each scale covers, and the method by which it is found and applied."""
+
     block: tuple[int, int]
     rounding: Rounding
     method: Method
@@ -44,8 +46,8 @@ class Scaling(msgspec.Struct, frozen=True, array_like=True):
         if min(self.block) < 1 or max(self.block) > WHOLE:
             raise ValueError(f"{self.block} is not a block")
 
-    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        return -(-shape[0] // self.block[0]), -(-shape[1] // self.block[1])
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return grid_of(shape, self.block)
 
 
 class ScaledFp8(Format, frozen=True):
@@ -112,14 +114,14 @@ def _bands(part: torch.Tensor, scaling: Scaling) -> Iterator[tuple[int, torch.Te
 
 
 def _row_maxima(x: torch.Tensor, start: int, side: int) -> torch.Tensor:
-    """One for each block that a row crosses. Its first element is column `start`."""
+    """Each row's maximum within each block of `side` columns that it crosses. `x` starts at column `start`."""
     if start + x.shape[1] <= side:
         return x.amax(1, keepdim=True)
     return F.pad(x, (start % side, -(start + x.shape[1]) % side)).unflatten(1, (-1, side)).amax(2)
 
 
 def raise_peaks(peaks: torch.Tensor, part: torch.Tensor, corner: Shape, scaling: Scaling) -> None:
-    """`peaks` is a float32 grid, with the largest magnitude that each block has shown so far, or NaN."""
+    """Raises `peaks`, a float32 grid of each block's largest magnitude so far, to cover `part`. NaN stays NaN."""
     height, width = scaling.block
     for top, band in _bands(part, scaling):
         top += corner[0]
@@ -139,7 +141,7 @@ def scales_for(peaks: torch.Tensor, scaling: Scaling) -> torch.Tensor:
 
 
 def apply_scales(part: torch.Tensor, corner: Shape, scales: torch.Tensor, scaling: Scaling, out: torch.Tensor) -> None:
-    """`part` is finite. `scales` is the whole matrix's grid, and `out` is contiguous, and both are on one device."""
+    """Quantizes the finite box `part` into the contiguous `out`, under the whole matrix's `scales` on that device."""
     if out.dtype != FP8 or out.shape != part.shape:
         raise ValueError("the output does not fit the weight")  # the kernel checks no bounds
     if not (part.is_cpu and scaling.rounding == "bfloat16"):
@@ -152,7 +154,7 @@ def apply_scales(part: torch.Tensor, corner: Shape, scales: torch.Tensor, scalin
 def apply_scales_in_torch(
     part: torch.Tensor, corner: Shape, scales: torch.Tensor, scaling: Scaling, out: torch.Tensor
 ) -> None:
-    """The definition, on any device."""
+    """The definition of `apply_scales`, for any device."""
     scales, (height, width) = scales.to(part.device), scaling.block
     columns = (corner[1] + torch.arange(1 if width == WHOLE else part.shape[1], device=part.device)) // width
     for top, band in _bands(part, scaling):
@@ -181,13 +183,13 @@ def _kernel(divide: bool) -> Any:
                     )
             row, codes = src[r], out[r]
             for c in range(cols):
-                x, sign = u32(_magnitude(row[c], 16, False)).view(f32), u32(u32(u32(row[c]) >> 8) & 0x80)
+                x, sign = u32(magnitude_bits(row[c], 16, False)).view(f32), u32(u32(u32(row[c]) >> 8) & 0x80)
                 if divide:
-                    bits = u32(_magnitude(f32(x / factors[c]).view(u32), 0, True))
+                    bits = u32(magnitude_bits(f32(x / factors[c]).view(u32), 0, True))
                     y, sign = u32(bits).view(f32), sign if bits else u32(0)
                 else:
                     y = f32(x * factors[c])
-                codes[c] = u32(_e4m3(min(y, f32(FP8_MAX))) | sign)
+                codes[c] = u32(to_e4m3(min(y, f32(FP8_MAX))) | sign)
 
     return scale_rows
 

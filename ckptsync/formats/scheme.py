@@ -1,4 +1,4 @@
-"""What block FP8 means for one tensor."""
+"""The settings of block FP8 for one tensor, and the constants of its recipe."""
 
 import numbers
 from typing import Literal, cast
@@ -20,6 +20,8 @@ Rounding = Literal["bfloat16", "float16"]
 
 
 class Scheme(msgspec.Struct, frozen=True, array_like=True):
+    """How one weight is quantized to block FP8."""
+
     block: tuple[int, int] = (128, 128)
     scale: ScaleFormat = "float"
     rounding: Rounding = "bfloat16"  # what a saved checkpoint would have rounded the weights to
@@ -32,13 +34,17 @@ class Scheme(msgspec.Struct, frozen=True, array_like=True):
             raise InputError(f"scale must be 'float' or 'ue8m0', not {self.scale!r}.")
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Shape of the scales for a weight of `shape`. Leading dimensions are stacked matrices."""
-        *stack, rows, cols = shape
-        return (*stack, -(-rows // self.block[0]), -(-cols // self.block[1]))
+        return grid_of(shape, self.block)
+
+
+def grid_of(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    """The shape of a weight's scales, with one for each block. Leading dimensions are stacked matrices."""
+    *stack, rows, cols = shape
+    return (*stack, -(-rows // block[0]), -(-cols // block[1]))
 
 
 def as_block(block: object) -> tuple[int, int]:
-    """A user's block size, which may be a list as in config.json."""
+    """Checks a user's block size, which may be a list as in config.json."""
     if not isinstance(block, tuple | list) or not all(map(_is_integer, block)):
         raise InputError(f"block must be two positive integers, such as (128, 128), not {block!r:.80}.")
     return Scheme(cast(tuple[int, int], tuple(map(int, block)))).block
@@ -49,7 +55,7 @@ def _is_integer(value: object) -> bool:
 
 
 def as_scale_format(scale: object) -> ScaleFormat:
-    """A user's, as a plain string."""
+    """Checks a user's scale format, and returns it as a plain string."""
     if not isinstance(scale, str):
         raise InputError(f"scale must be 'float' or 'ue8m0', not {scale!r:.80}.")
     return Scheme(scale=cast(ScaleFormat, str.__str__(scale))).scale

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from ckptsync.formats import gpu
-from ckptsync.formats.cpu import INFINITY
+from ckptsync.formats.casts import INFINITY
 from ckptsync.formats.scheme import Scheme
 from ckptsync.source.jobs import BF16, FP8, FP16, FP32, RAW
 
@@ -55,7 +55,7 @@ def _read(
     job: tl.tensor, row: tl.tensor, col: tl.tensor, inside: tl.tensor,
     GIVEN: tl.constexpr, LANES: tl.constexpr, GROUPED: tl.constexpr, VECTORS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The source's values. If GROUPED, the arguments are [groups, 1], for the first value of each group."""
+    """Loads the source's values. If GROUPED, the arguments are [groups, 1], for the first value of each group."""
     SIZE: tl.constexpr = GIVEN.primitive_bitwidth // 8
     lanes, first = tl.arange(0, LANES)[None, :], tl.load(job) + row * tl.load(job + 1)
     if VECTORS:
@@ -73,9 +73,9 @@ def _overwrite(
     places: tl.tensor, notes: tl.tensor, tile: tl.tensor, at: tl.tensor, new: tl.tensor, inside: tl.tensor,
     GROUPED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores, marks and counts the integers of `new` that differ from the tile's. The others are as for `_read`.
+    """Stores, marks and counts the integers of `new` that differ from the tile's. Shapes are as for `_read`.
 
-    It adds all of them to the checksum: each byte plus one, times twice its offset plus one, modulo 2**32.
+    All of `new` is added to the checksum: each byte plus one, times twice its offset plus one, modulo 2**32.
     """
     SIZE: tl.constexpr = new.dtype.primitive_bitwidth // 8
     address, _, marks = _place(places, tile)
@@ -170,7 +170,7 @@ def cast_tiles(
 def pack_changes(
     wanted: tl.tensor, places: tl.tensor, offsets: tl.tensor, values: tl.tensor, WORDS: tl.constexpr
 ) -> None:  # fmt: skip
-    """A program walks one tile's marks. `wanted` is int32 [tiles, 2]: a tile, and where its changes start."""
+    """Packs the offsets and values of one tile's marked bytes. `wanted` is int32 [tiles, 2]: a tile, and its start."""
     address, size, marks = _place(places, tl.load(wanted + 2 * tl.program_id(0)).to(tl.int64))
     done, start = tl.zeros([], tl.int32), tl.load(wanted + 2 * tl.program_id(0) + 1)
     while 32 * done < size:
@@ -190,7 +190,7 @@ def pack_changes(
 
 @triton.jit
 def pack_tiles(wanted: tl.tensor, places: tl.tensor, packed: tl.tensor, BYTES: tl.constexpr) -> None:
-    """As `pack_changes`, for whole tiles, each padded to 16 bytes. The second axis of the grid shares a tile."""
+    """Packs whole tiles, each padded to 16 bytes. `wanted` is as above. The grid's second axis shares a tile."""
     address, size, _ = _place(places, tl.load(wanted + 2 * tl.program_id(0)).to(tl.int64))
     target = packed + tl.load(wanted + 2 * tl.program_id(0) + 1) // 16 * 16
     done = tl.program_id(1) * BYTES

@@ -1,4 +1,4 @@
-"""The one pass, on the CPU: makes tiles of the mirror out of the source, a few rows at a time and in cache."""
+"""The pass on the CPU. It makes tiles of the mirror out of the source, a few rows at a time so as to stay in cache."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ NOTE = 16 + LINE  # of a line that differs: its offset, a bit for each byte that
 
 @intrinsic
 def _subtract_line(_: Any, new: Any, old: Any, differences: Any) -> Any:
-    """Returns a bit for each difference that is not 0."""
+    """Stores `new - old` for the bytes of one line. Returns a bit for each difference that is not 0."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         new, old, target = (vector_at(builder, address, 8, LINE) for address in args)
@@ -62,7 +62,7 @@ def _compare(tile: Any, start: int, size: int, made: int, notes: int, ahead: int
 
 @helper
 def _write(tile: Any, notes: int, count: int, sums: int, frames: int, work: int) -> int:
-    """Makes the changes that were noted, and their frame. Returns its end."""
+    """Applies the noted changes to a tile, and encodes them as a frame at `frames`. Returns the frame's end."""
     offsets_at = work + frame.WORK
     differences_at = offsets_at + 8 * (count + delta.AHEAD)
     offsets, differences, mask = pointer(offsets_at, i64), pointer(differences_at, u8), pointer(notes, u64)[1]
@@ -80,8 +80,9 @@ def _write(tile: Any, notes: int, count: int, sums: int, frames: int, work: int)
 def _make(job: Any, following: Any, tile: Any, limit: float, save: int, sums: int, areas: Any) -> Any:
     """Makes a job's values, and leaves its scales in their area. Returns how many bytes differ, and if all is finite.
 
-    With a negative `limit` it writes the values. Otherwise it notes how they differ, until more than `limit` bytes do.
-    It adds their digest at `sums`; in the second case only its first sum, which no damage to one word escapes.
+    With a negative `limit` it writes the values to the tile. Otherwise it only notes how they differ, and stops once
+    more than `limit` bytes do. It adds their digest at `sums`. When it only notes, it adds just the first lane, which
+    no damage to one word escapes.
     """
     work, peaks, codes, scales, notes, _ = areas
     quantized, cols = job.stored == FP8, tile.width // item_size(job.stored)
@@ -125,7 +126,7 @@ def _make(job: Any, following: Any, tile: Any, limit: float, save: int, sums: in
 def _run(
     jobs: Any, boxes: Any, densest: float, saves: Any, entries: Any, made: Any, finite: Any, dense: Any, areas: Any
 ) -> None:
-    """Overwrites if `densest` is negative. Each job has two entries and two digests: its tile's, and its scales'."""
+    """Does the jobs: as deltas, or whole if `densest` is negative. Each has two entries: its tile's and its scales'."""
     work, _, _, scales, notes, frames = areas
     end = frames
     for e in range(2 * len(jobs)):
@@ -152,7 +153,7 @@ def _run(
 
 @cached_njit(error_model="numpy")
 def _measure(jobs: Any, boxes: Any) -> Any:
-    """The bytes that `_run` needs to cast a band, for rows, for scales and for notes. -1 if a job does not fit."""
+    """The bytes that `_run` needs for a cast band, a row, scales and notes. The first is -1 if a job does not fit."""
     band = row = scales = notes = 0
     for j in range(len(jobs)):
         job = jobs[j]
@@ -200,10 +201,10 @@ def step(
     """Overwrites the bytes that differ. Returns their delta, and for each job whether it is finite, and given up.
 
     A job is given up as soon as more than the share `densest` of its tile's bytes differ. Its tiles then stay as they
-    were, and only `overwrite` can tell that it is finite.
+    were, and only `overwrite` can tell whether it is finite.
 
-    It is also given up if its changes do not lead from `digests`, which has a row for each box, to the digests of what
-    it made. The tile was damaged then. A damaged byte that happens to have its new value shows in no other way.
+    A job is also given up if its tile was damaged: its changes do not lead from `digests`, which has a row for each
+    box, to the digest of what it made. A damaged byte that happens to have its new value shows in no other way.
     """
     entries, frames, made, finite, dense = _pass(jobs, boxes, max(float(densest), 0.0), np.zeros((len(jobs), 2), i64))
     numbers, sums = entries["number"], entries["sums"]
@@ -217,7 +218,7 @@ def step(
 def overwrite(jobs: np.ndarray, boxes: np.ndarray, saves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Writes tiles whole. Returns for each job the digests of its tile and of its scales, and whether it is finite.
 
-    `saves` has two addresses for each job, where the old bytes of those two are kept, or else 0.
+    `saves` has two addresses for each job, at which to keep the old bytes of the tile and of the scales. 0 keeps none.
     """
     _, _, made, finite, _ = _pass(jobs, boxes, -1.0, table(saves, i64))
     return made, finite

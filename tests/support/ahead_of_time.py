@@ -21,7 +21,7 @@ def quantize(dtype, scheme, shape=(256, 512), transposed=False):
     from ckptsync.formats import gpu
 
     weight = torch.empty(shape, dtype=dtype).mT if transposed else torch.empty(shape, dtype=dtype)
-    with mock.patch.object(gpu, "_casts_exactly", return_value=True):  # as these architectures do
+    with mock.patch.object(gpu, "casts_exactly", return_value=True):  # as these architectures do
         gpu.launch(weight, scheme, torch.empty(weight.shape, dtype=FP8), torch.empty(scheme.grid(weight.shape)))
 
 
@@ -29,7 +29,7 @@ def round_trip(dtype, of_activations):
     from ckptsync.formats import gpu_round_trip
 
     matrix = torch.empty(256, 512, dtype=dtype)
-    with mock.patch.object(gpu_round_trip, "_casts_exactly", return_value=True):
+    with mock.patch.object(gpu_round_trip, "casts_exactly", return_value=True):
         if of_activations:
             gpu_round_trip.launch_groups(matrix, 128, True, torch.bfloat16, 1e-6)
         else:

@@ -16,7 +16,7 @@ from numpy import uint64 as u64
 
 from ckptsync.device.host import weight_of
 from ckptsync.device.jit import cached_njit
-from ckptsync.formats.cpu import _e4m3
+from ckptsync.formats.cpu import to_e4m3
 from ckptsync.formats.scheme import FP8
 
 SIGN, MAGNITUDE = 0x80, 0x7F
@@ -59,7 +59,7 @@ def _corner(geometry: Any, block: Any) -> Any:
 @njit(inline="always")
 def _requantized(code: Any, scale: Any, live_scale: Any) -> Any:
     number = f32(f32(NUMBERS[code & MAGNITUDE] * scale) * f32(f32(1) / live_scale))
-    return u8(u8(_e4m3(number)) | (code & SIGN))
+    return u8(u8(to_e4m3(number)) | (code & SIGN))
 
 
 @cached_njit(nogil=True, error_model="numpy")
