@@ -229,7 +229,7 @@ class Encoder:
             self._running.append(self._passes.later(_holding, self._pass.run, jobs, memory))
             return
         if (own := self._passes.devices.get(device)) is None:
-            own = self._passes.devices[device] = Device(device, self._mirror)
+            own = self._passes.devices[device] = Device(device, self._mirror, self._passes.free_share)
         self._devices.add(own)
         own.launch(jobs)
 

@@ -157,9 +157,9 @@ class Pass:
 class Device:
     """One GPU's copy of the mirror, and what is known of it."""
 
-    def __init__(self, device: torch.device, mirror: Mirror) -> None:
+    def __init__(self, device: torch.device, mirror: Mirror, free_share: float) -> None:
         share_cores(max(torch.accelerator.device_count(), 1))  # torchrun, too, gives each rank one thread
-        self._mirror, self.resident = mirror, resident.Resident(device, mirror.boxes[:0])
+        self._mirror, self.resident = mirror, resident.Resident(device, mirror.boxes[:0], free_share)
         self._digests = np.zeros((0, 2), np.uint64)  # that the host's tiles had when they were equal
         self._known, self._launched = np.zeros(0, bool), np.zeros(0, bool)
 
@@ -202,6 +202,7 @@ class Passes:
     def __init__(self) -> None:
         self.mirror = Mirror()
         self.devices: dict[torch.device, Device] = {}
+        self.free_share = resident.FREE_SHARE  # of a GPU's free memory, which its copy of the mirror may take
         self._lane = Lanes("ckptsync-encoder")
         self._current: Pass | None = None
 

@@ -66,10 +66,10 @@ def accepts(device: torch.device, block: tuple[int, int] | None) -> bool:
 
 
 class Resident:
-    def __init__(self, device: torch.device, boxes: np.ndarray) -> None:
+    def __init__(self, device: torch.device, boxes: np.ndarray, free_share: float = FREE_SHARE) -> None:
         self.device, self._stream = device, SideStream(device)
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-        self._room = byte_limit("CKPTSYNC_PUBLISHER_DEVICE_BYTES", int(free * FREE_SHARE))
+        self._room = byte_limit("CKPTSYNC_PUBLISHER_DEVICE_BYTES", int(free * free_share))
         self._budget = self._room
         self.slabs: list[torch.Tensor] = []
         self._placed = np.zeros(0, bool)

@@ -45,7 +45,7 @@ def _can_bind(number: str) -> bool:
     return True
 
 
-def _route_to(host: str) -> str:
+def route_to(host: str) -> str:
     """This machine's address, as `host` sees it."""
     try:
         family, kind, _, _, where = socket.getaddrinfo(host.strip("[]"), 9, type=socket.SOCK_DGRAM)[0]
@@ -80,7 +80,7 @@ def sibling(lead: Endpoint, lead_machine: str, rank: int) -> Endpoint:
         host = chosen
     elif not together:
         towards = os.environ.get("MASTER_ADDR", lead_machine) if host in _EVERYWHERE else host
-        if is_loopback(host := _route_to(towards)):
+        if is_loopback(host := route_to(towards)):
             raise InputError(
                 f"On {socket.gethostname()}, {towards} means loopback, where no other host could reach rank {rank}. "
                 "Set CKPTSYNC_HOST to this rank's IP."
@@ -88,14 +88,14 @@ def sibling(lead: Endpoint, lead_machine: str, rank: int) -> Endpoint:
     elif _is_masked(host):  # the lead listens on every interface, which it does only with a token
         host = _every_interface()
     elif host not in _EVERYWHERE:
-        host = _route_to(host)
+        host = route_to(host)
     return resolved(lead.beside(f"tcp://{host}:0", listening=True))
 
 
 def meeting_place(lead: Endpoint) -> str:
     """An IP number on which the lead can listen for the other ranks, no more widely than it does for replicas."""
     if lead.is_ray or lead.is_store:
-        return _route_to(os.environ.get("MASTER_ADDR", "127.0.0.1")).strip("[]")
+        return route_to(os.environ.get("MASTER_ADDR", "127.0.0.1")).strip("[]")
     host = lead.interface or host_of(lead.address) or "127.0.0.1"
     return "0.0.0.0" if host == "*" else host.strip("[]")
 
