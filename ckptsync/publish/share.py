@@ -21,7 +21,7 @@ from ckptsync.source.convert import check_whole, untied
 from ckptsync.source.encode import Encoder, Program
 from ckptsync.source.fit import Covered, Fit
 from ckptsync.source.read import Stream, fitted, read
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.source.table import Reader, Table
 from ckptsync.weights.slice import Slice, dtype_name, index, whole
 
@@ -47,7 +47,7 @@ class Share:
         self._program: Program | None = None
         self._all: tuple[tuple[Catalog, Catalog], list[Slice]] | None = None
 
-        self._shards: Sequence[Shard | None] | Iterator[Shard] = []  # of this call
+        self._shards: Sequence[ServedShard | None] | Iterator[ServedShard] = []  # of this call
         self._sums: dict[int, int | torch.Tensor] = {}  # a tensor while it is on a GPU
 
     def begin(self, source: Stream, fit: Fit, encoder: Encoder, partial: bool) -> tuple[list[Slice], set[str]]:
@@ -135,7 +135,7 @@ class Share:
         for place in self._to_measure:
             encoder.converter.measure(table[place])
 
-    def _check(self, shard: Shard, fit: Fit) -> None:
+    def _check(self, shard: ServedShard, fit: Fit) -> None:
         if self._group.size == 1:
             check_whole(shard)
         fit.check_shape(shard)
@@ -144,7 +144,7 @@ class Share:
 
     def _read_one_by_one(self, source: Stream, fit: Fit, encoder: Encoder) -> None:
         """Sets aside what must wait for the other ranks. The rest is encoded now, and stands as None."""
-        tensors, own, shards = read(source, fit.catalog), list[Holding](), list[Shard | None]()
+        tensors, own, shards = read(source, fit.catalog), list[Holding](), list[ServedShard | None]()
         try:
             for given in fitted(tensors, False, fit):
                 self._check(given, fit)
@@ -217,11 +217,11 @@ class Share:
                     )
 
 
-def _holding(shard: Shard, encoded: bool) -> Holding:
+def _holding(shard: ServedShard, encoded: bool) -> Holding:
     return Holding(shard.name, shard.shape, shard.box, dtype_name(shard.tensor.dtype), encoded, shard.buffer)
 
 
-def _take_early(shard: Shard, fit: Fit, encoder: Encoder) -> None:
+def _take_early(shard: ServedShard, fit: Fit, encoder: Encoder) -> None:
     """As much as can be done before the ranks have met."""
     if shard.lasting:
         if fit.catalog.converts(shard.name, shard.tensor.dtype):
@@ -233,13 +233,13 @@ def _take_early(shard: Shard, fit: Fit, encoder: Encoder) -> None:
         encoder.take(shard, [part for tile in fit.tiles(shard.name) for part in parts_within(tile, shard.box)])
 
 
-def _tiles_from(shard: Shard, fit: Fit) -> list[Slice]:
+def _tiles_from(shard: ServedShard, fit: Fit) -> list[Slice]:
     """All that is made of a whole tensor."""
     made = fit.catalog.from_statistics(shard.name) if fit.catalog.converts(shard.name, shard.tensor.dtype) else []
     return fit.tiles(shard.name) + [tile for name in made for tile in fit.tiles(name) if tile.format]
 
 
-def _is_made_with_a_weight(shard: Shard, fit: Fit) -> bool:
+def _is_made_with_a_weight(shard: ServedShard, fit: Fit) -> bool:
     """With one that is stored under its own name, and is checked together with its scales."""
     weights = map(fit.catalog.made_with, fit.catalog.wanted.get(shard.name, ()))
     return any(weight and weight.stored[0].is_weight for weight in weights)
@@ -250,7 +250,7 @@ def _checksum(tensor: torch.Tensor) -> int | torch.Tensor:
     return sums_of([data])[0] if data.is_cpu else device_sum(data)
 
 
-def _divided(shard: Shard, fit: Fit) -> Iterator[Shard]:
+def _divided(shard: ServedShard, fit: Fit) -> Iterator[ServedShard]:
     """Of a shard whose memory may be reused, whole blocks can be encoded at once. Only the rest needs copying."""
     shard = shard.merged()
     if shard.box == whole(shard.shape):

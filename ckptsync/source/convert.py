@@ -13,7 +13,7 @@ from ckptsync.formats.scheme import FLOATS, FP8
 from ckptsync.source.catalog import Catalog, held_unquantized
 from ckptsync.source.fit import Fit
 from ckptsync.source.read import Stream, fitted, read
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.weights.layout import Layout
 from ckptsync.weights.slice import Slice, corner, index, whole
 
@@ -26,7 +26,7 @@ class Converter:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._statistics: dict[tuple[str, Format], torch.Tensor] = {}
-        self.waiting: dict[str, Shard] = {}
+        self.waiting: dict[str, ServedShard] = {}
 
     def _statistics_of(self, name: str) -> dict[Format, torch.Tensor]:
         catalog, found = self._fit.catalog, {}
@@ -35,7 +35,7 @@ class Converter:
                 found[form] = self._statistics.setdefault((name, form.short()), zeros)
         return found
 
-    def measure(self, shard: Shard) -> None:
+    def measure(self, shard: ServedShard) -> None:
         for form, statistics in self._statistics_of(shard.name).items():
             form.measure(statistics, (shard := shard.merged()).tensor, corner(shard.box))
             if not is_finite(statistics):
@@ -58,7 +58,7 @@ class Converter:
         forms = self._fit.catalog.formats.get(name, ())
         return all((other, form.short()) in self._statistics for form in forms for other in form.fused)
 
-    def ready_with(self, shard: Shard) -> list[Shard]:
+    def ready_with(self, shard: ServedShard) -> list[ServedShard]:
         """Takes a whole tensor, and returns those that can be converted now. The others are `waiting`."""
         if not self._fit.catalog.converts(shard.name, shard.tensor.dtype):
             return [shard]
@@ -67,7 +67,7 @@ class Converter:
         self.waiting[shard.name] = shard if may_wait else shard._replace(tensor=shard.tensor.clone())
         return [self.waiting.pop(name) for name in list(self.waiting) if self._is_measured(name)]
 
-    def whole_tensors(self, shards: Iterable[Shard], partial: bool, names: set[str]) -> Iterator[Shard]:
+    def whole_tensors(self, shards: Iterable[ServedShard], partial: bool, names: set[str]) -> Iterator[ServedShard]:
         """Each shard of a source that is all here, once it can be converted. Then checks it, and fills in `names`."""
         fit, converted = self._fit, set()
         for shard in shards:
@@ -82,7 +82,7 @@ class Converter:
         fit.check_complete(covered, partial)
         names.update(*(covered[model] for model in fit.models))
 
-    def convert(self, shard: Shard, piece: Slice) -> list[tuple[Slice, torch.Tensor]]:
+    def convert(self, shard: ServedShard, piece: Slice) -> list[tuple[Slice, torch.Tensor]]:
         """Checked, contiguous and on the host. `piece` lies in the shard, or is made of the weight's statistics."""
         form = piece.format
         if not (form and self._fit.catalog.converts(shard.name, shard.tensor.dtype)):
@@ -120,7 +120,7 @@ def fill(layout: Layout, values: Callable[[Slice], torch.Tensor], source: Stream
     return filled
 
 
-def check_whole(shard: Shard) -> None:
+def check_whole(shard: ServedShard) -> None:
     if shard.box != whole(shard.shape):
         raise InputError(
             f"{shard.name} is a DTensor, and other ranks hold part of it. Open a Publisher with the same "
@@ -128,7 +128,7 @@ def check_whole(shard: Shard) -> None:
         )
 
 
-def _check_dtype(shard: Shard, dtype: torch.dtype, piece: Slice) -> None:
+def _check_dtype(shard: ServedShard, dtype: torch.dtype, piece: Slice) -> None:
     given = shard.tensor.dtype
     is_float = given in FLOATS or (given == torch.float8_e8m0fnu and piece.format and piece.format.in_one_pass)
     if given != dtype and not (is_float and dtype in FLOATS):
@@ -137,7 +137,7 @@ def _check_dtype(shard: Shard, dtype: torch.dtype, piece: Slice) -> None:
         raise InputError(f"{shard.name} is {given}, which the served model cannot take. Publish it as {dtype}.")
 
 
-def cast(shard: Shard, piece: Slice) -> torch.Tensor:
+def cast(shard: ServedShard, piece: Slice) -> torch.Tensor:
     name, dtype = shard.name, piece.torch_dtype
     _check_dtype(shard, dtype, piece)
     values = piece.part_of(shard.tensor, shard.box).resolve_conj().resolve_neg().to("cpu", dtype).contiguous()

@@ -15,7 +15,7 @@ from ckptsync.source.convert import Converter, cast, untied
 from ckptsync.source.fit import Fit
 from ckptsync.source.jobs import BF16, FP8, FP16, FP32, JOB, RAW, Job
 from ckptsync.source.passes import BATCH_BYTES, Device, Pass, Passes, tiles_of
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.source.table import Table
 from ckptsync.weights import digest
 from ckptsync.weights.boxes import laid_at, matrix_of
@@ -47,7 +47,9 @@ class Encoder:
         self._running: list[Promise[np.ndarray]] = []
         self._flushed: deque[tuple[Promise[np.ndarray], np.ndarray]] = deque()  # of the queue, with their jobs
         self._devices: set[Device] = set()
-        self._origins: dict[int, Shard | str] = {}  # by tile: what it is made of, or its name once that may be gone
+        self._origins: dict[
+            int, ServedShard | str
+        ] = {}  # by tile: what it is made of, or its name once that may be gone
         self._programs: list[tuple[Program, Table]] = []
         self._twins: list[tuple[str, Slice, int, np.ndarray]] = []  # tiles that came again, under a tied name
         self._kept: set[str] = set()  # scales
@@ -105,7 +107,7 @@ class Encoder:
 
     # One shard at a time
 
-    def take(self, shard: Shard, tiles: Iterable[Slice]) -> None:
+    def take(self, shard: ServedShard, tiles: Iterable[Slice]) -> None:
         """Each tile lies within the shard, or is made of its weight's statistics."""
         if not (tiles := [tile for tile in tiles if self._fit.wants(tile)]):
             return
@@ -140,7 +142,7 @@ class Encoder:
         is_tied = self._mirror.tiles[tile].name in self._fit.whole.tied
         return tile in self._origins or (is_tied and self._origin(tile) is not None)
 
-    def _job(self, shard: Shard, tile: Slice) -> tuple[torch.device | None, Job] | None:
+    def _job(self, shard: ServedShard, tile: Slice) -> tuple[torch.device | None, Job] | None:
         """With the GPU that is to do it. None if it takes torch."""
         tensor, scheme, numbers = shard.tensor, tile.scheme, self._mirror.numbers
         if tensor.dtype not in _KINDS or tensor.is_neg() or tile.optional or (tile.format and not scheme):
@@ -167,7 +169,7 @@ class Encoder:
         recipe = *scheme.block, rounding, scheme.scale == "ue8m0"
         return device, Job(*source, FP8, numbers[tile], numbers[tile.stored[1]], *recipe)
 
-    def _convert(self, shard: Shard, tile: Slice) -> None:
+    def _convert(self, shard: ServedShard, tile: Slice) -> None:
         """What cannot be made into this tile may still fit the models that do not want it."""
         converts = self._fit.catalog.converts(shard.name, shard.tensor.dtype)
         try:
@@ -221,7 +223,7 @@ class Encoder:
             if promise.exception() or len(promise.result()):
                 continue
             for number in tiles_of(jobs).tolist():
-                if isinstance(origin := self._origins.get(number), Shard):
+                if isinstance(origin := self._origins.get(number), ServedShard):
                     self._origins[number] = origin.name
 
     def _start(self, device: torch.device | None, jobs: np.ndarray, memory: object) -> None:
@@ -258,7 +260,7 @@ class Encoder:
             except SyncError as error:
                 self._fit.blame(name, wanted, error)
 
-    def _origin(self, tile: int) -> Shard | str | None:
+    def _origin(self, tile: int) -> ServedShard | str | None:
         if tile in self._origins:
             return self._origins[tile]
         for program, table in self._programs:

@@ -13,7 +13,7 @@ from ckptsync.source import dtensors, lora
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.named import Named
 from ckptsync.source.names import Speller
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.weights.slice import index, overlap
 
 _SPLIT_IT = "Publish each expert's matrices under their served names."
@@ -72,7 +72,7 @@ class Experts:
                     "scales."
                 )
 
-    def split(self, stack: Stack) -> Iterator[tuple[Named, Shard]]:
+    def split(self, stack: Stack) -> Iterator[tuple[Named, ServedShard]]:
         for parts in stack.names:
             for name in parts:
                 self._claim(stack.named, name)
@@ -98,7 +98,7 @@ class Experts:
                 "module that sets is_transposed, or split into its experts."
             )
 
-    def _views(self, stack: Stack, transposed: bool) -> Iterator[tuple[Named, Shard]]:
+    def _views(self, stack: Stack, transposed: bool) -> Iterator[tuple[Named, ServedShard]]:
         named, shape = stack.named, stack.shape
         assert shape
         for held, local in dtensors.local_parts(named.name, named.values()):
@@ -112,7 +112,7 @@ class Experts:
                     [(start, stop)] = shared
                     box = ((expert, expert + 1), *((inputs, *shared) if transposed else (*shared, inputs)))
                     view, merge = local[index(box, held)][0], lora.merger(named.adapters, named.tensor.shape, box)
-                    shard = Shard(
+                    shard = ServedShard(
                         name,
                         shape,
                         ((start - first, stop - first), inputs),

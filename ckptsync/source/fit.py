@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ckptsync.errors import InputError, SyncError
 from ckptsync.source.catalog import Catalog, Crew
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.weights.slice import Slice
 
 Covered = dict[Catalog, set[str]]  # for each model, the names that a source holds or that are made of those
@@ -43,7 +43,7 @@ class Fit:
             except SyncError as error:
                 self.refuse(model, error)
 
-    def check_shape(self, shard: Shard) -> None:
+    def check_shape(self, shard: ServedShard) -> None:
         if len(self.models) == 1:
             return self.catalog.check_shape(shard.name, shard.shape)
         self.check(lambda model: model.check_shape(shard.name, shard.shape))

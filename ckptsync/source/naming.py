@@ -15,10 +15,10 @@ from ckptsync.source.factors import adaptable_layer, factor_names, factors, no_r
 from ckptsync.source.fit import Fit
 from ckptsync.source.named import Named
 from ckptsync.source.names import Speller, speller
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.weights.slice import whole
 
-Traced = tuple[Named, Shard]  # a shard, and the tensor that it is a view of
+Traced = tuple[Named, ServedShard]  # a shard, and the tensor that it is a view of
 Refusals = dict[Catalog, str]  # the models that have dropped out, and why
 
 _ORIGINAL = re.compile(r"(?<![^.])original_module\.")
@@ -113,7 +113,7 @@ class Naming:
             catalog.check_shape(name, shape)
         for box, part in dtensors.local_parts(named.name, tensor):
             merge = lora.merger(named.adapters, shape, box)
-            yield named, Shard(name, shape, box, part, self._lasting, named.buffer, merge)
+            yield named, ServedShard(name, shape, box, part, self._lasting, named.buffer, merge)
 
     def _factors(self, named: Named, name: str | None) -> Iterator[Traced]:
         """They come with every weight, so that none outlasts its adapter."""
@@ -132,7 +132,7 @@ class Naming:
                 made = factors(named.name, adapters, *(catalog.wanted[own][0] for own in pair))
                 for own, tensor in zip(pair, made, strict=True):
                     shape, self._seen[own] = tuple(tensor.shape), named.name
-                    yield named, Shard(own, shape, whole(shape), tensor, self._lasting)
+                    yield named, ServedShard(own, shape, whole(shape), tensor, self._lasting)
 
     def finish(self) -> None:
         self._experts.finish()

@@ -23,7 +23,7 @@ from ckptsync.source.ignore import Ignore
 from ckptsync.source.modules import Tree, read_module
 from ckptsync.source.named import Named
 from ckptsync.source.naming import traced
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 
 Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
@@ -164,11 +164,11 @@ def read(source: Stream, catalog: Catalog) -> Iterator[Named]:
     return itertools.chain(read_module(source.module, source.tensors, catalog.names, source.ignore), scales)
 
 
-def shards(source: Stream, catalog: Catalog) -> Iterator[Shard]:
+def shards(source: Stream, catalog: Catalog) -> Iterator[ServedShard]:
     """What this process holds of the source, under the names of one served model."""
     return fitted(read(source, catalog), source.stable, Fit(catalog))
 
 
-def fitted(tensors: Iterable[Named], lasting: bool, fit: Fit) -> Iterator[Shard]:
+def fitted(tensors: Iterable[Named], lasting: bool, fit: Fit) -> Iterator[ServedShard]:
     """Under the names of every model that they fit. Some faults show only at the end, so commit nothing before."""
     return map(itemgetter(1), traced(tensors, lasting, fit, {}))

@@ -9,7 +9,7 @@ from ckptsync.formats.base import Box
 from ckptsync.formats.checks import refuse_non_finite
 
 
-class Shard(NamedTuple):
+class ServedShard(NamedTuple):
     name: str  # the served model's
     shape: tuple[int, ...]  # of the whole tensor
     box: Box
@@ -18,7 +18,7 @@ class Shard(NamedTuple):
     buffer: bool = False  # a module's buffer, whose copies on several ranks may differ
     merge: Callable[[torch.Tensor], torch.Tensor] | None = None  # gives a new tensor, with adapters added
 
-    def merged(self) -> "Shard":
+    def merged(self) -> "ServedShard":
         """With the values to publish. They may take memory, so do not keep the result."""
         return self._replace(tensor=self.merge(self.tensor), lasting=False, merge=None) if self.merge else self
 

@@ -22,7 +22,7 @@ from ckptsync.source.fit import Fit
 from ckptsync.source.named import Named
 from ckptsync.source.naming import Refusals, Traced, traced
 from ckptsync.source.read import Inventory, Stream, read
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 
 # What torch.compile has for the same purpose: one call compares each tensor's class, dtype, device, shape, strides and
 # dispatch keys, which tell a meta, sparse, negative or conjugate tensor. It holds no tensor, and takes none twice.
@@ -52,10 +52,10 @@ class Outline(NamedTuple):
     refused: frozenset[Catalog]
 
 
-class Table(Sequence[Shard]):
+class Table(Sequence[ServedShard]):
     """The shards of one call. It keeps their memory alive."""
 
-    def __init__(self, shard: Callable[[int], Shard], addresses: np.ndarray, outline: Outline) -> None:
+    def __init__(self, shard: Callable[[int], ServedShard], addresses: np.ndarray, outline: Outline) -> None:
         self._shard = shard
         self.addresses = addresses
         self.outline = outline  # the very object of the call before, if it is equal to that
@@ -64,12 +64,12 @@ class Table(Sequence[Shard]):
         return len(self.addresses)
 
     @overload
-    def __getitem__(self, at: int) -> Shard: ...
+    def __getitem__(self, at: int) -> ServedShard: ...
 
     @overload
-    def __getitem__(self, at: slice) -> list[Shard]: ...
+    def __getitem__(self, at: slice) -> list[ServedShard]: ...
 
-    def __getitem__(self, at: int | slice) -> Shard | list[Shard]:
+    def __getitem__(self, at: int | slice) -> ServedShard | list[ServedShard]:
         return list(map(self._shard, range(len(self))[at])) if isinstance(at, slice) else self._shard(at)
 
 
@@ -120,7 +120,7 @@ class Reader:
 
     def _table(
         self,
-        shard: Callable[[int], Shard],
+        shard: Callable[[int], ServedShard],
         addresses: np.ndarray,
         rows: list[Row],
         catalog: Catalog,
@@ -139,7 +139,7 @@ def _noted(tensors: Iterable[Named], seen: list[Named]) -> Iterable[Named]:
         yield named
 
 
-def _row(shard: Shard) -> Row:
+def _row(shard: ServedShard) -> Row:
     tensor = shard.tensor
     form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg(), tensor.is_conj()
     return Row(shard.name, shard.shape, shard.box, shard.buffer, shard.merge is not None, *form)
@@ -218,11 +218,11 @@ class _Recipe:
         starts = _each(torch.Tensor.data_ptr, bases.tensors)
         return starts[self._origins] + self._offsets * self._itemsizes[self._origins]
 
-    def shard(self, bases: _Bases, at: int) -> Shard:
+    def shard(self, bases: _Bases, at: int) -> ServedShard:
         row, origin = self.rows[at], self._origins[at]
         offset = bases.offsets[origin] + self._offsets[at]
         tensor = bases.tensors[origin].detach().as_strided(row.size, row.stride, offset)
-        return Shard(row.name, row.shape, row.box, tensor, True, row.buffer)
+        return ServedShard(row.name, row.shape, row.box, tensor, True, row.buffer)
 
     def _pick(self, values: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
         """The bases, and the DTensors."""

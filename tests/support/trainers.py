@@ -12,7 +12,7 @@ from ckptsync.source import table
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.fit import Fit
 from ckptsync.source.read import fitted, read, shards, stream
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.source.table import Reader
 from ckptsync.weights.layout import Layout
 from ckptsync.weights.slice import Slice, dtype_name, index, whole
@@ -57,7 +57,7 @@ def _described(shard):
 def assert_gives(source, expected):
     """Each shard has its box of the expected bits, and the ranks together cover every tensor."""
     covered = {name: torch.zeros(tensor.shape, dtype=torch.int32) for name, tensor in expected.items()}
-    for shard in map(Shard.merged, shards(stream(source), catalog_of(expected))):
+    for shard in map(ServedShard.merged, shards(stream(source), catalog_of(expected))):
         full = expected[shard.name]
         assert (shard.shape, shard.tensor.dtype) == (full.shape, full.dtype), shard.name
         assert torch.equal(shard.tensor, full[index(shard.box)]), shard.name

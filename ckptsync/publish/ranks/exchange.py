@@ -10,10 +10,10 @@ import torch.distributed as dist
 from ckptsync.errors import ReplicaError
 from ckptsync.publish.ranks.assignment import Join, Move
 from ckptsync.publish.ranks.group import Ranks
-from ckptsync.source.shard import Shard
+from ckptsync.source.shard import ServedShard
 from ckptsync.weights.slice import Slice, aligned, extent, index
 
-Shards = Callable[[int], Shard | None]  # by their number among this rank's holdings
+Shards = Callable[[int], ServedShard | None]  # by their number among this rank's holdings
 Cargo = list[list[tuple[Join, Move]]]  # for each rank
 
 
@@ -58,7 +58,7 @@ def maximum(ranks: Ranks, values: torch.Tensor) -> torch.Tensor:
 
 
 def exchange(
-    ranks: Ranks, rounds: list[list[Join]], shards: Shards, take: Callable[[Shard, list[Slice]], None]
+    ranks: Ranks, rounds: list[list[Join]], shards: Shards, take: Callable[[ServedShard, list[Slice]], None]
 ) -> None:
     """Passes each part that this rank owns to `take`. A rank that fails still sits through every round."""
     failure: Exception | None = None
@@ -107,9 +107,9 @@ def _swap(ranks: Ranks, sent: _Hold, received: _Hold) -> None:
         raise _failed("Exchanging the edges of shards", error) from error
 
 
-def _assembled(join: Join, hold: _Hold) -> Shard:
+def _assembled(join: Join, hold: _Hold) -> ServedShard:
     part = join.part
     tensor = torch.empty(part.extent, dtype=join.dtype, device=hold.buffer.device)
     for move in join.moves:
         tensor[index(move.box, part.box)] = hold.slots[part, move]
-    return Shard(part.name, part.shape, part.box, tensor, lasting=False)
+    return ServedShard(part.name, part.shape, part.box, tensor, lasting=False)
