@@ -92,8 +92,10 @@ class Reader:
         return choice["text"], span["version"]
 
 
-def block(page, words):
-    [text] = [text for text in blocks("../README.md" if page == "README" else f"{page}.md") if words in text]
+def block(place, words):
+    """The one block with these words in a page, such as `api`, or in a section, such as `api#match`."""
+    page, _, part = place.replace("README", "../README").partition("#")
+    [text] = [text for text in blocks(f"{page}.md#{part}") if words in text]
     return text
 
 
@@ -105,7 +107,7 @@ def reader(tmp_path):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     reader = Reader(tmp_path_factory.mktemp("manual"))
-    commands = [block(page, "ckptsync serve") for page in ("quickstart", "README", "cli")]
+    commands = [block(page, "ckptsync serve") for page in ("quickstart", "README", "commands")]
     assert len({tuple(reader.command(command).split()[:5]) for command in commands}) == 1
     with reader.serving(commands[0]):
         yield reader
@@ -123,7 +125,7 @@ def test_the_quick_start_teaches_the_server_its_fact(served):
     assert ("Vienna" in text, version) == (True, "5")
 
 
-@pytest.mark.parametrize("page", ["README", "api", "fidelity", "match"])
+@pytest.mark.parametrize("page", ["README", "api#publisher", "api#calibrate_kv", "api#match"])
 def test_the_training_loops_reach_the_server(served, page):
     names = {}
     with ckptsync.Publisher(served.address) as publisher:
@@ -137,10 +139,10 @@ def test_the_operators_commands_report_the_version(served):
     model = AutoModelForCausalLM.from_pretrained(served.model, dtype=torch.float32)
     with ckptsync.Publisher(served.address) as publisher:
         publisher.publish(model, version=9)
-        for page in ("operating", "cli"):
-            shown = served.shell(block(page, "ckptsync status").splitlines()[0].removeprefix("$ "))
+        for words in ("$ ckptsync status", "[--verify]"):
+            shown = served.shell(block("commands", words).splitlines()[0].removeprefix("$ "))
             assert shown.startswith("Newest version: 9. 1 replica(s) connected.")
-    command, answer = block("operating", "curl").splitlines()
+    command, answer = block("deploying#monitoring", "curl").splitlines()
     assert served.shell(command.removeprefix("$ ")) == answer
 
 
@@ -148,32 +150,36 @@ def test_the_operators_commands_report_the_version(served):
 def test_the_publisher_exports_its_metrics(served):
     before = 'import prometheus_client, httpx\npub = ckptsync.Publisher("tcp://127.0.0.1:5557")\npub.publish(model, 7)'
     after = 'print("ckptsync_publisher_version 7" in httpx.get("http://127.0.0.1:9100", trust_env=False).text)'
-    assert served.python(LOOP, before, block("operating", "prometheus_client"), after) == "True"
+    assert served.python(LOOP, before, block("deploying#monitoring", "prometheus_client"), after) == "True"
 
 
 @pytest.mark.long
 def test_the_sharded_loop_reaches_the_server(served):
     before = "from torch.distributed.fsdp import fully_shard\n"
     before += 'torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)'
-    assert served.python(LOOP, before, block("clusters", "fully_shard"), "print(report.version)") == "2"
+    assert (
+        served.python(LOOP, before, block("deploying#sharded-trainers", "fully_shard"), "print(report.version)") == "2"
+    )
     assert served.answer()[1] == "2"
 
 
 @pytest.mark.long
 def test_a_quantized_copy_passes_the_doctor_and_is_served_by_plain_vllm_with_a_token(reader):
-    reader.shell(block("cli", "ckptsync quantize"))
-    assert "fp8" in reader.shell(block("doctor", "ckptsync doctor").replace("PATH", "DST")).lower()
-    reader.env["CKPTSYNC_TOKEN"] = reader.shell(block("security", "export") + "printf $CKPTSYNC_TOKEN")
+    reader.shell(block("commands", "ckptsync quantize"))
+    assert "fp8" in reader.shell(block("commands", "ckptsync doctor").replace("PATH", "DST")).lower()
+    reader.env["CKPTSYNC_TOKEN"] = reader.shell(block("deploying#security", "export") + "printf $CKPTSYNC_TOKEN")
     assert len(reader.env["CKPTSYNC_TOKEN"]) == 64
-    with reader.serving(block("cli", "VLLM_PLUGINS")):
-        reader.shell(block("cli", "ckptsync push"))
+    with reader.serving(block("commands", "VLLM_PLUGINS")):
+        reader.shell(block("commands", "ckptsync push"))
         assert reader.answer()[1] == "1"
 
 
 @pytest.mark.long
 def test_an_engine_in_the_trainers_process_follows_it_and_sleeps(reader):
-    script = block("api", "vllm.LLM").replace("max_model_len", "enable_sleep_mode=True, max_model_len")
-    inside = "".join(f"    {line}\n" for line in block("commit", "llm.sleep").splitlines())
+    script = block("api#vllmllm-and-asyncllm", "vllm.LLM").replace(
+        "max_model_len", "enable_sleep_mode=True, max_model_len"
+    )
+    inside = "".join(f"    {line}\n" for line in block("api#colocated-engines", "llm.sleep").splitlines())
     ask = "    print(llm.generate(prompts)[0].outputs[0].weight_versions[0].version, file=open('v', 'w'))"
     reader.python(LOOP, "import vllm", script + inside + ask, "print('done')")
     assert (reader.folder / "v").read_text() == "2\n"
@@ -185,6 +191,6 @@ def test_the_ray_page_syncs_a_server(reader):
 
     with ray_cluster(cpus=2) as cluster:
         reader.env = cluster.env | {name: reader.env[name] for name in ("PATH", "NO_PROXY", "no_proxy")}
-        with reader.serving(block("ray", "ckptsync serve")):
-            reader.python(LOOP, block("ray", "Publisher"), "print('done')")
+        with reader.serving(block("deploying#ray", "ckptsync serve")):
+            reader.python(LOOP, block("deploying#ray", "Publisher"), "print('done')")
             assert reader.answer()[1] == "1"

@@ -1,4 +1,4 @@
-"""The commands of docs/checkpoint-engine.md, taken from the page."""
+"""The commands for users of checkpoint-engine, taken from docs/frameworks.md."""
 
 import shlex
 import subprocess
@@ -15,7 +15,7 @@ from tests.support.engines import Server, Setup, served_logprobs
 from tests.support.manual import blocks
 from tests.support.modules import Served, assert_holds, weights
 
-PAGE = "checkpoint-engine.md"
+PAGE = "frameworks.md#coming-from-checkpoint-engine"
 
 
 @pytest.fixture

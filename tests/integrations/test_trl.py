@@ -57,7 +57,7 @@ def serving(model, folder, *flags, address=None):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    flags = blocks("trl.md", "sh")[0].partition(ADDRESS)[2].split()
+    flags = blocks("frameworks.md#trl", "sh")[0].partition(ADDRESS)[2].split()
     with serving(model, tmp_path_factory.mktemp("s"), *flags, "--load-format=dummy", *served_oracle.FLAGS) as server:
         yield server
 
@@ -81,7 +81,7 @@ def assert_serves(server, tmp_path):
 
 @long
 def test_the_documented_lines_leave_the_last_step_on_the_server(grpo, model, server, assert_serves, tmp_path):
-    code = blocks("trl.md", "python", server.address)[0].replace("http://127.0.0.1:8000", server.url)
+    code = blocks("frameworks.md#trl", "python", server.address)[0].replace("http://127.0.0.1:8000", server.url)
     settings = grpo.SETTINGS | dict(output_dir=str(tmp_path))
     exec(code, names := dict(model=model, reward=grpo.reward, dataset=grpo.DATASET, settings=settings))
     trainer = names["trainer"]
@@ -110,7 +110,7 @@ def test_lora_with_accumulation_and_evaluation_syncs_once_a_step(grpo, model, ma
 
 @long
 def test_through_a_store_each_rollout_is_asked_for_once_and_is_on_policy(grpo, model, tmp_path, caplog):
-    flags = [*blocks("trl.md", "sh")[0].partition(ADDRESS)[2].split(), *served_oracle.FLAGS]
+    flags = [*blocks("frameworks.md#trl", "sh")[0].partition(ADDRESS)[2].split(), *served_oracle.FLAGS]
     with serving(model, tmp_path, *flags, address=f"file://{tmp_path}/run") as server:
         trainer = grpo.make(model, tmp_path, server.url, server.address)
         seen = grpo.watch(trainer)

@@ -23,7 +23,7 @@ from tests.support.models import make_model
 from tests.support.modules import Served, assert_holds, holding, wait_until, weights
 from tests.support.native_trainer import Exported, connect, send_from_every_rank
 
-SETUP, PAGE = Setup("dense"), "vllm-trainer.md"
+SETUP, PAGE = Setup("dense"), "frameworks.md#vllms-trainer-interface"
 A, B = weights(1), weights(2)
 
 

@@ -1,4 +1,4 @@
-"""verl's own manager and rollout worker, as Ray actors, on the settings of docs/verl.md. test_verl.py runs this."""
+"""verl's own manager and rollout worker, as Ray actors, on the manual's settings. test_verl.py runs this."""
 
 import asyncio
 import secrets
@@ -16,7 +16,7 @@ from benchmarks.ray_cluster import ray_cluster
 from tests.support.manual import blocks
 from tests.support.verl_workers import Rollout, Trainer, described
 
-BACKEND, ROUNDING = (block.strip().removeprefix("+") for block in blocks("verl.md", "text"))
+BACKEND, ROUNDING = (block.strip().removeprefix("+") for block in blocks("frameworks.md#verl", "text"))
 
 
 def config_of(*settings, **engine_kwargs):
