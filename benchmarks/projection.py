@@ -1,6 +1,18 @@
 """A PROJECTION of a sync on fleets of GPUs, from counted bytes, published bandwidths and the host's measured costs.
 
-Nothing here has run on a GPU. docs/performance.md gives the sources, and `benchmarks.costs` the host's costs.
+Nothing here has run on a GPU. `benchmarks.costs` measures the host's costs, and the hosts' cores are assumed to be as
+fast as those. The cost of a change errs high, since it includes finding and writing the change, which a GPU would do.
+
+The trainer has BF16 weights. Its ranks shard rows, with the experts in 16 groups. Workers have whole experts, and cut
+most other weights. The network runs at CURVE's rate on 4 threads, or at an eighth of a 400 Gbit/s port if that is less.
+
+The published figures are from:
+
+- GPU memory: https://openmetal.io/resources/blog/how-the-h200-is-built-for-memory-bound-ai-workloads/
+- PCIe: https://livebook.manning.com/learn/concepts/pcie--standard/cuda-for-llms
+- Ports, and 14 cores for each GPU:
+  https://docs.nvidia.com/dgx-basepod/reference-architecture-infrastructure-foundation-enterprise-ai/latest/core-components.html
+- A delta of 20.3 GiB in 1,024: https://fireworks.ai/blog/frontier-rl-is-cheaper-than-you-think
 """
 
 import argparse

@@ -1,4 +1,12 @@
-"""The most that a peer, a source or a target can make us hold or loop over. docs/limits.md explains each."""
+"""The most that a peer, a source or a target can make us hold or loop over.
+
+Input past a limit is refused before anything is allocated for it. Each leaves room for a 1T model with Kimi K2's
+shapes, which needs 140,760 tensors, 22.3 MiB of names and shapes, and up to 384 workers. The limits stop a mistaken
+peer and not a hostile one: ZMQ does not bound the number of frames or of queued messages.
+
+The numba and Triton kernels check no bounds. So every box, size and offset from a peer or a store must also be checked
+against its tensor before it reaches one, and no address ever travels.
+"""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The protocol's messages. docs/how-it-works.md shows their order.
+"""The protocol's messages. docs/contributing.md shows their order.
 
 A message is a list of frames. The first is `MAGIC`, a version byte and a msgpack header; the rest is payload.
 `attempt` is unique to one try at bringing one replica to one version, so a late reply is never mistaken.

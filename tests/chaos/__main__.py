@@ -1,4 +1,12 @@
-"""`make chaos`: kills, freezes, cuts off and puts to sleep. docs/chaos.md gives the method.
+"""`make chaos`: kills, freezes, cuts off and puts to sleep.
+
+A trainer publishes without end to three plain modules and a tensor-parallel `ckptsync serve`, each in a network
+namespace. In each episode, one process is held at some point of a sync, and a fault strikes it or its peer. The seed
+fixes the faults, but not their timing. The silence limit, `timeout` and the wait for redials are shortened.
+
+No label is trusted: a module answers with digests of its tensors, and vLLM's logprobs are compared with a cold start's.
+The run looks for mixed versions, stale answers, reused labels, failed requests and hangs. It ends by planting each of
+those, and fails unless it finds them. It uses no Ray, kills vLLM only as a whole, and never kills everything at once.
 
 The run has network, mount and process namespaces of its own. However it ends, the kernel removes all that it made.
 """

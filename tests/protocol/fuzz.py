@@ -1,4 +1,8 @@
-"""Syncs in which some messages are mutated on their way. `python -m tests.protocol.fuzz SECONDS [FIRST_SEED]`."""
+"""Syncs in which some messages are mutated on their way. `python -m tests.protocol.fuzz SECONDS [FIRST_SEED]`.
+
+No exception but ckptsync's own may arise, a refusal must leave the mirror as it was, and live bytes may change only in
+a commit. After each round, an honest trainer's sync must be exact. There is no coverage guidance.
+"""
 
 import contextlib
 import gc

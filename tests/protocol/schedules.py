@@ -1,4 +1,16 @@
-"""Seeded schedules of faults. `python -m tests.protocol.schedules COUNT [FIRST_SEED]` runs many."""
+"""Seeded schedules of faults. `python -m tests.protocol.schedules COUNT [FIRST_SEED]` runs many.
+
+A schedule runs real publishers, agents, receivers and mirrors on a 1 KiB model. Test code stands in for the sockets,
+the clock, the engine and torch.distributed. The trainer's threads are greenlets, so a seed fixes their order.
+
+After every step, each replica that serves must hold exactly the version on its label, whatever the faults. Once the
+faults stop, all replicas must converge, on these conditions:
+
+1. A connection that lost, repeated or reordered a message breaks at some time. Neither real transport does those things
+   to a connection that lasts, so nothing is ever sent again on one.
+2. A trainer that has lost a rank restarts, and a restarted trainer publishes.
+3. A replica that refused the version on offer gets one more full publish. Each flipped bit may cost two more.
+"""
 
 import gc
 import sys

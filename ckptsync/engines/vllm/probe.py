@@ -1,5 +1,8 @@
 """Learning a kind of layer's layout, and proving it, by running its own post-processing on values made for that.
 
+Random values come first. If the kernel changes them, three sets of marks show where each matrix, row and column goes.
+That map, with one of the rules for scales, must then explain every byte of the first result.
+
 It overwrites the live layer, so it runs at the start, before the weights are loaded for good.
 """
 
