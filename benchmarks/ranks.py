@@ -19,12 +19,12 @@ def _join(rank, size, port):
 
 
 class Ranks:
-    def __init__(self, size):
+    def __init__(self, size, context=None):
         listening = socket.create_server(("127.0.0.1", 0))  # the store's own socket would be on every interface
         port = listening.getsockname()[1]
         self._store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listening.detach())
         self.size = size
-        self._pools = [ProcessPoolExecutor(1, multiprocessing.context.SpawnContext()) for _ in range(size)]
+        self._pools = [ProcessPoolExecutor(1, context or multiprocessing.context.SpawnContext()) for _ in range(size)]
         for joined in [pool.submit(_join, rank, size, port) for rank, pool in enumerate(self._pools)]:
             joined.result()
 

@@ -39,6 +39,16 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, SyncError) else f"{type(error).__name__}: {error}"
 
 
+def by_rank(errors: Sequence[str | None]) -> str | None:
+    """The ranks' errors as one text. Each is said once, with the first rank that has it unless all do."""
+    ranks: dict[str, list[int]] = {}
+    for rank, error in enumerate(errors):
+        if error:
+            ranks.setdefault(error, []).append(rank)
+    lines = (text if len(at) == len(errors) else f"Rank {at[0]}: {text}" for text, at in ranks.items())
+    return " ".join(lines) or None
+
+
 def listed(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

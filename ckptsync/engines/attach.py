@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,16 +10,19 @@ from torch import nn
 
 from ckptsync.engines.module import ModuleEngine
 from ckptsync.engines.settings import InFlight, check_in_flight_name, commit_setting, followed
-from ckptsync.errors import InputError, SyncError, describe
+from ckptsync.engines.vllm.keys import COLOCATED
+from ckptsync.errors import InputError, SyncError, UnsupportedError, describe
 from ckptsync.formats.scheme import ScaleFormat, as_block
+from ckptsync.replica.colocated import ColocatedReplica
 from ckptsync.replica.commit import CommitSetting
 from ckptsync.replica.replica import Replica
 from ckptsync.replica.standing import Standing
-from ckptsync.transport.followers import attached
+from ckptsync.transport.followers import Host, attached
 from ckptsync.transport.messages import Label
 
 if TYPE_CHECKING:
     from ckptsync.engines.vllm.engine import VllmEngine
+    from ckptsync.publish.publisher import Publisher
 
 
 MAX_BLOCK = 1 << 31
@@ -44,7 +48,7 @@ def _plain_block(block: Any) -> tuple[int, int]:
 
 def attach(
     target: Any,
-    address: str,
+    address: "str | Publisher",
     *,
     token: str | None = None,
     in_flight: InFlight = "recompute",
@@ -64,21 +68,33 @@ def attach(
     `address` may be a store. With any other, `store` names one to catch up from. `pin` is the label of a stored
     version, which the target then takes and keeps.
 
+    `address` may also be a `Publisher` of this process. For a colocated engine, one with vLLM's `external_launcher`
+    executor, it must be. Every rank then calls this, which returns once all are connected, and the engine changes only
+    inside `publish`.
+
     Once the target knows of a published version, it raises a `SyncError` in place of an answer until its first sync.
     """
     try:
+        host = _host_of(address)
+        if host:
+            if token is not None:
+                raise InputError("A Publisher of this process has its token already. Leave out token=.")
+            address, token = host.endpoint.address, None if host.endpoint.is_ray else host.endpoint.token
         endpoint, kept_in, pin = followed(_plain(address), _plain(token), _plain(store), pin)
-        setting = commit_setting(_plain(commit))
-        uses_store = endpoint.is_store or kept_in is not None
-        engine = _engine_for(target, check_in_flight_name(_plain(in_flight)), block, _plain(scale), uses_store)
-        try:
-            standing, is_module = Standing(endpoint.address, engine.heed), isinstance(engine, ModuleEngine)
-            replica = Replica(
-                engine, endpoint, setting, standing=standing, answers_at_once=is_module, store=kept_in, pin=pin
-            )
-        except Exception:
-            engine.release()
-            raise
+        setting, mode = commit_setting(_plain(commit)), check_in_flight_name(_plain(in_flight))
+        _check_target(target, block, scale)
+        if _is_colocated(target):
+            replica: Replica = _colocate(target, host, mode, setting, has_store=store is not None)
+        else:
+            engine = _engine_for(target, mode, block, _plain(scale), uses_store=kept_in is not None)
+            try:
+                standing, is_module = Standing(endpoint.address, engine.heed), isinstance(engine, ModuleEngine)
+                replica = Replica(
+                    engine, endpoint, setting, standing=standing, answers_at_once=is_module, store=kept_in, pin=pin
+                )
+            except Exception:
+                engine.release()
+                raise
     except SyncError:
         raise
     except Exception as error:  # the target's or an argument's own methods may raise anything
@@ -90,15 +106,49 @@ def attach(
     return replica
 
 
-def _engine_for(target: Any, in_flight: str, block: Any, scale: Any, uses_store: bool) -> "ModuleEngine | VllmEngine":
-    is_vllm = any(kind.__module__.startswith("vllm.") for kind in type(target).__mro__)
-    if not (is_vllm or isinstance(target, nn.Module)):
+def _host_of(address: Any) -> Host | None:
+    """None unless it is a `Publisher`."""
+    host = getattr(address, "colocation", None)
+    return host if isinstance(host, Host) else None
+
+
+def _is_vllm(target: Any) -> bool:
+    return any(kind.__module__.startswith("vllm.") for kind in type(target).__mro__)
+
+
+def _is_colocated(target: Any) -> bool:
+    if not (_is_vllm(target) and hasattr(target, "llm_engine")):
+        return False
+    return bool(target.llm_engine.vllm_config.parallel_config.distributed_executor_backend == COLOCATED)
+
+
+def _check_target(target: Any, block: Any, scale: Any) -> None:
+    if not (_is_vllm(target) or isinstance(target, nn.Module)):
         raise InputError(f"A target must be a vllm.LLM, an AsyncLLM or an nn.Module, not {type(target).__name__}.")
     if id(target) in _replicas and _replicas[id(target)][1]() in attached:
         raise InputError("This target is attached already. Close that replica first.")
-    if is_vllm:
-        if block is not None or scale is not None:
-            raise InputError("block and scale are for plain modules. A vLLM engine has its own format.")
+    if _is_vllm(target) and (block is not None or scale is not None):
+        raise InputError("block and scale are for plain modules. A vLLM engine has its own format.")
+
+
+def _colocate(target: Any, host: Host | None, in_flight: str, commit: CommitSetting, has_store: bool) -> Replica:
+    if host is None or has_store:
+        raise UnsupportedError(
+            "A colocated engine (the external_launcher executor) follows only a Publisher in its own process. On every "
+            "rank, open publisher = ckptsync.Publisher(), and call ckptsync.attach(llm, publisher) with no store or pin."
+        )
+    from ckptsync.engines.vllm.colocated import ColocatedVllm
+
+    engine = ColocatedVllm(target, in_flight)
+    try:
+        return host.admit(engine.ranks, engine.sleeps, partial(ColocatedReplica, engine, host.endpoint, commit))
+    except BaseException:
+        engine.release()
+        raise
+
+
+def _engine_for(target: Any, in_flight: str, block: Any, scale: Any, uses_store: bool) -> "ModuleEngine | VllmEngine":
+    if _is_vllm(target):
         from ckptsync.engines.vllm.engine import VllmEngine
 
         return VllmEngine(target, in_flight, uses_store)

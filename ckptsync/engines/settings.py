@@ -1,5 +1,6 @@
 """The settings of a replica, from arguments or the environment."""
 
+import contextlib
 import os
 from typing import Literal, cast, get_args
 
@@ -9,6 +10,8 @@ from ckptsync.transport import Endpoint
 from ckptsync.transport.messages import Label, check_label
 
 InFlight = Literal["recompute", "keep", "wait", "abort"]
+
+ENGINE_TIMEOUT_S = 300.0  # as long as vLLM gives a forward pass
 
 
 def check_in_flight_name(name: str) -> str:
@@ -22,6 +25,14 @@ def commit_setting(name: str | None = None) -> CommitSetting:
     if not isinstance(name, str) or name not in get_args(CommitSetting):
         raise InputError(f"The commit setting (or CKPTSYNC_COMMIT) must be auto or reload, not {name!r}.")
     return cast(CommitSetting, name)
+
+
+def engine_timeout_s() -> float:
+    text = os.environ.get("CKPTSYNC_ENGINE_TIMEOUT") or ENGINE_TIMEOUT_S
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text)) > 0:
+            return seconds
+    raise InputError(f"CKPTSYNC_ENGINE_TIMEOUT must be a positive number of seconds, not {text!r}.")
 
 
 def serves_startup_weights() -> bool:

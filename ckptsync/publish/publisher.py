@@ -17,10 +17,12 @@ from ckptsync import descriptors
 from ckptsync.errors import DeadlineError, InputError, ReplicaError, StoreError, shown
 from ckptsync.handoff import Promise
 from ckptsync.publish import metrics
+from ckptsync.publish.colocation import Colocation
 from ckptsync.publish.loop import Loop
 from ckptsync.publish.portraits import Portraits
 from ckptsync.publish.rank import Rank
 from ckptsync.publish.ranks.group import Group, Ranks, has_ranks
+from ckptsync.publish.ranks.rendezvous import choose_endpoint
 from ckptsync.publish.request import Encoding, Request, check_count, check_switch, check_timeout
 from ckptsync.publish.storer import Storer, check_storing
 from ckptsync.publish.update import Report
@@ -52,7 +54,8 @@ class Publisher:
     the bytes that changed, and `auto` picks the cheaper of the last two. `token` defaults to CKPTSYNC_TOKEN.
 
     Ranks of a torch.distributed job that open the same address publish together, each its own shards. `group`
-    names those ranks; by default they are all of the job's, or one alone.
+    names those ranks; by default they are all of the job's, or one alone. Without an `address`, every one of them must
+    open it, and it picks its own: for engines in the trainer's processes, which `ckptsync.attach(llm, publisher)` adds.
 
     `address` may also be a store: `file://FOLDER`, or `s3://`, `gs://` or `az://BUCKET/PREFIX`. With any other
     address, `store` keeps each version in one as well. `like` gives the stored format: a model folder, a Hub id or
@@ -61,7 +64,7 @@ class Publisher:
 
     def __init__(
         self,
-        address: str,
+        address: str | None = None,
         *,
         encoding: Encoding = "auto",
         token: str | None = None,
@@ -74,7 +77,7 @@ class Publisher:
             raise InputError(f"encoding must be one of {', '.join(get_args(Encoding))}, not {shown(encoding)}.")
         self._encoding = cast(Encoding, str.__str__(encoding))
         self._process = os.getpid()
-        endpoint = Endpoint.parse(address, token, listening=True)
+        endpoint = choose_endpoint(token, group) if address is None else Endpoint.parse(address, token, listening=True)
         kept_in = endpoint.store_beside(store)
         check_storing(kept_in, self._encoding, like, retain)
         if has_ranks(group):
@@ -103,6 +106,7 @@ class Publisher:
         self._loop.start()
         self._one_at_a_time = threading.RLock()  # which, unlike a Lock, only its holder can release
         self._publishing = False
+        self.colocation = Colocation(endpoint, self._group, self._loop, self._rank, self._passes, self._one_at_a_time)
         _open.add(self)
 
     @property
@@ -235,13 +239,17 @@ class Publisher:
     def _send(self, request: Request, source: Source, ignore: Iterable[str]) -> Promise[Report]:
         try:
             self._group.begin(request.timeout)
-            return self._rank.publish(request, source, ignore)
+            self.colocation.begin(request)
+            future = self._rank.publish(request, source, ignore)
         except BaseException as error:
             if not self._loop.ended:
                 self._group.fail(error)
+            self.colocation.leave()
             if isinstance(error, OSError) and error.errno == errno.EMFILE:
                 raise ReplicaError(descriptors.shortage("nothing was sent")) from error
             raise
+        self.colocation.serve(request, future)
+        return future
 
     def collect(self) -> Iterator[Metric]:
         """Makes this a Prometheus collector: `prometheus_client.REGISTRY.register(publisher)`."""
@@ -265,6 +273,7 @@ class Publisher:
         if os.getpid() != self._process:
             return
         _open.discard(self)
+        self.colocation.close()
         self._loop.stop()
         self._passes.close()
         if self._storer:

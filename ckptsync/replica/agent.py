@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ckptsync import limits
-from ckptsync.errors import DeadlineError, ReplicaError, describe
+from ckptsync.errors import DeadlineError, ReplicaError, by_rank, describe
 from ckptsync.processes import this_process
 from ckptsync.replica.commit import Step, Vote
 from ckptsync.replica.connection import LEAD, RETRY_S, Replies, Stop
@@ -64,12 +64,7 @@ class Engine(Protocol):
 
 
 def errors_in(votes: list[Vote]) -> str | None:
-    ranks: dict[str, list[int]] = {}
-    for rank, vote in enumerate(votes):
-        if vote["error"]:
-            ranks.setdefault(vote["error"], []).append(rank)
-    lines = (text if len(at) == len(votes) else f"Rank {at[0]}: {text}" for text, at in ranks.items())
-    return " ".join(lines) or None
+    return by_rank([vote["error"] for vote in votes])
 
 
 def _held_s(votes: list[Vote]) -> float:

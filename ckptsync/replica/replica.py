@@ -50,14 +50,15 @@ class Replica:
         answers_at_once: bool = True,
         store: Endpoint | None = None,
         pin: Label | None = None,
+        agent: Agent | None = None,
     ) -> None:
         """`orderly` says whether its end is on purpose. If not, the publisher gets no goodbye, and misses it.
 
         Without `answers_at_once`, the engine goes on refusing requests after its first commit until it has resumed.
-        `store` may be the endpoint itself.
+        `store` may be the endpoint itself. `agent` stands in for the one that it would make.
         """
         self._answers_at_once = answers_at_once
-        self._agent = Agent(engine, observe, identity, standing or Standing(endpoint.address))
+        self._agent = agent or Agent(engine, observe, identity, standing or Standing(endpoint.address))
         self._stop, self._commit, self._orderly, self._pid = self._agent.closing, commit, orderly, os.getpid()
         self._store, self._pin = (store, Chain(store)) if store else None, pin
         if pin is not None:
@@ -65,9 +66,12 @@ class Replica:
                 f"It is pinned to version {pin!r}, and will answer once it has that from {endpoint.address}. "
                 "If that does not come, see its log."
             )
+        self._start(endpoint)
+
+    def _start(self, endpoint: Endpoint) -> None:
         self._thread = threading.Thread(target=self._run, args=(endpoint,), name="ckptsync-agent", daemon=True)
         _stop_at_exit_of(self._pid)
-        attached[self] = endpoint, engine.needs_this_thread
+        attached[self] = endpoint, self._agent.engine.needs_this_thread
         try:
             self._thread.start()
         except RuntimeError:  # no more threads
@@ -118,21 +122,29 @@ class Replica:
             with closing(Fallback(agent, chain, endpoint, partial(self._connect, endpoint))) as party:
                 converse(endpoint, party, self._stop, attend, party.rest_s)
 
+    def _enlist(self, endpoint: Endpoint) -> None:
+        """Has the workers connect, and learns what they hold."""
+        votes = self._connect_first(endpoint)
+        limits.WORKERS.check(len(votes), "The engine")
+        self._agent.take_stock(votes)
+        if all(vote["usable"] for vote in votes):
+            self._agent.standing.resume()
+
+    def _leave(self) -> None:
+        _patiently(self._agent.end_commit)
+        _patiently(self._agent.engine.step, "disconnect")
+
     def _run(self, endpoint: Endpoint) -> None:
         agent, engine = self._agent, self._agent.engine
         try:
-            votes = self._connect_first(endpoint)
-            limits.WORKERS.check(len(votes), "The engine")
-            agent.take_stock(votes)
-            if all(vote["usable"] for vote in votes):
-                agent.standing.resume()
+            if not agent.workers:
+                self._enlist(endpoint)
             self._follow(endpoint)
         except Exception as error:
             agent.standing.fail(f"The replica no longer follows {endpoint.address}. {describe(error)}", error)
         agent.standing.leave()
         try:
-            _patiently(agent.end_commit)
-            _patiently(engine.step, "disconnect")
+            self._leave()
         except Exception:
             log.debug("The engine was shut down before its replica", exc_info=True)
         finally:

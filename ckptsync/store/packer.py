@@ -86,9 +86,7 @@ class Packer:
     def __init__(self, chain: Chain, mirror: Mirror, check: Callable[[], None]) -> None:
         """`check` raises to give up."""
         self._chain, self._mirror, self._check = chain, mirror, check
-        self._tiling: tuple[bytes, np.ndarray, StoredTiles] | None = (
-            None  # with the layout and tiles that it is for
-        )
+        self._tiling: tuple[bytes, np.ndarray, StoredTiles] | None = None  # with the layout and tiles that it is for
         self._stored: tuple[np.ndarray, np.ndarray] | None = None  # the tiles of the last stored version, with digests
 
     def tiling(self, version: Version, layout: Layout) -> StoredTiles:

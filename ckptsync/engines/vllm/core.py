@@ -5,9 +5,7 @@ returns each one's result in rank order.
 """
 
 import asyncio
-import contextlib
 import logging
-import os
 import threading
 import time
 import uuid
@@ -22,20 +20,12 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import InprocClient
 
+from ckptsync.engines.settings import engine_timeout_s
 from ckptsync.errors import DeadlineError, InputError, ReplicaError
 
-ANSWER_S = 300.0  # as long as vLLM gives a forward pass
 POLL_S = 0.2
 
 log = logging.getLogger("ckptsync")
-
-
-def _answer_s() -> float:
-    text = os.environ.get("CKPTSYNC_ENGINE_TIMEOUT") or ANSWER_S
-    with contextlib.suppress(ValueError):
-        if (seconds := float(text)) > 0:
-            return seconds
-    raise InputError(f"CKPTSYNC_ENGINE_TIMEOUT must be a positive number of seconds, not {text!r}.")
 
 
 class _Calls:
@@ -45,7 +35,7 @@ class _Calls:
     """
 
     def __init__(self, client: Any) -> None:
-        self._client, self._answer_s = client, _answer_s()
+        self._client, self._answer_s = client, engine_timeout_s()
         self._overdue: tuple[Future[Any], str] | None = None
 
     def make(self, send: Callable[[], Future[Any]], closed: Callable[[], bool] = lambda: False) -> Any:

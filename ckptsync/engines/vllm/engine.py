@@ -43,19 +43,26 @@ class VllmEngine:
     def heed(self, view: View) -> None:
         internals.refuse_requests(self._core.client, view.refusal)
 
+    def _call(self, method: str, *args: Any) -> list[Any]:
+        """Calls a method of every core, and returns their results."""
+        return self._core.call(method, *args)
+
     def step(self, step: Step, *args: Any) -> list[Vote]:
-        by_engine = self._core.call(TIMED_RPC_CALL, internals.STEP_RPC, (step, *args))
-        votes = [vote for replies, _ in by_engine for vote in replies]
+        by_core = self._call(TIMED_RPC_CALL, internals.STEP_RPC, (step, *args))
+        votes = [vote for replies, _ in by_core for vote in replies]
         if len(votes) != (workers := self._core.engines * self._core.config.parallel_config.world_size):
             raise ReplicaError(f"{len(votes)} of the engine's {workers} workers answered. Restart the replica.")
         if not all(isinstance(vote, dict) and vote.get("step") == step for vote in votes):
             raise ReplicaError("vLLM gives stale replies, since an earlier call failed on a rank. Restart the replica.")
         for vote in votes:
-            vote["held_s"] = max(seconds for _, seconds in by_engine)
+            vote["held_s"] = max(seconds for _, seconds in by_core)
         return votes
 
+    def _pause_mode(self, recompute: bool) -> str:
+        return "recompute" if recompute and self._in_flight == "keep" else self._in_flight
+
     def pause(self, recompute: bool, check: Callable[[], None]) -> float:
-        mode = "recompute" if recompute and self._in_flight == "keep" else self._in_flight
+        mode = self._pause_mode(recompute)
         began = time.perf_counter()
         if mode == "recompute":
             self._wait_while(OWES_TURN_CALL, check, began + TURN_S)
@@ -63,27 +70,27 @@ class VllmEngine:
         if mode == "wait":
             self._draining = True
             self._wait_while(DRAIN_CALL, check, math.inf)
-        self._core.call(PAUSE_CALL, mode)
+        self._call(PAUSE_CALL, mode)
         self._draining = False
         return served_s
 
     def _wait_while(self, question: str, check: Callable[[], None], deadline: float) -> None:
-        while any(self._core.call(question)) and time.perf_counter() < deadline:
+        while any(self._call(question)) and time.perf_counter() < deadline:
             check()
             time.sleep(POLL_S)
 
     def resume(self, version: Label | None) -> None:
         if self._draining:  # engines that step together can resume only from a pause that they have agreed on
-            self._core.call(PAUSE_CALL, "still")
+            self._call(PAUSE_CALL, "still")
             self._draining = False
-        self._core.call(internals.SERVING_CALL, True, None if version is None else str(version))
+        self._call(internals.SERVING_CALL, True, None if version is None else str(version))
         internals.mark_serving(self._core.client, True)
 
     def halt(self) -> None:
         internals.mark_serving(self._core.client, False)
-        self._core.call(internals.SERVING_CALL, False, None)
+        self._call(internals.SERVING_CALL, False, None)
         if not self._core.in_process:  # which would never tell its caller of the abort
-            self._core.call(PAUSE_CALL, "halt")
+            self._call(PAUSE_CALL, "halt")
 
     def needs_this_thread(self) -> bool:
         return self._core.needs_this_thread()

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ckptsync.engines.vllm import pause
-from ckptsync.engines.vllm.keys import NAME, ONLINE
+from ckptsync.engines.vllm.keys import COLOCATED, NAME, ONLINE
 from ckptsync.errors import NO_WEIGHTS, ReplicaError, UnsupportedError
 from ckptsync.formats.scheme import SCALE_SUFFIX
 
@@ -159,10 +159,14 @@ def replica_rank(config: Any) -> int:
 
 def workers_on_this_host(config: Any) -> int:
     """An upper bound, since a worker is not told where Ray puts the others."""
+    from vllm.distributed import get_node_count, get_world_group
+
     parallel = config.parallel_config
     # A dense model's engines are each told that they are alone. Only the elastic limit keeps their number.
     engines = parallel.data_parallel_size_local if parallel.data_parallel_size > 1 else parallel.elastic_ep_max_dp_size
     workers = max(engines, 1) * parallel.local_world_size
+    if is_colocated(config):  # every rank of the trainer has one
+        workers = -(-get_world_group().world_size // get_node_count())
     return int(min(workers, torch.cuda.device_count() or workers))
 
 
@@ -176,6 +180,10 @@ def is_first_api_server(config: Any) -> bool:
 
 def is_target(config: Any) -> bool:
     return getattr(config.weight_transfer_config, "backend", None) == NAME
+
+
+def is_colocated(config: Any) -> bool:
+    return bool(config.parallel_config.distributed_executor_backend == COLOCATED)
 
 
 def is_dummy(config: Any) -> bool:

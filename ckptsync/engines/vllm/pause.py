@@ -5,6 +5,7 @@ scheduler: what others ask of it meanwhile is noted, and decides whether it runs
 """
 
 import functools
+import threading
 import time
 from collections import deque
 from typing import Any
@@ -89,6 +90,7 @@ def _hand_out_collected_batches() -> None:
 
     @functools.wraps(step)
     def collected_or_step(client: Any) -> Any:
+        client.engine_core.ckptsync_stepped_by = threading.get_ident()
         if not (collected := vars(client.engine_core).get("ckptsync_collected")):
             return step(client)
         if isinstance(outputs := collected.popleft(), Exception):
@@ -96,6 +98,13 @@ def _hand_out_collected_batches() -> None:
         return outputs
 
     InprocClient.get_output = collected_or_step
+
+
+def is_run_by_another_thread(core: Any, thread: int) -> bool:
+    """Whether an in-process core has requests under way, and took its last step on another thread than this one."""
+    return bool(
+        core.scheduler.get_num_unfinished_requests() and vars(core).get("ckptsync_stepped_by", thread) != thread
+    )
 
 
 def release(core: Any) -> None:

@@ -17,7 +17,7 @@ from ckptsync.checkpoint.recipe import Sharding
 from ckptsync.checkpoint.repos import Folder
 from ckptsync.checkpoint.stacks import split_headers
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
-from ckptsync.engines.vllm.keys import NAME, ONLINE
+from ckptsync.engines.vllm.keys import COLOCATED, NAME, ONLINE
 from ckptsync.engines.vllm.model_files import (
     MISTRAL_CONFIG,
     checkpoint_files,
@@ -59,6 +59,9 @@ def vllm_args(
     if args.get("load_format", "auto") in ("auto", "hf", "safetensors"):
         args["load_format"] = NAME
     args = {"model": model, "weight_transfer_config": {"backend": NAME}} | args
+    if args.get("distributed_executor_backend") == COLOCATED:
+        # That cache caps torch's allocator for the whole process, also while it sleeps, and so would starve the trainer.
+        args.setdefault("enable_extensible_kv_cache", False)
     overrides = args.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
         raise InputError("hf_overrides must be a dict here, so that a quantization_config can be added to it.")

@@ -29,15 +29,21 @@ def watch_sleep(config: Any) -> None:
             _tell_awake(worker, before)
             raise
 
-    @functools.wraps(wake_up)
-    def wake_and_tell(worker: Any, tags: list[str] | None = None) -> Any:
+    def wake_and_tell(worker: Any, tags: list[str] | None) -> Any:
         sleeping = _sleeping(worker) - set(SLEEP_TAGS if tags is None else tags)
         _fit_memory(worker, sleeping)  # first, so that a failure leaves all asleep and the wake can be tried again
         result = wake_up(worker, tags)
         _tell_awake(worker, sleeping)
         return result
 
-    kind.sleep, kind.wake_up, kind.ckptsync_watched = tell_and_sleep, wake_and_tell, True
+    @functools.wraps(wake_up)
+    def wake_together(worker: Any, tags: list[str] | None = None) -> Any:
+        """The ranks of a colocated engine all wake or all stay asleep, or one would wait for another in a step."""
+        if not is_target(worker.vllm_config):
+            return wake_up(worker, tags)
+        return worker.weight_transfer_engine.peers.run(lambda: wake_and_tell(worker, tags))[0]
+
+    kind.sleep, kind.wake_up, kind.ckptsync_watched = tell_and_sleep, wake_together, True
 
 
 def _sleeping(worker: Any) -> set[str]:

@@ -5,8 +5,8 @@ from typing import Any
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
 from ckptsync.engines.vllm import backports
 from ckptsync.engines.vllm.drafter import check_drafter, has_drafter
-from ckptsync.engines.vllm.internals import is_online, is_target
-from ckptsync.engines.vllm.keys import NAME
+from ckptsync.engines.vllm.internals import is_colocated, is_online, is_target
+from ckptsync.engines.vllm.keys import COLOCATED, NAME
 from ckptsync.engines.vllm.settings import ONLINE_BLOCKS
 from ckptsync.errors import InputError, UnsupportedError
 
@@ -33,7 +33,7 @@ def check_engine(config: Any) -> None:
         "--enable-eplb": parallel.enable_eplb,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-fault-tolerance": parallel.enable_fault_tolerance,
-        f"--distributed-executor-backend {executor}": executor not in ("uni", "mp", "ray"),
+        f"--distributed-executor-backend {executor}": executor not in ("uni", "mp", "ray", COLOCATED),
         "--checkpoint-prepare-on-startup": config.model_config.checkpoint_prepare_on_startup,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--ec-transfer-config": config.ec_transfer_config is not None,
@@ -44,10 +44,26 @@ def check_engine(config: Any) -> None:
     }
     if refused := [setting for setting, is_on in settings.items() if is_on]:
         raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
+    if is_colocated(config):
+        _check_colocated(parallel)
     _check_quantization(config)
     _check_lora(config)
     check_drafter(config)
     backports.check_needs_no_later_release(config)
+
+
+def _check_colocated(parallel: Any) -> None:
+    """Votes go over the tensor-parallel group, so that must be the whole engine."""
+    if parallel.pipeline_parallel_size > 1:
+        raise UnsupportedError(
+            "ckptsync does not support pipeline_parallel_size in a colocated engine. Use tensor_parallel_size, or "
+            "serve from processes of their own with `ckptsync serve`."
+        )
+    if parallel.data_parallel_size > 1:
+        raise UnsupportedError(
+            "ckptsync does not support data_parallel_size in a colocated engine. Leave it out: every "
+            "tensor_parallel_size ranks of the trainer then make an engine of their own."
+        )
 
 
 def _check_quantization(config: Any) -> None:
@@ -132,5 +148,9 @@ def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
     if in_flight in ("wait", "abort") and in_process:
         raise UnsupportedError(
             f"In-flight setting {in_flight!r} needs the engine in a process of its own. "
-            "Use 'recompute', or unset VLLM_ENABLE_V1_MULTIPROCESSING."
+            + (
+                "Use 'recompute'."
+                if is_colocated(config)
+                else "Use 'recompute', or unset VLLM_ENABLE_V1_MULTIPROCESSING."
+            )
         )

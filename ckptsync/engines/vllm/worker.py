@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ckptsync.engines.vllm import backports, internals
 from ckptsync.engines.vllm.adapted import seat_adapter
 from ckptsync.engines.vllm.live import LiveVllm
+from ckptsync.engines.vllm.peers import Peers
 from ckptsync.engines.vllm.sleep import watch_sleep
 from ckptsync.engines.vllm.slot import LoraSlot
 from ckptsync.engines.vllm.support import check_engine
@@ -41,6 +43,7 @@ class Backend(WeightTransferEngine):
         if slot.name:
             seat_adapter()
         self.arena = self._live.arena
+        self.peers = Peers(get_tp_group() if internals.is_colocated(vllm_config) else None)
         self._receiver = Committer(self._live, internals.replica_rank(vllm_config))
         internals.add_step_rpc()
         watch_sleep(vllm_config)

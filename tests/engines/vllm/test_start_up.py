@@ -42,7 +42,7 @@ def run_python(code, *args, **env):
         ),
         (dict(cpu_offload_gb=1), "weight offloading"),
         (dict(load_format="npcache"), "--load-format npcache"),
-        (dict(distributed_executor_backend="external_launcher"), "external_launcher"),
+        (dict(distributed_executor_backend="external_launcher", pipeline_parallel_size=2), "pipeline_parallel_size"),
         (dict(hf_overrides={}, quantization="fp8_per_block"), "that it quantizes online"),
         (dict(weight_transfer_config=None), "without ckptsync's receiver"),
     ],
