@@ -135,7 +135,7 @@ def _colocate(target: Any, host: Host | None, in_flight: str, commit: CommitSett
     if host is None or has_store:
         raise UnsupportedError(
             "A colocated engine (the external_launcher executor) follows only a Publisher in its own process. On every "
-            "rank, open publisher = ckptsync.Publisher(), and call ckptsync.attach(llm, publisher) with no store or pin."
+            "rank, open publisher = ckptsync.Publisher(), and call ckptsync.attach(llm, publisher), without a store."
         )
     from ckptsync.engines.vllm.colocated import ColocatedVllm
 

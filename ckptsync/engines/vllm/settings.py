@@ -60,7 +60,7 @@ def vllm_args(
         args["load_format"] = NAME
     args = {"model": model, "weight_transfer_config": {"backend": NAME}} | args
     if args.get("distributed_executor_backend") == COLOCATED:
-        # That cache caps torch's allocator for the whole process, also while it sleeps, and so would starve the trainer.
+        # That cache caps torch's allocator for the whole process, also while it sleeps, which would starve the trainer.
         args.setdefault("enable_extensible_kv_cache", False)
     overrides = args.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
