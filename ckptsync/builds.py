@@ -75,13 +75,16 @@ def vllm_digest() -> str:
 
 def this_build() -> Build:
     """Needs vLLM to be installed."""
-    on_cpu = os.environ.get("CKPTSYNC_CPU") == "1"
+    if os.environ.get("CKPTSYNC_CPU") == "1":
+        device = "the CPU platform"
+    else:
+        device = ", ".join(sorted(set(gpu_models()))) or "vLLM's own platform"
     return Build(
         vllm=str(installed_version()),
         vllm_source=vllm_digest(),
         ckptsync_source=source_digest(Path(__file__).parent),
         torch=str(torch.__version__),
-        device="the CPU platform" if on_cpu else ", ".join(sorted(set(gpu_models()))) or "vLLM's own platform",
+        device=device,
     )
 
 

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 
 from ckptsync.errors import ReplicaError
 
-SPARE = 16  # that are left to the rest of the process
-TO_OPEN = 16  # that a listener or a dialer takes, with its context
-PLENTY = 128  # that must be free for it to start more threads, which take two each
+SPARE = 16  # descriptors that are left to the rest of the process
+TO_OPEN = 16  # descriptors that a listener or a dialer takes, with its context
+PLENTY = 128  # descriptors that must be free for ZMQ to get more threads, which take two each
+
+_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
 
 def has_room(wanted: int) -> bool:
@@ -43,13 +45,6 @@ def require(wanted: int, consequence: str) -> None:
 @contextlib.contextmanager
 def opening(consequence: str) -> Iterator[None]:
     """Around starting a ZMQ context. One thread does so at a time, or several would count on the same room."""
-    with _turn():
+    with _locks.setdefault(os.getpid(), threading.Lock()):
         require(TO_OPEN + SPARE, consequence)
         yield
-
-
-_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
-
-
-def _turn() -> threading.Lock:
-    return _locks.setdefault(os.getpid(), threading.Lock())

@@ -89,7 +89,8 @@ class Lanes:
     def _grow(self, lanes: int) -> None:
         with self._growing:
             while len(self._threads) < lanes:
-                self._threads.append(thread := threading.Thread(target=self._run, name=self._name, daemon=True))
+                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+                self._threads.append(thread)
                 thread.start()
 
     def _run(self) -> None:
@@ -139,7 +140,8 @@ def ahead(work: Callable[[T], R], items: Sequence[T], threads: int, most: int | 
         for _ in range(threads):
             in_background(serve, "ckptsync-ahead")
         for item in items:
-            jobs.put((promise := Promise[R](), item))
+            promise = Promise[R]()
+            jobs.put((promise, item))
             running.append(promise)
             if len(running) == (most or threads):
                 yield running.popleft().result()

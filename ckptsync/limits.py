@@ -67,4 +67,6 @@ ALL = tuple(value for value in list(globals().values()) if isinstance(value, Lim
 def passed_in(error: msgspec.ValidationError) -> Limit | None:
     """The limit that the decoder refused a field for. It gives only the number, so no two limits share one."""
     match = re.match(r"Expected `\w+` (?:of length )?<= (\d+)", str(error))
-    return next((limit for limit in ALL if match and limit.most == int(match[1])), None)
+    if match is None:
+        return None
+    return next((limit for limit in ALL if limit.most == int(match[1])), None)

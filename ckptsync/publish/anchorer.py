@@ -96,13 +96,13 @@ class Anchorer:
         if self._retention:
             self._retention.note_anchor()
         with contextlib.suppress(SyncError):  # the trainer may not be allowed to delete
-            self._chain.each(lambda path: self._chain.bucket.delete([path]), spent)
+            self._chain.delete_each(spent)
 
     def _pack(self, record: Record, rank: int, upload: Upload) -> tuple[StoredShare, list[str]]:
         """A share that has every tile whole, and the packs that were written only to make the files."""
         if not record.manifest.parent:
             return upload.written.share, []
-        path = documents.share_path(record.manifest.stamp, rank, True)
+        path = documents.share_path(record.manifest.stamp, rank, for_anchor=True)
         written, packs = self._packer.write(upload.version, upload.tiling, path, whole=True)
         return written.share, packs
 

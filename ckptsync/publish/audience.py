@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckptsync.errors import DeadlineError, ReplicaError, StoreError, SyncError, printable
 from ckptsync.handoff import Promise, in_background
+from ckptsync.publish.members import last_served, still_serves
 from ckptsync.publish.request import Request, refuse_deadlock, too_few
 from ckptsync.publish.update import Report, Update
 from ckptsync.store.chain import Chain, Record
@@ -84,7 +85,10 @@ class Audience:
                 refuse_deadlock(self._address)
             return len(alive) >= replicas
 
-        if replicas and len((seen := self._watch(is_enough, started + timeout)).alive) < replicas:
+        if not replicas:
+            return
+        seen = self._watch(is_enough, started + timeout)
+        if len(seen.alive) < replicas:
             raise too_few(len(seen.alive), replicas, self._address, timeout, [seen.problem or HINT])
 
     def served(self, update: Update, request: Request) -> Promise[Report]:
@@ -144,9 +148,8 @@ class Audience:
 
 def _why_behind(report: ReplicaReport) -> str:
     if report.state == LOST:
-        last = "It had not synced." if report.version is None else f"It was last known to serve {report.version!r}."
-        return f"It vanished without a goodbye. {last}"
-    still = "It has never synced." if report.version is None else f"It still serves {report.version!r}."
+        return f"It vanished without a goodbye. {last_served(report.version)}"
+    still = still_serves(report.version)
     if report.stuck_at:
         return printable(f"{report.error} {still}")
     return printable(f"{still} Its last error was: {report.error}" if report.error else still)

@@ -2,6 +2,9 @@
 
 Each replica is brought to the newest version on offer, one attempt at a time, so a slow one skips versions.
 The lead only says what to fetch and when to commit: the bytes come from each rank's `Sender`.
+
+An update is *open* from when it is offered until it has a verdict. The *head* is the one on offer. A version *stands*
+once a replica serves it or its publish has succeeded, and it is then never withdrawn.
 """
 
 import itertools
@@ -53,9 +56,9 @@ class Published(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, send: Send, members: Members | None = None) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
-        self.members = Members() if members is None else members
+        self.members = Members()
         self.peers = self.members.peers
         self.head: Update | None = None  # on offer now
         self._served: Update | None = None  # the newest that stands: what is offered again if the head fails
@@ -315,9 +318,7 @@ class Coordinator:
         attempt.kept += [(layout.slices[number], held) for number, held in staged.kept.items()]
         if attempt.staging:
             return
-        if reason := attempt.update.why_unfit(member.layouts) or attempt.update.omissions.refusal(
-            attempt.kept, member.stamp
-        ):
+        if reason := update.why_unfit(member.layouts) or update.omissions.refusal(attempt.kept, member.stamp):
             self._refuse(member, update, f"{reason} {member.still}")
             self._advance(member)
             return
@@ -328,7 +329,7 @@ class Coordinator:
 
     def _post(self, attempt: Attempt, peer: Peer, message: Message) -> None:
         head = pack(message)
-        attempt.update.traffic += Traffic(len(head))
+        attempt.update.traffic += Traffic(wire_bytes=len(head))
         self._send(peer, head, None)
 
     def _succeed(self, member: Member, attempt: Attempt, serving: Serving) -> None:
@@ -341,7 +342,7 @@ class Coordinator:
         member.attempt, member.version, member.serves = None, update.version, update.serial
         member.stamp = update.stamp
         self._record(member, update)
-        self._stand(attempt.update)
+        self._stand(update)
 
     def _record(self, member: Member, update: Update, failure: str | None = None) -> None:
         """An outcome also counts for the earlier updates that the member skipped."""

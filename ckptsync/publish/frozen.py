@@ -43,7 +43,8 @@ class Frozen:
             return source, partial
         tensors, held = list[Named](), dict[int, torch.Tensor]()
         if source.module is not None and source.inventory is None:  # as with every peft model
-            source = source._replace(named=(tensors := list(read(source, fit.catalog))))
+            tensors = list(read(source, fit.catalog))
+            source = source._replace(named=tensors)
             held = _frozen(tensors, fit.catalog)
         if held:
             self._base = [fit.catalog, group.size, partial, [named.name for named in tensors], *_marks(tensors, held)]
@@ -70,7 +71,7 @@ def _frozen(tensors: list[Named], catalog: Catalog) -> dict[int, torch.Tensor]:
         return {}
     find = speller(catalog.names, catalog.aliases).find
     try:
-        held = {at: values for at, named in enumerate(tensors) if (values := _values_if_frozen(named)) is not None}
+        held = {at: values for at, values in enumerate(map(_values_if_frozen, tensors)) if values is not None}
         others = {find(named.name, named.saved) or "" for at, named in enumerate(tensors) if at not in held}
     except SyncError:  # reading it will say so
         return {}

@@ -3,7 +3,6 @@
 import enum
 import weakref
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +25,14 @@ class Presence(enum.Enum):
     MISSED = "missed"  # a publish has failed over its absence, and later ones only name it
     REPLACED = "replaced"  # another joined in its absence, but it may still run
     LEFT = "left"  # it has said goodbye
+
+
+def still_serves(version: Label | None) -> str:
+    return "It has never synced." if version is None else f"It still serves {version!r}."
+
+
+def last_served(version: Label | None) -> str:
+    return "It had not synced." if version is None else f"It was last known to serve {version!r}."
 
 
 class Worker(NamedTuple):
@@ -61,15 +68,18 @@ class Member:
     confirmed: bool = False  # it was told that it may serve its start-up weights
     error: str | None = None  # the last, even if a later sync succeeded
     attempt: Attempt | None = None
-    serves: int | None = None  # serials of updates
-    refused: int | None = None
+    serves: int | None = None  # the serial of the update that it is known to serve
+    refused: int | None = None  # the serial of the last update that it did not take
     may_retry: bool = False  # it serves nothing, so it gets one more try at a version that others serve
     # Connections whose place another has taken. The hello of a dead one may arrive after its successor's.
     displaced: deque[Peer] = field(default_factory=lambda: deque(maxlen=limits.WORKERS.most))
 
     def peer_at(self, rank: int | None) -> Peer | None:
         """None stands for the agent."""
-        return self.agent if rank is None else worker.peer if (worker := self.workers.get(rank)) else None
+        if rank is None:
+            return self.agent
+        worker = self.workers.get(rank)
+        return worker.peer if worker else None
 
     @property
     def connected(self) -> bool:
@@ -92,7 +102,7 @@ class Member:
 
     @property
     def still(self) -> str:
-        return "It has never synced." if self.version is None else f"It still serves {self.version!r}."
+        return still_serves(self.version)
 
     @property
     def doing(self) -> str:
@@ -105,7 +115,7 @@ class Member:
             return f"has connected {len(self.workers)} of its {self.size} worker(s); see its log. {self.still}"
         if self.last_agent is None:
             return "has connected workers but no agent; see its log."
-        last = "It had not synced." if self.version is None else f"It was last known to serve {self.version!r}."
+        last = last_served(self.version)
         if self.presence is Presence.REPLACED:
             return f"vanished without a goodbye, and another has joined. Stop it if it still runs. {last}"
         return f"vanished without a goodbye, and neither it nor a replacement has connected. {last}"
@@ -114,9 +124,8 @@ class Member:
 class Members(dict[str, Member]):
     """By name. One that vanishes is forgotten only once it has been replaced and is known to have ended."""
 
-    def __init__(self, has_ended: Callable[[str], bool] = has_ended) -> None:
+    def __init__(self) -> None:
         self.peers: dict[Peer, Member] = {}
-        self._has_ended = has_ended
         self._layouts = weakref.WeakValueDictionary[bytes, Layout]()  # one copy, however many workers have it
 
     def admit(self, peer: Peer, hello: AgentHello | WorkerHello) -> Member:
@@ -160,11 +169,11 @@ class Members(dict[str, Member]):
         if absent:
             chosen = max(
                 absent,
-                key=lambda m: (_same_place(m, newcomer), m.presence is Presence.LOST, self._has_ended(m.process)),
+                key=lambda m: (_same_place(m, newcomer), m.presence is Presence.LOST, has_ended(m.process)),
             )
             chosen.presence, chosen.layouts = Presence.REPLACED, ()
         for member in [m for m in self.values() if m.presence is Presence.REPLACED and not m.connected]:
-            if _same_place(member, newcomer) or self._has_ended(member.process):
+            if _same_place(member, newcomer) or has_ended(member.process):
                 del self[member.name]
 
     def say_goodbye(self, peer: Peer) -> None:
@@ -194,7 +203,7 @@ class Members(dict[str, Member]):
         names = list(self)
         later = (self[name] for name in names[names.index(member.name) + 1 :])
         succeeded = any(other.complete and _same_place(member, other) for other in later)  # before the loss showed
-        ended = member.presence is Presence.REPLACED and self._has_ended(member.process)
+        ended = member.presence is Presence.REPLACED and has_ended(member.process)
         if succeeded or ended or member.presence in (Presence.JOINING, Presence.LEFT):
             del self[member.name]
 

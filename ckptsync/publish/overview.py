@@ -81,8 +81,9 @@ class Overview:
     def _start_checks(self) -> None:
         for member in self._coordinator.members.values():
             history = self._history(member)
-            history.ticket, history.check = next(self._tickets) if member.agent else None, None
-            if member.agent and history.ticket is not None:
+            history.ticket = history.check = None
+            if member.agent:
+                history.ticket = next(self._tickets)
                 self._send(member.agent, pack(Verify(history.ticket)), None)
 
     def status(self, now: float, ticket: int = 0) -> Status:

@@ -38,7 +38,7 @@ class _Opening(NamedTuple):
     arguments: str
     address: str
     terms: Terms | None  # from the lead
-    layouts: bytes  # likewise: the key by which to fetch them
+    layouts: bytes  # from the lead: the key by which to fetch the workers' layouts
     kv_readings: Readings
 
 
@@ -55,7 +55,7 @@ class Rank:
         self._attendance = Attendance(group) if isinstance(group, Ranks) else None
         self._catalog, self._layouts = Catalog(()), b""
         self._tiles: tuple[list[Slice], np.ndarray] = [], np.empty(0, np.int64)
-        self._kept: deque[tuple[object, np.ndarray]] = deque(maxlen=2)  # a call asks twice
+        self._kept: deque[tuple[object, np.ndarray]] = deque(maxlen=2)  # answers of `_keepable`: a call asks twice
         self._pending: dict[Promise[Report], Update | None] = {}  # with the update, on the lead
 
     def publish(self, request: Request, source: Source, ignore: Iterable[str]) -> Promise[Report]:
@@ -104,7 +104,8 @@ class Rank:
             self._submit(update, version)
         future = update.future
         if self._audience and request.min_replicas:
-            self._remember(future := self._audience.served(update, request), None)
+            future = self._audience.served(update, request)
+            self._remember(future, None)
         self._group.tell_verdict(future)
         return future
 
@@ -149,7 +150,8 @@ class Rank:
         for asked, tiles in self._kept:
             if asked == question:
                 return tiles
-        self._kept.append((question, tiles := encoder.keepable(base, names, partial)))
+        tiles = encoder.keepable(base, names, partial)
+        self._kept.append((question, tiles))
         return tiles
 
     def _listing(self, encoder: Encoder, tiles: list[Slice], kept: np.ndarray, learned: list[Slice]) -> np.ndarray:
@@ -207,11 +209,27 @@ class Rank:
             self._attendance.require_all()
         key = b""
         if group.leads:
-            self._loop.until(lambda: False, min(self._loop.met_all_at, request.started + request.timeout / 2))
+            self._let_replicas_redial(request)
             layouts = list({layout.key: layout for crew in self._crews(request) for layout in crew}.values())
             key = group.share("matched", msgspec.msgpack.encode(layouts))
         [(lead, key)] = [(rank, own) for rank, own in enumerate(group.gather("matched", key, bytes)) if own]
         return Catalog(msgspec.msgpack.decode(group.fetch("matched", lead, key), type=list[Layout]))
+
+    def _let_replicas_redial(self, request: Request) -> None:
+        """Gives replicas that ran before this publisher opened time to connect, within half of the timeout."""
+        self._loop.until(lambda: False, min(self._loop.met_all_at, request.started + request.timeout / 2))
+
+    def _await_pending(self, request: Request) -> None:
+        """Waits for the verdicts of earlier versions: a partial update must not build on one that is then refused."""
+        loop = self._loop
+        for pending in loop.ask(lambda: loop.coordinator.pending):
+            if not self._audience:
+                refuse_deadlock(self._group.address)
+            if not loop.until(pending.future.done, request.started + request.timeout):
+                raise DeadlineError(
+                    f"This partial update builds on version {pending.version!r}, which was still pending after "
+                    f"{request.timeout:g} s. Nothing was sent. Wait for that version's future, or raise timeout."
+                )
 
     def _crews(self, request: Request) -> list[tuple[Layout, ...]]:
         """On the lead. The store's format is settled once the first replicas have come."""
@@ -225,16 +243,10 @@ class Rank:
 
     def _prepare(self, request: Request) -> Update:
         """On the lead."""
-        loop, deadline = self._loop, request.started + request.timeout
-        for pending in loop.ask(lambda: loop.coordinator.pending) if request.partial else ():
-            if not self._audience:  # it must not build on a version that may yet be refused
-                refuse_deadlock(self._group.address)
-            if not loop.until(pending.future.done, deadline):
-                raise DeadlineError(
-                    f"This partial update builds on version {pending.version!r}, which was still pending after "
-                    f"{request.timeout:g} s. Nothing was sent. Wait for that version's future, or raise timeout."
-                )
-        loop.until(lambda: False, min(loop.met_all_at, request.started + request.timeout / 2))
+        loop = self._loop
+        if request.partial:
+            self._await_pending(request)
+        self._let_replicas_redial(request)
         self._crews(request)
         if self._storer:  # each time, since a call that was interrupted may still have stored its version
             loop.post(functools.partial(loop.coordinator.add_store, *self._storer.history()))
@@ -283,7 +295,8 @@ class Rank:
         def report() -> Report:
             return replace(read(), stall_s=clock() - request.started if request.wait else stall_s)
 
-        self._remember(future := in_background(report, "ckptsync-verdict"), None)
+        future = in_background(report, "ckptsync-verdict")
+        self._remember(future, None)
         return future
 
     def wait(self, future: Promise[Report]) -> None:

@@ -146,8 +146,10 @@ class Sender:
             if (chunk := transfer.chunk(feed.sent, feed.ring)) is None:
                 break
             if len(chunk.data):
-                feed.wire_bytes += len(chunk.data) * (chunk.slot is not None)
-                feed.whole_bytes += len(chunk.data) * chunk.is_whole
+                if chunk.slot:  # `_post` counts only what goes over the socket
+                    feed.wire_bytes += len(chunk.data)
+                if chunk.is_whole:
+                    feed.whole_bytes += len(chunk.data)
                 self._post(peer, feed, chunk.header(feed.attempt, feed.sent), chunk.payload)
                 feed.unacknowledged[feed.sent] = chunk
             transfer.readers[peer] = feed.sent = feed.sent + 1
@@ -158,7 +160,7 @@ class Sender:
             traffic = Traffic(feed.wire_bytes, transfer.patched, transfer.whole)
             size = len(pack(End(feed.attempt, *ending, traffic)))
             if not feed.unacknowledged:
-                self._finish(peer, End(feed.attempt, *ending, traffic + Traffic(size)))
+                self._finish(peer, End(feed.attempt, *ending, traffic + Traffic(wire_bytes=size)))
 
     def _note_speed(self, feed: Feed, transfer: Transfer) -> None:
         if feed.whole_bytes >= TIMED_BYTES and not feed.ring:
@@ -166,7 +168,8 @@ class Sender:
             self._timed, self.seconds_a_byte = transfer.version.serial, max(others, feed.waited_s / feed.whole_bytes)
 
     def _post(self, peer: Peer, feed: Feed, message: Message, payload: Payload | None = None) -> None:
-        limits.FRAME_BYTES.check(len(head := pack(message)), "A header")
+        head = pack(message)
+        limits.FRAME_BYTES.check(len(head), "A header")
         feed.wire_bytes += len(head) + sum(map(len, payload.frames if payload else ()))
         self._send(peer, head, payload)
 

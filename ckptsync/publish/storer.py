@@ -194,7 +194,7 @@ class Storer:
         if reason := job.fit.unfit.get(key):
             raise InputError(f"It does not fit the store's model. {reason}")
         tiling = self._packer.tiling(version, job.fit.whole.layouts[key])
-        path = documents.share_path(job.terms.stamp, job.group.rank, False)
+        path = documents.share_path(job.terms.stamp, job.group.rank, for_anchor=False)
         return Upload(version, tiling, *self._packer.write(version, tiling, path))
 
     def _append(self, update: Update, shares: list[Written]) -> _Decision:

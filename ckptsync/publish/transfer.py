@@ -44,9 +44,11 @@ class Route:
         for number, piece in enumerate(layout.slices):
             for form in (piece, piece.unquantized()) if piece.scheme else (piece,):
                 for tile, shared in mirror.overlapping(form):
+                    if tile not in listed:
+                        continue
                     is_usual = (shared.nbytes <= PART_BYTES and is_flat(shared)) or form is not piece
                     parts = [shared] if is_usual else cut(shared, (1,) * len(piece.shape), PART_BYTES, PART_BYTES)
-                    for part in parts if tile in listed else ():
+                    for part in parts:
                         self.listing.append((number, None if part.box == piece.box else part.box, form is not piece))
                         found.append((part, tile))
         limits.PARTS.check(len(found), "This rank's share")
@@ -92,7 +94,7 @@ class Transfer:
         self._made = weakref.WeakValueDictionary[tuple[int, bool], Chunk]()
         self._recent: deque[Chunk] = deque(maxlen=RECENT)
         self.readers: dict[Peer, int] = {}  # the chunk that each needs next
-        self._counted = 0  # steps
+        self._counted = 0  # the steps whose chunks have been made at least once
         self.size = self.patched = self.whole = 0  # bytes of weights: in all, and carried by each encoding so far
 
     def catch_up(self) -> None:
@@ -135,7 +137,8 @@ class Transfer:
             wanted = np.where(chosen[:, None], earlier.before.take(tiles, 0), wanted)
             chain.append((earlier, chosen))
             found |= chosen & digest.equal(wanted, held)
-            if not (is_open := is_open & ~found).any():
+            is_open &= ~found
+            if not is_open.any():
                 break
         return found, chain[::-1]
 
@@ -154,9 +157,11 @@ class Transfer:
         chunk = self._changes(parts, earlier) if earlier else self._whole(parts, ring)
         if chunk:
             self._made[number, chunk.slot is not None] = chunk
-            if number == self._counted and len(self.readers) > 1:
+            is_new = number == self._counted
+            if is_new and len(self.readers) > 1:
                 self._recent.append(chunk)
-            self.whole += len(chunk.data) * (chunk.is_whole and number == self._counted)
+            if is_new and chunk.is_whole:
+                self.whole += len(chunk.data)
             self._counted = max(self._counted, number + 1)
         return chunk
 

@@ -136,17 +136,17 @@ class Update:
         if self.failures and not self.waiting:
             causes = "\n".join(lines)
             return ReplicaError(f"Version {self.version!r} failed. {causes}{others}")
-        if lost := self.lost():
-            lines += [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)]
-            return ReplicaError(f"Version {self.version!r} failed. {lost} " + "\n".join(lines) + others)
-        if now >= self.deadline:
-            lines += [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)]
-            causes = "\n".join(lines) or f"Fewer than {self.request.min_replicas} replica(s) are left."
-            return DeadlineError(
-                f"Version {self.version!r} timed out after {self.request.timeout:g} s. {causes}{others} "
-                "Check the replicas' logs, raise timeout, or pass min_replicas to go on without the slow ones."
-            )
-        return None
+        lost = self.lost()
+        if not lost and now < self.deadline:
+            return None
+        causes = "\n".join(lines + [f"Replica {name} {doing[name]}" for name in sorted(self.waiting)])
+        if lost:
+            return ReplicaError(f"Version {self.version!r} failed. {lost} {causes}{others}")
+        causes = causes or f"Fewer than {self.request.min_replicas} replica(s) are left."
+        return DeadlineError(
+            f"Version {self.version!r} timed out after {self.request.timeout:g} s. {causes}{others} "
+            "Check the replicas' logs, raise timeout, or pass min_replicas to go on without the slow ones."
+        )
 
     def _stored_verdict(self, stored: Promise[Traffic], now: float) -> Report | SyncError | None:
         if not stored.done():

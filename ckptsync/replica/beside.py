@@ -11,10 +11,9 @@ import numpy as np
 from ckptsync.errors import ReplicaError
 from ckptsync.formats.checks import is_finite
 from ckptsync.replica.needed_tiles import NeededTiles
-from ckptsync.replica.routes import ranges
 from ckptsync.store.selection import Selection
 from ckptsync.weights import delta, digest
-from ckptsync.weights.boxes import BOX, end_to_end, sizes, table
+from ckptsync.weights.boxes import BOX, end_to_end, ranges, sizes, table
 from ckptsync.weights.memory import allocate, at_address
 from ckptsync.weights.parts import BLANK
 from ckptsync.weights.slice import aligned
@@ -31,7 +30,7 @@ class Beside:
     def __init__(self, selection: Selection, found: NeededTiles) -> None:
         self._selection, self._slices, self._tile_of = selection, found.parts.slices, found.tile_of
         tiles, parts = np.flatnonzero(found.part_of < 0), np.flatnonzero(found.part_of[found.tile_of] < 0)
-        lengths = np.array([aligned(size) for size in selection.sizes[tiles].tolist()], np.int64)
+        lengths = aligned(selection.sizes[tiles])
         self._data = allocate(int(lengths.sum())) if len(tiles) else np.empty(0, np.uint8)
         selection.boxes["address"][tiles] = self._data.ctypes.data + np.cumsum(lengths) - lengths
         selection.boxes["pitch"][tiles] = selection.boxes["width"][tiles]
@@ -121,6 +120,7 @@ class Beside:
         firsts, lasts = np.searchsorted(positions, starts), np.searchsorted(positions, stops)
         near, owners = ranges(firsts, lasts), np.repeat(np.arange(len(parts)), lasts - firsts)
         rows, columns = np.divmod(positions[near] - starts[owners], views["pitch"][owners])
-        inside = np.flatnonzero(columns < (widths := views["width"][owners]))
+        widths = views["width"][owners]
+        inside = np.flatnonzero(columns < widths)
         counts, offsets = np.bincount(owners[inside], minlength=len(parts)), (rows * widths + columns)[inside]
         return delta.record(views, np.arange(len(parts)), counts, offsets, values[near[inside]])

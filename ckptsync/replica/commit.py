@@ -262,7 +262,8 @@ class Committer(StoreReceiver):
     def _check_baseline(self, cure: str) -> None:
         assert self._watch
         if not self._watch.holds():
-            pointers.check(self._baseline, now := pointers.survey(self._live.model), cure)
+            now = pointers.survey(self._live.model)
+            pointers.check(self._baseline, now, cure)
             self._watch = pointers.Watch(self._live.model, {name: now[name] for name in self._baseline})
 
     def _prepare(self, attempt: int) -> None:

@@ -39,13 +39,15 @@ def export(endpoint: Endpoint, dst: Path, version: Label | None, progress: Progr
     found = _stored(Chain(endpoint), version) if endpoint.is_store else _live(endpoint, version, progress)
     done, total = found.fetched, found.fetched + sum(file.starts[-1] for file in found.files)
     progress(done, total)
-    with draft_of(dst := dst.resolve()) as draft:
+    dst = dst.resolve()
+    with draft_of(dst) as draft:
         draft.chmod(mode)
 
         def save(file: File, content: np.ndarray) -> None:
             nonlocal done
             (draft / file.name).write_bytes(content.data)
-            progress(done := done + len(content), total)
+            done += len(content)
+            progress(done, total)
 
         found.write(save)
         for name, content in (found.others | index_of(found.files)).items():
@@ -61,7 +63,7 @@ def _stored(chain: Chain, version: Label | None) -> _Checkpoint:
         which = "yet" if version is None else repr(version)
         raise InputError(f"{chain.address} has no version {which}. `ckptsync versions` lists what it has.")
     files = files_of(chain, record)
-    others = {name: chain.blob(sha) for name, sha in chain.model(record.manifest.model).files.items()}
+    others = chain.model_files(record.manifest.model)
     return _Checkpoint(record.manifest.label, files, others, lambda save: assemble(chain, record, files, save))
 
 

@@ -25,7 +25,7 @@ class Follower:
         self._watcher, self._reporter = Watcher(chain, pin, self._bell.ring), Reporter(chain, first, self._bell.ring)
         self._catchup = Catchup(agent, self._reporter)
         self._heard: Sighting | None = None
-        self._damaged_after: int | None = None  # that many commits, a check failed
+        self._damaged_after: int | None = None  # how many commits there had been when a check last failed
 
     def follow(self, orderly: Callable[[], bool]) -> None:
         """Until the replica closes."""
@@ -58,8 +58,10 @@ class Follower:
 
     def _hear(self, sighting: Sighting) -> None:
         standing, last, self._heard = self._agent.standing, self._heard or Sighting(), sighting
-        if sighting.is_reached != last.is_reached:
-            (standing.connect if sighting.is_reached else standing.disconnect)()
+        if sighting.is_reached and not last.is_reached:
+            standing.connect()
+        elif last.is_reached and not sighting.is_reached:
+            standing.disconnect()
         if sighting.wanted:
             if sighting.wanted != last.wanted:
                 standing.hear(sighting.wanted.manifest.label)

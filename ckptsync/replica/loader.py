@@ -1,6 +1,6 @@
 """Bringing a worker's mirror to a stored version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 
 import numpy as np
@@ -118,8 +118,10 @@ class _TileLoader:
         parts, boxes, held, new = parts[is_new], boxes[is_new], held[is_new], _chosen(data, made, is_new)
         if (held[:, 0] != BLANK).all():
             old = np.empty_like(new)
-            is_intact = digest.equal(digest.copy(boxes, copies := end_to_end(boxes, old)), held).all()
-            if is_intact and np.count_nonzero(differs := old != new) <= min(DENSEST * len(new), MOST_CHANGES):
+            copies = end_to_end(boxes, old)
+            is_intact = digest.equal(digest.copy(boxes, copies), held).all()
+            differs = old != new
+            if is_intact and np.count_nonzero(differs) <= min(DENSEST * len(new), MOST_CHANGES):
                 positions, starts = np.flatnonzero(differs), copies["address"] - old.ctypes.data
                 counts = np.diff(np.searchsorted(positions, starts), append=len(positions))
                 offsets = positions - np.repeat(starts, counts)
@@ -135,13 +137,12 @@ class _TileLoader:
         is_direct = self._is_direct[frames["tile"]]
         for number in np.unique(frames["number"]):
             in_version = frames["number"] == number
-            for chosen, patch in ((is_direct, self._patch_direct), (~is_direct, self._patch_beside)):
-                own = np.flatnonzero(in_version & chosen)
-                for run in batches(frames["size"][own], CHUNK_BYTES):
-                    spans = frames.take(own[run])
-                    patch(trail, spans, digest.gather(addresses[own[run]], spans["size"]), turn)
+            for spans, data in _chunks(frames, addresses, in_version & is_direct):
+                self._patch_direct(spans, data, turn)
+            for spans, data in _chunks(frames, addresses, in_version & ~is_direct):
+                self._patch_beside(trail, spans, data, turn)
 
-    def _patch_direct(self, _: Trail, spans: np.ndarray, frames: np.ndarray, turn: Turn) -> None:
+    def _patch_direct(self, spans: np.ndarray, frames: np.ndarray, turn: Turn) -> None:
         parts = self._part_of[spans["tile"]]
         with turn():
             self._apply(parts, frames, np.cumsum(spans["size"]), spans["replaced"])
@@ -170,6 +171,14 @@ class _TileLoader:
                     f"It has a {piece.name}, and the stored version has none, so other replicas might differ. Publish "
                     "that scale, or open the Publisher with like= the checkpoint that has it."
                 )
+
+
+def _chunks(frames: np.ndarray, addresses: np.ndarray, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The chosen frames, a chunk at a time: their spans, and their bytes end to end."""
+    own = np.flatnonzero(chosen)
+    for run in batches(frames["size"][own], CHUNK_BYTES):
+        spans = frames.take(own[run])
+        yield spans, digest.gather(addresses[own[run]], spans["size"])
 
 
 def _chosen(data: np.ndarray, boxes: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -184,7 +184,7 @@ class Mirror:
         """`data` has those parts, end to end."""
         arriving, unquantized = self._arriving[parts], parts.unquantized[which]
         boxes = arriving.held.boxes.take(which)
-        lengths = sizes(boxes) * (1 + unquantized)
+        lengths = sizes(boxes) * np.where(unquantized, 2, 1)  # an unquantized value takes two bytes
         if lengths.sum() != len(data):
             raise ReplicaError(f"A chunk has {len(data)} bytes for parts that take {lengths.sum()}.")
         starts, plain = np.cumsum(lengths) - lengths, ~unquantized
@@ -269,21 +269,24 @@ class Mirror:
             _add(totals, parts.numbers, arriving.digests * arriving.present[:, None])
             if parts.unquantized.any():
                 quantized |= parts.bytes_in(arriving.present & parts.unquantized) > 0
-        for number in np.flatnonzero((sent != self._sizes) & ((sent != 0) | self._touched)):
-            piece = self.layout.slices[number]
+        uneven = np.flatnonzero((sent != self._sizes) & ((sent != 0) | self._touched))
+        if len(uneven):
+            piece = self.layout.slices[uneven[0]]
             raise ReplicaError(
-                f"The trainer's ranks offer {sent[number]} bytes of {piece.name}, which has {piece.nbytes}. "
+                f"The trainer's ranks offer {sent[uneven[0]]} bytes of {piece.name}, which has {piece.nbytes}. "
                 "Publish the whole model."
             )
         left = sent == 0
-        for number in np.flatnonzero(left & ~self._valid):
-            piece = self.layout.slices[number]
+        lacking = np.flatnonzero(left & ~self._valid)
+        if len(lacking):
+            piece = self.layout.slices[lacking[0]]
             cure = "Publish it with the weights." if piece.optional else "Publish the whole model."
             raise ReplicaError(f"It holds no real {piece.name}, and this partial update has none. {cure}")
         if any(arriving.is_measured for arriving in self._arriving.values()):
             self._rewrite_moved(~left & ~quantized)
         totals[left | quantized] = self._digests[left | quantized]
-        if (quantized := quantized & self._touched).any():
+        quantized &= self._touched
+        if quantized.any():
             totals[quantized] = self._digests_of_quantized(quantized, whole == self._sizes)
         self._staged, self._fresh = totals, whole == self._sizes
         held = np.where(self._valid[left, None], self._digests[left], BLANK)
@@ -359,7 +362,8 @@ class Mirror:
     def check(self, numbers: Sequence[int] | np.ndarray | None = None) -> None:
         """Those slices, or all, as they are now."""
         chosen = self._chosen(numbers)
-        if len(damaged := np.flatnonzero(self._find_damage(chosen) & chosen)):
+        damaged = np.flatnonzero(self._find_damage(chosen) & chosen)
+        if len(damaged):
             names = list(dict.fromkeys(self.layout.slices[number].name for number in damaged))
             raise ReplicaError(f"Its copy of {listed(names)} was found damaged. Publish the whole model again.")
 

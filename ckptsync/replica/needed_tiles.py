@@ -88,7 +88,7 @@ def needed_tiles(chain: Chain, record: Record, layout: Layout) -> NeededTiles:
     except InputError as error:
         raise _unfit(str(error).partition(". The same")[0].replace("the source", "the store")) from error
     names = {tensors[piece.name].name for piece in layout.slices if piece.name in tensors}
-    stored = chain.tiles(record.manifest.model, record.manifest.shares, names)
+    stored = chain.tiles(record.manifest, names)
 
     listing: Listing = []
     numbers, tile_of, is_tile = dict[Slice, int](), list[int](), list[bool]()
@@ -102,7 +102,8 @@ def needed_tiles(chain: Chain, record: Record, layout: Layout) -> NeededTiles:
         for tile in stored[tensor.name]:
             if (box := overlap(tile.box, piece.box)) is not None:
                 shared = piece.narrowed(box)
-                for part in cut(shared, (1,) * len(box), shared.nbytes, shared.nbytes) if box != tile.box else [shared]:
+                flat = [shared] if box == tile.box else cut(shared, (1,) * len(box), shared.nbytes, shared.nbytes)
+                for part in flat:
                     listing.append((number, part.box, False))
                     tile_of.append(numbers.setdefault(tile, len(numbers)))
                     is_tile.append((part.name, part.box, part.dtype) == (tile.name, tile.box, tile.dtype))

@@ -40,10 +40,11 @@ SPARE_DESCRIPTORS = 256  # for all else in the worker's process
 
 
 def _dialable(lead: Endpoint, addresses: tuple[str, ...]) -> frozenset[str]:
-    if lead.address in (senders := frozenset(reachable(lead, addresses))):
+    senders = frozenset(reachable(lead, addresses))
+    if lead.address in senders:
         raise ReplicaError("The publisher names its own address as another rank's.")
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if senders and not lead.is_ray and allowed < (needed := 2 * len(senders) + SPARE_DESCRIPTORS):
+    allowed, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 2 * len(senders) + SPARE_DESCRIPTORS
+    if senders and not lead.is_ray and allowed < needed:
         raise ReplicaError(
             f"Dialling {len(senders) + 1} trainer ranks is over this worker's limit of {allowed} open files. "
             f"Start the replica after `ulimit -n {needed}`."

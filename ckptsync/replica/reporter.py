@@ -1,6 +1,5 @@
 """An agent's thread that leaves its report in a store, and hears there of a wish for a check."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ckptsync.errors import DamageError, SyncError
+from ckptsync.errors import SyncError
 from ckptsync.handoff import Promise, Ticker
 from ckptsync.store import reports
 from ckptsync.store.chain import Chain
@@ -92,9 +91,7 @@ class Reporter:
             self._read_ticket()
 
     def _read_ticket(self) -> None:
-        ticket = None
-        with contextlib.suppress(DamageError):  # the next one replaces it
-            ticket = self._chain.read(reports.TICKET, Ticket)
+        ticket = self._chain.read_if_intact(reports.TICKET, Ticket)  # the next one replaces a damaged one
         if ticket and self._old_ticket not in (None, ticket.number):
             self.ticket = ticket.number
             self._wake()

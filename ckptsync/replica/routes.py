@@ -11,6 +11,7 @@ from ckptsync.device.patch import ELEMENTS_PER_CHANGE, Edits, Runs
 from ckptsync.device.threads import run_split
 from ckptsync.device.upload import Copy
 from ckptsync.replica.mirror import Mirror
+from ckptsync.weights.boxes import ranges
 
 SHORT = 2048  # arrays of fewer positions cost less to join than to visit one by one
 LONG = 1 << 17  # and longer ones are cut, so that threads can share them
@@ -59,16 +60,11 @@ def spread(edits: Edits, live: Any) -> Edits:
     return edits
 
 
-def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """The numbers of all these ranges, end to end."""
-    sizes = stops - starts
-    return np.repeat(starts - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
-
-
 @cached_njit(nogil=True)
 def _gather(positions: Any, data: Any, edges: Any, values: Any) -> Any:
     """Fills in the values. Returns the runs between two edges: the lower edge, and three columns of `Runs`."""
-    found, low, high, last = [(0, 0)][:0], 0, 0, len(positions) - 1
+    found = [(0, 0)][:0]  # an empty list whose type numba can tell
+    low, high, last = 0, 0, len(positions) - 1
     for i in range(len(positions)):
         prefetch_near(np.int64(data.ctypes.data) + positions[np.uint64(min(i + AHEAD, last))])
         values[i] = data[np.uint64(positions[i])]

@@ -28,7 +28,7 @@ class _Loading:
 class StoreReceiver(Receiver):
     """It loads on a thread of its own. Whatever starts later displaces a load, as a load displaces anything staged."""
 
-    def __init__(self, mirror: Mirror, rank: int = 0) -> None:
+    def __init__(self, mirror: Mirror, rank: int) -> None:
         super().__init__(mirror, rank)
         self._store: tuple[StoreLoader, Lanes] | None = None
         self._loading: _Loading | None = None

@@ -12,7 +12,8 @@ from ckptsync.device.patch import Edits, Patch, Runs, flat_bytes
 from ckptsync.device.upload import Copy, Uploader
 from ckptsync.handoff import Promise, in_background
 from ckptsync.replica.mirror import Mirror
-from ckptsync.replica.routes import Routes, ranges
+from ckptsync.replica.routes import Routes
+from ckptsync.weights.boxes import ranges
 
 FRESH_S = 2.0  # a drift check that ended longer ago than this is made again
 SMALL_BYTES = 4096  # of a slice. Up to here, a patch of every byte costs a device less than a copy of its own.
@@ -44,7 +45,8 @@ class Writer:
         self._checksums = Checksums(spans, self._arena.stream if self._arena else None)
         self._checksums.take()
         none = np.arange(0)
-        self.write(empty := self.patch([self.routes.follow([]).of(none)]), none)
+        empty = self.patch([self.routes.follow([]).of(none)])
+        self.write(empty, none)
         self.settle(empty)
 
     def look_ahead(self) -> None:
@@ -94,8 +96,10 @@ class Writer:
 
     def small(self, slices: np.ndarray, room: int) -> np.ndarray:
         """Those of these slices that are better patched than copied, as far as there is `room`."""
+        if self._arena is None:  # only a device gains by it
+            return slices[:0]
         sizes = np.diff(self._offsets)[slices]
-        is_small = (sizes <= SMALL_BYTES) & (self._arena is not None)
+        is_small = sizes <= SMALL_BYTES
         return slices[is_small][sizes[is_small].cumsum() <= room]
 
     def patch(self, parts: Sequence[Edits | Runs]) -> Patch:

@@ -20,7 +20,7 @@ Save = Callable[[File, np.ndarray], None]  # with its content
 
 
 def files_of(chain: Chain, record: Record) -> list[File]:
-    model, present = chain.model(record.manifest.model), chain.tiles(record.manifest.model, record.manifest.shares, ())
+    model, present = chain.model(record.manifest.model), chain.tiles(record.manifest, ())
     return plan(model, {tensor.name for tensor in model.tensors if tensor.name in present or not tensor.optional})
 
 
@@ -29,7 +29,7 @@ def assemble(chain: Chain, record: Record, files: list[File], save: Save, packed
     manifest, tensors = record.manifest, [tensor for file in files for tensor in file.tensors]
     if not tensors:
         return
-    tiles = chain.tiles(manifest.model, manifest.shares, {tensor.name for tensor in tensors})
+    tiles = chain.tiles(manifest, {tensor.name for tensor in tensors})
     for tensor in tensors:
         if tensor.name not in tiles:
             raise chain.bucket.damaged(documents.manifest_path(manifest.number), f"lacks {tensor.name}")
@@ -62,7 +62,7 @@ def assemble(chain: Chain, record: Record, files: list[File], save: Save, packed
 
 def tensors_of(chain: Chain, record: Record, names: Collection[str]) -> dict[str, bytes]:
     """The bytes of those that the version has."""
-    present = chain.tiles(record.manifest.model, record.manifest.shares, ())
+    present = chain.tiles(record.manifest, ())
     found = {}
 
     def keep(file: File, content: np.ndarray) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ckptsync import limits
 from ckptsync.errors import DamageError, InputError, StoreError, printable
+from ckptsync.formats.base import Box
 from ckptsync.handoff import ahead
 from ckptsync.store import documents
 from ckptsync.store.bucket import Bucket
@@ -25,7 +26,7 @@ from ckptsync.store.documents import (
     Cut,
     Manifest,
     StoredModel,
-    StoredShare,
+    StoredTensor,
 )
 from ckptsync.transport.endpoint import Endpoint, is_insecure
 from ckptsync.transport.messages import Label
@@ -62,6 +63,14 @@ def seal_of(content: Any) -> bytes:
     return hashlib.sha256(content).digest()[:SEAL_BYTES]
 
 
+def _tile(tensor: StoredTensor, box: Box) -> Slice:
+    tile = Slice(tensor.name, tensor.shape, box, tensor.dtype)
+    limits.TILE_BYTES.check(tile.nbytes, tensor.name)
+    if not is_flat(tile):
+        raise ValueError(f"{box} of {tensor.name} is not a matrix")
+    return tile
+
+
 class Chain:
     """Any thread may call it."""
 
@@ -74,6 +83,10 @@ class Chain:
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """For work that waits for requests."""
         return list(ahead(work, items if isinstance(items, Sequence) else list(items), REQUESTS))
+
+    def delete_each(self, paths: list[str]) -> None:
+        """Deletes objects, several at a time and in no order."""
+        self.each(lambda path: self.bucket.delete([path]), paths)
 
     # Documents: JSON, sealed under their paths
 
@@ -95,6 +108,13 @@ class Chain:
         content = self.bucket.get(path, limits.DOCUMENT_BYTES.most)
         return None if content is None else self._opened(path, content, kind)
 
+    def read_if_intact(self, path: str, kind: type[T]) -> T | None:
+        """As `read`, but a damaged document counts as none."""
+        try:
+            return self.read(path, kind)
+        except DamageError:
+            return None
+
     def _opened(self, path: str, content: bytes, kind: type[T]) -> T:
         theirs = self._decoded(path, content, _FormatNumber).format
         if theirs != FORMAT and not self._is_sealed(path, content):
@@ -110,7 +130,8 @@ class Chain:
             raise self.bucket.damaged(path, "is damaged")
         seal = self._seal(path, bytes(envelope.body), envelope.signed)
         if envelope.signed == self.is_signed and not hmac.compare_digest(seal, envelope.seal):
-            raise self.bucket.damaged(path, "is damaged" + ", or was written with another token" * envelope.signed)
+            how = "is damaged, or was written with another token" if envelope.signed else "is damaged"
+            raise self.bucket.damaged(path, how)
         return self._decoded(path, envelope.body, kind)
 
     def _is_sealed(self, path: str, content: bytes) -> bool:
@@ -147,42 +168,44 @@ class Chain:
         return content[len(HEADER) :]
 
     def blob(self, sha: str) -> bytes:
-        return self._binary(f"{documents.BLOBS}/{sha}", sha)
+        return self._binary(documents.blob_path(sha), sha)
 
     def put_blob(self, content: bytes) -> str:
-        limits.DOCUMENT_BYTES.check(len(content := HEADER + content), "The model's description")
-        self.bucket.put(f"{documents.BLOBS}/{(sha := sha_of(content))}", content)
+        content = HEADER + content
+        limits.DOCUMENT_BYTES.check(len(content), "The model's description")
+        sha = sha_of(content)
+        self.bucket.put(documents.blob_path(sha), content)
         return sha
 
     def _model(self, sha: str) -> StoredModel:
-        model: StoredModel = self._decoded(f"{documents.BLOBS}/{sha}", self.blob(sha), StoredModel)
+        model: StoredModel = self._decoded(documents.blob_path(sha), self.blob(sha), StoredModel)
         return model
 
+    def model_files(self, model: str) -> dict[str, bytes]:
+        """The model's files other than weights, such as its config and tokenizer, by name."""
+        return {name: self.blob(sha) for name, sha in self.model(model).files.items()}
+
     def cut(self, sha: str) -> Cut:
-        cut: Cut = self._decoded(f"{documents.BLOBS}/{sha}", self.blob(sha), Cut)
+        cut: Cut = self._decoded(documents.blob_path(sha), self.blob(sha), Cut)
         return cut
 
-    def tiles(
-        self, model: str, shares: list[StoredShare], names: Collection[str] | None = None
-    ) -> dict[str, list[Slice]]:
+    def tiles(self, manifest: Manifest, names: Collection[str]) -> dict[str, list[Slice]]:
         """By tensor: all that a version has. Those of any tensor beyond `names` are left out."""
-        tensors = {tensor.name: tensor for tensor in self.model(model).tensors}
-        tiles, count = dict[str, list[Slice]](), 0
+        tensors = {tensor.name: tensor for tensor in self.model(manifest.model).tensors}
+        shares, tiles, count = manifest.shares, dict[str, list[Slice]](), 0
         for share, cut in zip(shares, ahead(self.cut, [share.cut for share in shares], REQUESTS), strict=True):
             try:
-                limits.TILES.check(count := count + sum(len(boxes) for _, boxes in cut), "The version")
+                count += sum(len(boxes) for _, boxes in cut)
+                limits.TILES.check(count, "The version")
                 for name, boxes in cut:
                     tensor, own = tensors[name], tiles.setdefault(name, [])
-                    for box in boxes if names is None or name in names else ():
-                        own.append(tile := Slice(name, tensor.shape, box, tensor.dtype))
-                        limits.TILE_BYTES.check(tile.nbytes, name)
-                        if not is_flat(tile):
-                            raise ValueError(f"{box} of {name} is not a matrix")
+                    if name in names:
+                        own += [_tile(tensor, box) for box in boxes]
             except (KeyError, ValueError) as error:
                 how = f"does not fit its model: {printable(str(error)[:300]).rstrip('.')}"
-                raise self.bucket.damaged(f"{documents.BLOBS}/{share.cut}", how) from error
+                raise self.bucket.damaged(documents.blob_path(share.cut), how) from error
         for name, own in tiles.items():
-            if (names is None or name in names) and not is_tiling([tile.box for tile in own], tensors[name].shape):
+            if name in names and not is_tiling([tile.box for tile in own], tensors[name].shape):
                 raise self.bucket.damaged("", f"has a version whose tiles do not make up {name}")
         return tiles
 
@@ -230,7 +253,8 @@ class Chain:
             return None
 
     def anchor(self, number: int) -> Anchor:
-        if (anchor := self.read(path := f"{documents.anchor_folder(number)}.json", Anchor)) is None:
+        path = documents.anchor_path(number)
+        if (anchor := self.read(path, Anchor)) is None:
             raise self.bucket.damaged(path, "is missing")
         return anchor
 

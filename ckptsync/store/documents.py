@@ -132,6 +132,14 @@ def anchor_folder(number: int) -> str:
     return f"{ANCHORS}/{number:010}"
 
 
+def anchor_path(number: int) -> str:
+    return f"{anchor_folder(number)}.json"
+
+
+def blob_path(sha: str) -> str:
+    return f"{BLOBS}/{sha}"
+
+
 def data_folder(stamp: int) -> str:
     return f"{DATA}/{stamp:019}"
 

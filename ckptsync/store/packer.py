@@ -38,8 +38,8 @@ class Written(NamedTuple):
     share: StoredShare
     is_whole: bool  # it builds on nothing
     digest: bytes  # of all the rank's tiles
-    size: int  # likewise
-    nbytes: int  # that it wrote
+    size: int  # bytes of all the rank's tiles
+    nbytes: int  # bytes that it wrote
     frame_bytes: int
     patched: int  # bytes of the tiles that went as frames
     whole: int
@@ -111,10 +111,6 @@ class Packer:
         self._tiling = layout.key, held, tiling
         return tiling
 
-    @property
-    def builds_on_nothing(self) -> bool:
-        return self._stored is None
-
     def confirm(self, version: Version, tiling: StoredTiles) -> None:
         """The next version builds on this one."""
         self._stored = tiling.tiles, version.after[tiling.tiles]
@@ -125,7 +121,7 @@ class Packer:
 
     def write(self, version: Version, tiling: StoredTiles, path: str, whole: bool = False) -> tuple[Written, list[str]]:
         """Unless `whole`, while the mirror is at that version. Also returns the packs that an anchor replaces."""
-        whole = whole or self.builds_on_nothing
+        whole = whole or self._stored is None
         entries = self._entries(version, tiling, whole)
         tiles, runs = tiling.tiles[entries["tile"]], _place_in_packs(entries)
         index = self._upload(version, path, tiles, entries, runs)

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from ckptsync import limits
-from ckptsync.errors import DamageError, SyncError, printable
+from ckptsync.errors import SyncError, printable
 from ckptsync.processes import has_ended
 from ckptsync.store.bucket import Listed
 from ckptsync.store.chain import Chain, Record, sha_of
@@ -119,15 +119,17 @@ class Reports:
 
         alive, lost = list[ReplicaReport](), list[ReplicaReport]()
         for listed, report in self._read.items():
-            (lost if ages[listed] > LOST_S or has_ended(report.process) else alive).append(report)
+            if ages[listed] > LOST_S or has_ended(report.process):
+                lost.append(report)
+            else:
+                alive.append(report)
         taken = {report.place for report in alive if report.place}
         lost = [msgspec.structs.replace(report, state=LOST) for report in lost if report.place not in taken]
         return sorted(alive + lost, key=lambda report: report.name)
 
     def ask_for_check(self, newest: Record | None) -> Asked:
-        replicas, last = frozenset(report.name for report in self.all()), None
-        with contextlib.suppress(DamageError):
-            last = self._chain.read(TICKET, Ticket)
+        replicas = frozenset(report.name for report in self.all())
+        last = self._chain.read_if_intact(TICKET, Ticket)
         # A replica may skip to a later ticket, so their order must hold whatever the clocks say.
         ticket = max(time.time_ns(), (last.number + 1) % (1 << 63) if last else 0)
         self._chain.write(TICKET, Ticket(ticket))
@@ -141,8 +143,8 @@ def status_of(reports: list[ReplicaReport], newest: Record | None, asked: Asked 
 def _describe(report: ReplicaReport, newest: Record | None, asked: Asked | None) -> ReplicaStatus:
     lag = 0
     if newest and report.stamp != newest.manifest.stamp:
-        lag = max(newest.manifest.number - (-1 if report.version is None else report.number), 0)
-        lag = max(lag, int(report.stamp < newest.manifest.stamp))  # the store may have been begun again
+        least = 1 if report.stamp < newest.manifest.stamp else 0  # the store may have been begun again
+        lag = max(newest.manifest.number - (-1 if report.version is None else report.number), least)
     is_checking = asked is not None and report.name in asked.replicas and report.ticket < asked.ticket
     return ReplicaStatus(
         name=printable(report.name),

@@ -39,7 +39,7 @@ class Retention:
 
         # What makes a version visible goes first, and the newest first, so that whatever is listed can be read.
         paths = [documents.manifest_path(number) for number in reversed(old)]
-        paths += [f"{documents.anchor_folder(number)}.json" for number in self._anchors if number < first]
+        paths += [documents.anchor_path(number) for number in self._anchors if number < first]
         chain.bucket.delete(paths)
         rest = []
         for path in in_anchors:
@@ -49,7 +49,7 @@ class Retention:
         for listed in chain.bucket.listing(DATA, deep=True):
             if (match := _DATA.fullmatch(listed.path)) and int(match[1]) < kept.stamp:
                 rest.append(listed.path)
-        chain.each(lambda path: chain.bucket.delete([path]), rest)
+        chain.delete_each(rest)
         self._cleaned, self._anchors = first, None
 
     def _secure(self, number: int, in_anchors: set[str]) -> Manifest:
@@ -57,7 +57,7 @@ class Retention:
         chain, folder = self._chain, documents.anchor_folder(number)
         record, anchor = chain.record(number), chain.anchor(number)
         if anchor.manifest != record.sha:
-            raise chain.bucket.damaged(f"{folder}.json", "is the anchor of another version")
+            raise chain.bucket.damaged(documents.anchor_path(number), "is the anchor of another version")
         for at in range(len(anchor.files)):
             if (path := f"{folder}/{shard_name(at, len(anchor.files))}") not in in_anchors:
                 raise chain.bucket.damaged(path, "is missing")

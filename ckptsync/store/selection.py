@@ -57,7 +57,7 @@ class Selection:
             places = places_in(self.chain.model(manifest.model), anchor)
             found = [places[self.tiles[tile].name] for tile in spans["tile"][moved].tolist()]
         except LookupError as error:
-            raise self.chain.bucket.damaged(f"{folder}.json", "does not fit its model") from error
+            raise self.chain.bucket.damaged(documents.anchor_path(manifest.number), "does not fit its model") from error
         boxes = self.boxes[spans["tile"][moved]]
         spans["kind"][moved] = IN_FILE
         spans["object"][moved] = [objects.number(f"{folder}/{file}") for file, _ in found]
@@ -93,7 +93,8 @@ class Selection:
 
     def _in_index(self, index: _Index) -> np.ndarray:
         """Their objects are still the numbers of packs within the share."""
-        entries, seals = self.chain.index(path := documents.index_path(index.share), index.sha)
+        path = documents.index_path(index.share)
+        entries, seals = self.chain.index(path, index.sha)
         if (entries["tile"] >= len(index.tiles)).any() or (entries["kind"] > LASTING).any():
             raise self.chain.bucket.damaged(path, "does not fit its cut")
         own = np.flatnonzero(index.tiles[entries["tile"]] >= 0)

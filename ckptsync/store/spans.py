@@ -77,7 +77,9 @@ class Objects:
         stops = np.maximum.accumulate(starts + spans["size"])
         gaps = starts[1:] - stops[:-1]
         widest = np.argsort(-gaps, kind="stable")[: (gaps > GAP_BYTES).sum()]
-        edges = np.concatenate([[0], np.sort(widest[: most and most - 1]) + 1, [len(spans)]])
+        if most:
+            widest = widest[: most - 1]
+        edges = np.concatenate([[0], np.sort(widest) + 1, [len(spans)]])
         firsts, path = starts[edges[:-1]], self._paths[spans["object"][0]]
         found = self._chain.bucket.ranges(path, firsts.tolist(), stops[edges[1:] - 1].tolist())
         return starts + np.repeat([data.ctypes.data for data in found] - firsts, np.diff(edges)), found
@@ -93,7 +95,8 @@ class Objects:
         memory = allocate(size) if size > MAPPED_BYTES else np.zeros(size, np.uint8)
         starts = np.empty(len(spans), np.int64)
         if groups:
-            sizes = spans["size"][order := np.concatenate(groups)]
+            order = np.concatenate(groups)
+            sizes = spans["size"][order]
             starts[order] = np.cumsum(sizes) - sizes
 
         def keep(numbers: np.ndarray) -> None:

@@ -12,6 +12,7 @@ from ckptsync.store.documents import FRAME, Anchor
 from ckptsync.store.selection import Selection
 from ckptsync.store.spans import HELD, NOWHERE, SPAN, Objects, small_reads
 from ckptsync.weights import digest
+from ckptsync.weights.boxes import ranges
 from ckptsync.weights.parts import BLANK
 
 FRAME_COST = 4  # what a byte of a frame costs a reader, over that of a whole byte
@@ -70,8 +71,8 @@ class Trail:
 
     def frames_of(self, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their numbers in `frames`, tile by tile, and how many each tile has."""
-        counts = self._firsts[tiles + 1] - self._firsts[tiles]
-        return np.repeat(self._firsts[tiles] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()), counts
+        starts, stops = self._firsts[tiles], self._firsts[tiles + 1]
+        return ranges(starts, stops), stops - starts
 
     def damaged(self, how: str) -> DamageError:
         return self.selection.chain.bucket.damaged(documents.manifest_path(self._record.manifest.number), how)
@@ -125,7 +126,8 @@ class Tracker:
         for attempt in range(TRIES):
             trail = None
             try:
-                if trail := self._anew(record, tried) if attempt else self._onward(record):
+                trail = self._anew(record, tried) if attempt else self._onward(record)
+                if trail:
                     use(trail)
                     self._known = Known(record, trail.digests)
                     return trail.digests

@@ -96,9 +96,7 @@ class ChainWriter:
             ) from error
 
     def _lease(self) -> Lease | None:
-        with contextlib.suppress(DamageError):
-            return self._chain.read(LEASE, Lease)
-        return None
+        return self._chain.read_if_intact(LEASE, Lease)
 
     def _await_turn(self) -> None:
         """This spares a running job. What keeps the chain whole is that each manifest can be created only once."""
@@ -194,7 +192,7 @@ class ChainWriter:
 
         def check(rank: int) -> None:
             try:
-                path = documents.index_path(documents.share_path(stamp, rank, False))
+                path = documents.index_path(documents.share_path(stamp, rank, for_anchor=False))
                 self._chain.index(path, shares[rank].share.index)
             except DamageError as error:
                 raise StoreError(
@@ -252,7 +250,7 @@ class ChainWriter:
         chain, manifest = self._chain, record.manifest
         try:
             chain.each(chain.blob, {manifest.model, *(share.cut for share in manifest.shares)})
-            return {name: chain.blob(sha) for name, sha in chain.model(manifest.model).files.items()}
+            return chain.model_files(manifest.model)
         except DamageError:
             self._damaged_base = manifest.base
             raise
@@ -265,5 +263,6 @@ class ChainWriter:
             chain.bucket.put(f"{folder}/{name}", others[name])
         places = [(len(file.header), file.numbers) for file in files]
         chain.bucket.flush(folder)  # packs are deleted on the strength of it
-        chain.write(f"{folder}.json", msgspec.structs.replace(packed, files=places))
-        chain.bucket.flush(f"{folder}.json")
+        path = documents.anchor_path(record.manifest.number)
+        chain.write(path, msgspec.structs.replace(packed, files=places))
+        chain.bucket.flush(path)

@@ -68,7 +68,8 @@ class _Outcomes:
         self.interrupted = False  # until the thread that runs them clears it
 
     def watch(self, ref: Any, then: Callable[[Future[Any]], None]) -> Future[Any]:
-        (future := ref.future()).add_done_callback(partial(self._hand_over, [then]))
+        future = ref.future()
+        future.add_done_callback(partial(self._hand_over, [then]))
         return future
 
     def _hand_over(self, then: list[Any], future: Future[Any]) -> None:
@@ -330,7 +331,8 @@ class RayDialer:
             self._complain(f"Cannot look up {idle[0]} in Ray, and will try again. {describe(error)}")
 
     def _connect(self, address: str) -> None:
-        connection = _Connection(actor := ray.get_actor(address.removeprefix(RAY_SCHEME), NAMESPACE))
+        actor = ray.get_actor(address.removeprefix(RAY_SCHEME), NAMESPACE)
+        connection = _Connection(actor)
         hold, node = actor.hold.remote(connection.peer), ray.get_runtime_context().get_node_id()
         self._watch(connection, actor.connect.remote(connection.peer, node, [hold]), self._on_connected)
         self._connections[address] = connection

@@ -114,12 +114,15 @@ class Mailbox:
         """`hold` has the pending result of `hold()`. The dialer owns that, so Ray fails it if the dialer dies."""
         self._lines[peer] = Line(node)
         self._tell(peer, b"")
-        self._watches.add(watch := asyncio.create_task(self._watch(peer, hold[0])))
+        watch = asyncio.create_task(self._watch(peer, hold[0]))
+        self._watches.add(watch)
         watch.add_done_callback(self._watches.discard)
 
     async def say(self, peer: bytes, number: int, head: bytes | None) -> None:
         """None hangs up, after all that was said before."""
-        for said in line.said.add(number, head) if (line := self._lines.get(peer)) else ():
+        if (line := self._lines.get(peer)) is None:
+            return
+        for said in line.said.add(number, head):
             if said is None:
                 self._drop(peer)
             else:

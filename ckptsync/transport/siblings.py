@@ -28,8 +28,8 @@ def _is_masked(host: str) -> bool:
 
     Other machines know the name by another number, which cannot be looked up from here.
     """
-    is_own = host.partition(".")[0].lower() == socket.gethostname().partition(".")[0].lower() != "localhost"
-    return is_name(host) and is_own and any(map(is_loopback, _numbers(host)))
+    given, own = (name.partition(".")[0].lower() for name in (host, socket.gethostname()))
+    return is_name(host) and given == own and own != "localhost" and any(map(is_loopback, _numbers(host)))
 
 
 def _every_interface() -> str:
@@ -80,7 +80,8 @@ def sibling(lead: Endpoint, lead_machine: str, rank: int) -> Endpoint:
         host = chosen
     elif not together:
         towards = os.environ.get("MASTER_ADDR", lead_machine) if host in _EVERYWHERE else host
-        if is_loopback(host := route_to(towards)):
+        host = route_to(towards)
+        if is_loopback(host):
             raise InputError(
                 f"On {socket.gethostname()}, {towards} means loopback, where no other host could reach rank {rank}. "
                 "Set CKPTSYNC_HOST to this rank's IP."

@@ -242,7 +242,7 @@ class ZmqListener:
 class ZmqDialer:
     def __init__(self, lead: Endpoint) -> None:
         self._token, self._poller, self._claim = lead.token, zmq.Poller(), forks.Claim()
-        self._keys = (*_key_pair(token, "replica"), _key_pair(token, "publisher")[0]) if (token := lead.token) else None
+        self._keys = (*_key_pair(lead.token, "replica"), _key_pair(lead.token, "publisher")[0]) if lead.token else None
         with descriptors.opening("it cannot dial the publisher"):
             self._context = _context(lead, DIALER_THREADS)
             self._context.set(zmq.MAX_SOCKETS, 4 * limits.SENDERS.most)  # by default 1023; those closing count too

@@ -129,5 +129,11 @@ def batches(lengths: np.ndarray, most: int) -> list[slice]:
     return runs
 
 
+def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Every number from each start up to its stop, in one array."""
+    counts = stops - starts
+    return np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+
+
 def grown(column: np.ndarray, length: int) -> np.ndarray:
     return np.concatenate([column, np.zeros((length - len(column), *column.shape[1:]), column.dtype)])

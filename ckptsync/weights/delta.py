@@ -30,13 +30,13 @@ class Delta(NamedTuple):
 
 class Applied(NamedTuple):
     positions: np.ndarray  # of every changed byte: its address, less the origin
-    replaced: np.ndarray  # as a Delta's, from the bytes that were really there
+    replaced: np.ndarray  # as in a Delta, but of the bytes that were really there
     written: np.ndarray
 
 
 # What a kernel notes of each frame that it makes. Rows that it leaves zero stand for no frame.
 ENTRY = np.dtype([("number", i64), ("end", i64), ("count", i64), ("sums", u64, (2, 2))])
-SUMS = 24  # their offset
+SUMS = 24  # the offset of "sums" in an entry
 
 
 def collect(entries: np.ndarray, frames: np.ndarray) -> Delta:
@@ -117,8 +117,9 @@ def _apply(
             return i
         _locate(box, offsets, counts[i], origin)
         done += counts[i]
-    for i in range(done if backwards else 0):
-        pointer(differences, u8)[i] = -i64(pointer(differences, u8)[i])
+    if backwards:
+        for i in range(done):
+            pointer(differences, u8)[i] = -i64(pointer(differences, u8)[i])
     for i in range(len(boxes)):
         add(boxes[i], origin, pointer(out, i64), pointer(differences, u8), counts[i], sums + 32 * i)
         out, differences = out + 8 * counts[i], differences + counts[i]

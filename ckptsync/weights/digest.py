@@ -127,7 +127,9 @@ def _replace(sources: Any, targets: Any, saves: Any, sums: int) -> None:
         source, target = sources[i], targets[i]
         joined = source.pitch == source.width or not source.address
         size = target.rows * target.width if joined else target.width
-        for row in range(0 if not size else 1 if joined else target.rows):
+        if not size:
+            continue
+        for row in range(1 if joined else target.rows):
             fill(target, row * size, size, source.address + row * source.pitch, saves[i], sums + 16 * i)
 
 

@@ -31,11 +31,11 @@ Accepted = Annotated[
 class Arithmetic(msgspec.Struct, frozen=True, array_like=True):
     """What a quantized layer's kernel does besides multiplying by the dequantized weight."""
 
-    # It rounds a token's inputs to FP8 under a scale for so many. 0 stands for all that the worker has.
+    # How many of a token's inputs share one scale when the kernel rounds them to FP8. 0 is all that the worker has.
     group: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] | None = None
     ue8m0: bool = False  # those scales are powers of two
     otherwise: Annotated[str, limits.NAME.length] = ""  # how it rounds them instead, in words
-    requantizes: bool = False  # the weight, when it loads it
+    requantizes: bool = False  # it quantizes the weight again when that is loaded
 
 
 def layer_of(weight: str) -> str:
@@ -50,10 +50,10 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     # another name of a tensor, such as a tied lm_head -> its name here
     aliases: Annotated[dict[str, str], limits.TENSORS.length] = {}
     ignored: Names = ()  # in the model, but of no use to this worker
-    kv_scales_fixed: bool = False  # it would refuse a change, since a captured graph holds them
+    kv_scales_fixed: bool = False  # the worker would refuse new ones, since a captured graph holds them
     config: Accepted = {}  # what the model computes, where no tensor shows it
     empty: Names = ()  # of the ignored, those that have no room for a value
-    is_stored: bool = False  # it is a store's, which workers of any layout will read
+    is_stored: bool = False  # this is a store's layout, which workers of any layout will read
     arithmetic: Annotated[dict[Annotated[str, limits.NAME.length], Arithmetic], limits.TENSORS.length] = {}
     slot: Annotated[str, limits.NAME.length] = ""  # names the rank and dtype of its LoRA slot, if it has one
 
@@ -64,7 +64,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
         msgspec.structs.force_setattr(self, "ignored", tuple(map(sys.intern, self.ignored)))
 
     def _check_formats(self) -> None:
-        members = {piece: form for piece in self.slices if (form := piece.format)}
+        members = {piece: piece.format for piece in self.slices if piece.format}
         tensors = {piece.name: (piece.shape, piece.torch_dtype) for piece in members}
         weights = {form.weight for form in members.values()}
         for piece, form in members.items():
@@ -85,7 +85,8 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
         copies = defaultdict[str, float](float)  # each is sent on its own
         parts = 0  # about as many as a publisher will cut, which takes it time before it has seen any source
         for piece in self.slices:
-            limits.VALUES.check(values := math.prod(piece.shape), piece.name)
+            values = math.prod(piece.shape)
+            limits.VALUES.check(values, piece.name)
             copies[piece.name] += math.prod(piece.extent) / values
             is_stack = len(piece.shape) > 2 and (piece.short_format or not is_flat(piece))
             parts += max(piece.nbytes // TILE_BYTES, math.prod(piece.extent[:-2]) if is_stack else 1)

@@ -17,7 +17,7 @@ import numpy as np
 
 from ckptsync import descriptors
 from ckptsync.errors import ReplicaError
-from ckptsync.weights.slice import ALIGNMENT
+from ckptsync.weights.slice import aligned
 
 HEADROOM = 0.9  # of the available memory, the share that buffers may take
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 20, 256 << 20
@@ -30,7 +30,7 @@ def _field(file: Path, name: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _rooms(root: Path) -> Iterator[int]:
+def _free_under_each_limit(root: Path) -> Iterator[int]:
     yield _field(root / "proc/meminfo", "MemAvailable") << 10
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
@@ -41,7 +41,8 @@ def _rooms(root: Path) -> Iterator[int]:
             cache = "total_inactive_file"
         else:
             continue
-        for level in (own := Path(group.lstrip("/")), *own.parents):  # any ancestor may set the limit
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):  # any ancestor may set the limit
             folder = root / "sys/fs/cgroup" / mount / level
             if (folder / limit).exists() and (allowed := (folder / limit).read_text().strip()) != "max":
                 yield int(allowed) - int((folder / usage).read_text()) + _field(folder / "memory.stat", cache)
@@ -50,7 +51,7 @@ def _rooms(root: Path) -> Iterator[int]:
 def available_bytes(root: Path = Path("/")) -> int:
     """What this process can still take, within the machine's memory and its cgroups' limits."""
     try:
-        return min(_rooms(root))
+        return min(_free_under_each_limit(root))
     except OSError as error:
         if error.errno != errno.EMFILE:
             raise
@@ -104,7 +105,7 @@ class Room:
 
     def take(self, sizes: np.ndarray) -> np.ndarray:
         """Their addresses."""
-        padded = -(-sizes // ALIGNMENT) * ALIGNMENT
+        padded = aligned(sizes)
         addresses, first = np.empty(len(sizes), np.int64), 0
         with self._lock:
             while first < len(sizes):

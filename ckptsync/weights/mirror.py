@@ -22,8 +22,8 @@ IDLE_VERSIONS = 8
 class ReadOutcome(enum.Enum):
     DONE = enum.auto()
     BUSY = enum.auto()  # a later version is being written over it
-    LOST = enum.auto()
-    DAMAGED = enum.auto()
+    LOST = enum.auto()  # the log no longer leads back to it
+    DAMAGED = enum.auto()  # the newest version's bytes do not have their digests
 
 
 class Mirror:
@@ -84,19 +84,21 @@ class Mirror:
 
     def _trim_log(self) -> Room:
         """Returns the largest room that it has freed."""
-        size, spare, needed, covered = self.nbytes, Room(), list[bool](), True
+        size, spare = self.nbytes, Room()
         most = LOG_SHARE * size + LOG_BYTES
-        for version in self.log:
-            needed.append(any(earlier.is_fetchable for earlier in self.log[: len(needed)]))
+        # A version's frames and old bytes lead back to the versions before it, so only those can need them.
+        needed = [any(earlier.is_fetchable for earlier in self.log[:at]) for at in range(len(self.log))]
+        covered = True  # each fetchable version so far has a large copy after it already
+        for version, is_needed in zip(self.log, needed, strict=True):
             is_large = version.saved.taken > most
-            if not needed[-1] or (is_large and covered):
+            if not is_needed or (is_large and covered):
                 spare = max(spare, version.give_up_saved(), key=lambda room: room.taken)
             covered = (covered or is_large) and not version.is_fetchable
         spent = 0
         for age, (version, is_needed) in enumerate(reversed(list(zip(self.log, needed, strict=True)))):
             spent += version.nbytes if version.saved.taken <= most else 0
-            room = most if is_needed else IDLE_SHARE * size * (age < IDLE_VERSIONS)
-            if spent > room:
+            idle_room = IDLE_SHARE * size if age < IDLE_VERSIONS else 0
+            if spent > (most if is_needed else idle_room):
                 version.give_up_frames()
                 version.give_up_saved()
         self.log = [
@@ -176,11 +178,8 @@ class Mirror:
     def values_in(self, version: Version, number: int) -> torch.Tensor | None:
         """A copy, or None if that version of the tile is not to be had."""
         data = np.empty(self.tiles[number].nbytes, np.uint8)
-        return (
-            self.tiles[number].values(data)
-            if self.read(version, np.array([number]), data) is ReadOutcome.DONE
-            else None
-        )
+        outcome = self.read(version, np.array([number]), data)
+        return self.tiles[number].values(data) if outcome is ReadOutcome.DONE else None
 
     def read(self, version: Version, tiles: np.ndarray, out: np.ndarray) -> ReadOutcome:
         """Puts tiles of any version end to end: as they are now, with the later deltas taken back. Checks them."""

@@ -38,8 +38,9 @@ class Parts:
         self._fills, self._count = np.array(fills, np.int64).reshape(-1, 3).T, len(layout.slices)
         offered = self.bytes_in(np.ones(len(listing), bool))
         self.nbytes = int(offered.sum())
-        for number in np.flatnonzero(offered > FORMS * np.diff(layout.offsets)):
-            raise ReplicaError(f"The publisher offers some of {layout.slices[number].name} again and again.")
+        repeated = np.flatnonzero(offered > FORMS * np.diff(layout.offsets))
+        if len(repeated):
+            raise ReplicaError(f"The publisher offers some of {layout.slices[repeated[0]].name} again and again.")
 
     def bytes_in(self, chosen: np.ndarray) -> np.ndarray:
         """For each of the worker's slices, how many of its bytes the chosen parts fill."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,6 +27,7 @@ Role = Literal[
     "input_scale",  # a static activation scale, which a source may leave out too
 ]
 Kind = tuple[object, ...]  # all of a slice but its box
+Sizes = TypeVar("Sizes", int, np.ndarray)
 
 
 def whole(shape: Shape) -> Box:
@@ -56,7 +57,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def aligned(nbytes: int) -> int:
+def aligned(nbytes: Sizes) -> Sizes:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
@@ -68,6 +69,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
     box: Box
     dtype: Annotated[str, limits.NAME.length]
     role: Role = "weight"
+    # Its format, without the module's name in the tensors' names. See `Format.short`.
     short_format: Format | BlockFp8 | ScaledFp8 | Mxfp8 | Int4 | Nvfp4 | Mxfp4 | None = None
 
     def __post_init__(self) -> None:
@@ -81,7 +83,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
     @functools.cached_property
     def format(self) -> Format | None:
         module = self.name[: self.name.rfind(".") + 1]
-        return self.short_format and self.short_format.renamed(module.__add__)
+        return self.short_format.renamed(lambda name: module + name) if self.short_format else None
 
     @property
     def kind(self) -> Kind:

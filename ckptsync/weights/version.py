@@ -7,7 +7,7 @@ from ckptsync.handoff import Promise
 from ckptsync.weights.boxes import grown
 from ckptsync.weights.memory import Room
 
-# What a version has done with a tile. It has the tile from SAME on.
+# What a version has done with a tile. The version has the tile in the last three states.
 UNTOUCHED, WRITING, SAME, PATCHED, REPLACED = range(5)
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from ckptsync import limits
 from ckptsync.errors import SyncError
-from ckptsync.publish import loop, publisher, transfer
+from ckptsync.publish import loop, members, publisher, transfer
 from ckptsync.publish.ranks import assignment, group
 from ckptsync.publish.ranks.lifelines import Loss
 from ckptsync.publish.update import Report
@@ -84,6 +84,7 @@ def scale_down(world):
         (mirror.Mirror, dict(read=read)),
         (transfer, dict(digest=interrupting(transfer.digest, "gather"), SLOT_BYTES=4096)),
         (shared, dict(SLOT_BYTES=4096)),
+        (members, dict(has_ended=lambda process: False)),
     )
 
 
@@ -205,7 +206,6 @@ class Trainer:
         port, is_named = rng.randrange(2), rng.random() < 0.7  # ranks may or may not come back at their old addresses
         self.ranks = [Rank(self, number, port, is_named) for number in range(self.job.size)]
         self.lead, self.coordinator = self.ranks[0], self.ranks[0].loop.coordinator
-        self.coordinator.members._has_ended = lambda process: False
         self.coordinator.prepare = functools.partial(self._prepare, self.coordinator.prepare)
         self.known, self.publications, self.flips = set(), {}, 0  # the second by serial
 
