@@ -38,7 +38,7 @@ class SelftestRecord(msgspec.Struct, frozen=True):
 
 
 def _vllm_folder() -> Path | None:
-    """Of the vLLM that `import vllm` gives, which need not be the one that pip knows of."""
+    """The folder of the vLLM that `import vllm` gives, which need not be the one that pip knows of."""
     spec = importlib.util.find_spec("vllm")
     return Path(spec.origin).parent if spec and spec.origin else None
 
@@ -56,7 +56,7 @@ def installed_version() -> str | None:
 
 @functools.cache
 def source_digest(package: Path) -> str:
-    """Python files count by their content. Compiled libraries take gigabytes, so they count by their size."""
+    """A hash of a package: its Python files by content, and its compiled libraries, which take gigabytes, by size."""
     digest = xxhash.xxh3_128()
     files = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
     for file in sorted(file for file in files if file.suffix in (".py", ".so") and file.exists()):
@@ -67,14 +67,14 @@ def source_digest(package: Path) -> str:
 
 
 def vllm_digest() -> str:
-    """Needs vLLM to be installed."""
+    """The hash of vLLM's source. vLLM must be installed."""
     folder = _vllm_folder()
     assert folder
     return source_digest(folder)
 
 
 def this_build() -> Build:
-    """Needs vLLM to be installed."""
+    """Describes the software and the device of this process. vLLM must be installed."""
     if os.environ.get("CKPTSYNC_CPU") == "1":
         device = "the CPU platform"
     else:
@@ -97,7 +97,7 @@ def record_file(build: Build) -> Path:
 
 
 def read_record(build: Build) -> SelftestRecord | None:
-    """One that is damaged, or in another format, counts as none."""
+    """The self-test's record for a build. One that is damaged, or in another format, counts as none."""
     try:
         record = msgspec.json.decode(record_file(build).read_bytes(), type=SelftestRecord)
     except (OSError, ValueError, msgspec.DecodeError):
@@ -106,7 +106,7 @@ def read_record(build: Build) -> SelftestRecord | None:
 
 
 def write_record(build: Build, failure: str | None) -> None:
-    """Replaces the last one."""
+    """Saves how the self-test went on a build, in place of any earlier record."""
     file = record_file(build)
     if failure is not None:
         file.unlink(missing_ok=True)  # even a full disk must not leave a pass standing
@@ -114,7 +114,7 @@ def write_record(build: Build, failure: str | None) -> None:
 
 
 def replace_file(file: Path, content: bytes) -> None:
-    """Servers that share a cache may do so at the same time."""
+    """Writes a file atomically, since servers that share a cache may write it at the same time."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         draft = Path(folder, file.name)

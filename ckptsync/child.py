@@ -49,7 +49,7 @@ class Child:
             )
 
     def ask(self, request: tuple[Any, ...], timeout: float | None = None) -> tuple[str | None, Any]:
-        """Returns (error, result)."""
+        """Sends a request, and returns (error, result)."""
         try:
             self._connection.send(request)
             if not self._connection.poll(timeout):

@@ -18,7 +18,7 @@ _locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one 
 
 
 def has_room(wanted: int) -> bool:
-    """Whether that many more files can be opened. It holds two at most, so as not to fill the table itself."""
+    """Whether `wanted` more files can be opened. The test holds two at most, so it does not use them up itself."""
     try:
         first = number = os.open(os.devnull, os.O_RDONLY)
         try:
@@ -44,7 +44,7 @@ def require(wanted: int, consequence: str) -> None:
 
 @contextlib.contextmanager
 def opening(consequence: str) -> Iterator[None]:
-    """Around starting a ZMQ context. One thread does so at a time, or several would count on the same room."""
+    """Checks that there is room for a ZMQ context, and keeps other threads from counting on the same room."""
     with _locks.setdefault(os.getpid(), threading.Lock()):
         require(TO_OPEN + SPARE, consequence)
         yield

@@ -35,7 +35,7 @@ class DeadlineError(SyncError, TimeoutError):
 
 
 def describe(error: BaseException) -> str:
-    """An error as a sentence for a peer. A foreign one keeps its type, often its only clue."""
+    """An error as a sentence for a peer. One that is not ours keeps its type's name, which is often the only clue."""
     return str(error) if isinstance(error, SyncError) else f"{type(error).__name__}: {error}"
 
 
@@ -50,7 +50,7 @@ def by_rank(errors: Sequence[str | None]) -> str | None:
 
 
 def listed(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
-    """The first few, and how many more there are."""
+    """Joins the first few names, and says how many more there are."""
     return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
@@ -60,7 +60,7 @@ def printable(text: str) -> str:
 
 
 def shown(value: object) -> str:
-    """A bad argument for a message: short, and whatever its own repr does."""
+    """A bad argument as short text for a message, even if its own repr fails."""
     try:
         return printable(reprlib.repr(value))
     except Exception:

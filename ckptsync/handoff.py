@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 
 class Bell:
-    """One thread waits, and any may ring. A ring is kept until it is heard."""
+    """Wakes one waiting thread from any other. A ring is kept until it is heard."""
 
     def __init__(self) -> None:
         self._rings = queue.SimpleQueue[None]()
@@ -37,7 +37,7 @@ class Bell:
 
 
 class _Condition(threading.Condition):
-    """`with` calls the lock's own methods."""
+    """A condition whose `with` calls the lock's own methods, with no Python frame for Ctrl-C to break."""
 
     __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
     __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
@@ -78,7 +78,7 @@ class Lanes:
         self._growing, self._used = threading.Lock(), False
 
     def submit(self, work: Callable[[], T], lanes: int = 1) -> Promise[T]:
-        """`lanes` is how many threads there should be."""
+        """Queues a job, and starts threads until there are `lanes` of them."""
         self._used = True
         if len(self._threads) < lanes:
             _thread.start_new_thread(self._grow, (lanes,))  # where no interrupt reaches
@@ -99,12 +99,12 @@ class Lanes:
             del job  # or its tensors would live until the next
 
     def drain(self) -> None:
-        """With one lane, waits for every job so far and for their callbacks."""
+        """Waits for every job so far and for their callbacks. That holds only where there is one thread."""
         if self._used:
             self.submit(lambda: None).wait()
 
     def close(self) -> None:
-        """With one lane, after its jobs."""
+        """Finishes the jobs, and ends the thread. Like `drain`, it is for a single thread."""
         self.drain()
         with self._growing:
             self._used = False
@@ -114,16 +114,17 @@ class Lanes:
 
 
 def in_background(work: Callable[[], T], name: str) -> Promise[T]:
-    """On a thread of its own, which does not keep the process from ending."""
+    """Runs `work` on a thread of its own, which does not keep the process from ending."""
     promise = Promise[T]()
     _thread.start_new_thread(threading.Thread(target=promise.fulfil, args=(work,), name=name, daemon=True).start, ())
     return promise
 
 
 def ahead(work: Callable[[T], R], items: Sequence[T], threads: int, most: int | None = None) -> Iterator[R]:
-    """The results in order. Unlike an executor, it works while the interpreter exits.
+    """Maps `work` over `items` on several threads, and yields the results in order.
 
-    It holds `most` results that have not been taken, or else one for each thread.
+    It holds at most `most` results that have not been taken, or else one for each thread. Unlike an executor, it still
+    works while the interpreter exits.
     """
     if len(items) < 2:
         yield from map(work, items)

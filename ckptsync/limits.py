@@ -30,7 +30,7 @@ class Limit(NamedTuple):
 
     @property
     def length(self) -> msgspec.Meta:
-        """For a field of a message. The decoder checks it before it allocates."""
+        """The limit as a constraint on a message's field, which the decoder checks before it allocates."""
         return msgspec.Meta(max_length=self.most)
 
 
@@ -65,7 +65,7 @@ ALL = tuple(value for value in list(globals().values()) if isinstance(value, Lim
 
 
 def passed_in(error: msgspec.ValidationError) -> Limit | None:
-    """The limit that the decoder refused a field for. It gives only the number, so no two limits share one."""
+    """The limit for which the decoder refused a field. Its error has only the number, so no two limits share one."""
     match = re.match(r"Expected `\w+` (?:of length )?<= (\d+)", str(error))
     if match is None:
         return None

@@ -35,7 +35,10 @@ def gpu_models() -> list[str]:
 
 
 def uses_cpu_platform() -> bool:
-    """CKPTSYNC_CPU decides, and else the hardware. A GPU that is there but does not work is an error."""
+    """Whether engines run on the CPU platform: as CKPTSYNC_CPU says, or else where there is no GPU.
+
+    A GPU that is there but does not work is an error.
+    """
     chosen = os.environ.get("CKPTSYNC_CPU")
     if chosen == "1":
         return True

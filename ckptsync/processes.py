@@ -7,7 +7,7 @@ import psutil
 
 
 def _space() -> str:
-    """Process ids mean the same to all processes that agree on this."""
+    """Names the boot, the pid namespace and the user. Processes that agree on these agree on process ids."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
 
@@ -17,7 +17,7 @@ def this_process() -> str:
 
 
 def has_ended(process: str) -> bool:
-    """False where that cannot be seen from here."""
+    """Whether a process that `this_process` named has ended. False where that cannot be seen from here."""
     space, _, pid = process.rpartition("/")
     if space != _space() or not (pid.isascii() and pid.isdigit() and len(pid) < 10):
         return False

@@ -12,9 +12,10 @@ CLEARED = "CKPTSYNC_CLEARED_BUILD"
 
 
 def release_of(version: str | None) -> str | None:
-    """A nightly build has none: it is numbered after the release before it, and may be anywhere on the way to the next.
+    """The release that a version of vLLM belongs to, such as "0.36", or None for a nightly build.
 
-    An edited checkout of a release's tag is `dev0`.
+    A nightly is numbered after the release before it, and may be anywhere on the way to the next. An edited checkout of
+    a release's tag is `dev0`, and counts as that release.
     """
     match = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\.dev0)?(\+.*)?", version or "")
     return match[1] if match else None
@@ -42,7 +43,10 @@ def check_not_too_old() -> None:
 
 
 def check_release() -> None:
-    """Passes where there is no vLLM, as on a host that only works out an engine's arguments."""
+    """Raises unless this vLLM is a supported release or has passed the self-test.
+
+    It passes where there is no vLLM, as on a host that only works out an engine's arguments.
+    """
     version = installed_version()
     if version is None or release_of(version) in SUPPORTED:
         return

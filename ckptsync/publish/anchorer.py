@@ -37,10 +37,11 @@ class Upload(NamedTuple):
 
 
 class Anchorer:
+    """Writes anchors, and deletes old versions. Only the lead has a `writer`. `check` raises to stop the work."""
+
     def __init__(
         self, chain: Chain, packer: Packer, writer: ChainWriter | None, retain: int | None, check: Callable[[], None]
     ) -> None:
-        """Only the lead has a `writer`. `check` raises to give up."""
         self._chain, self._packer, self._writer, self._check = chain, packer, writer, check
         self._retention = Retention(chain, int(retain)) if writer and retain else None
         self.in_use: set[int] = set()  # the serials of the versions that are yet to be read from the mirror
@@ -54,7 +55,7 @@ class Anchorer:
         return self._anchoring is None or self._anchoring.done()
 
     def start(self, group: Group, number: int, upload: Upload) -> None:
-        """While the mirror is at that version. Returns once the next may be written over it."""
+        """Starts an anchor of the version that the mirror holds. Returns once the next may be written over that."""
         written, packed = upload.written, Promise[None]()
         self.in_use.add(upload.version.serial)
         packed.add_done_callback(lambda _: self.in_use.discard(upload.version.serial))
@@ -75,7 +76,7 @@ class Anchorer:
             self._lane.close()
 
     def _anchor(self, group: Group, number: int, upload: Upload, packed: Promise[None]) -> None:
-        """Ranks hold parts of tensors, and a file has whole ones. So each packs its tiles, then fills some files."""
+        """Writes an anchor. Ranks hold parts of tensors, so each first packs its tiles and then fills some files."""
         serial, spent = upload.version.serial, list[str]()
         try:
             with group.consult(Topic("anchor", f"{serial}/packs", self._check)) as ranks:
@@ -99,7 +100,7 @@ class Anchorer:
             self._chain.delete_each(spent)
 
     def _pack(self, record: Record, rank: int, upload: Upload) -> tuple[StoredShare, list[str]]:
-        """A share that has every tile whole, and the packs that were written only to make the files."""
+        """Returns a share that has every tile whole, and the packs that were written only to make the files."""
         if not record.manifest.parent:
             return upload.written.share, []
         path = documents.share_path(record.manifest.stamp, rank, for_anchor=True)

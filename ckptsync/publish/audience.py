@@ -24,7 +24,7 @@ log = logging.getLogger("ckptsync")
 
 
 class _Seen(NamedTuple):
-    """The replicas that are not pinned, as of the last look that had an answer."""
+    """The replicas that are not pinned, as of the last look at the store that had an answer."""
 
     alive: list[ReplicaReport]
     lost: list[ReplicaReport]
@@ -32,7 +32,10 @@ class _Seen(NamedTuple):
 
 
 class Audience:
-    """Any thread may call it. However many wait, they share one look at the store, and none outlasts its deadline."""
+    """Waits for the replicas of a store. Any thread may call it.
+
+    All waiting threads share one look at the store, and a store that hangs holds none of them far past its deadline.
+    """
 
     def __init__(self, chain: Chain, newest: Callable[[], Record | None], check: Callable[[], None]) -> None:
         """`check` raises once the publisher has closed."""
@@ -63,7 +66,7 @@ class Audience:
         return status_of(self._look(ANSWER_S), self._newest())
 
     def _watch(self, is_enough: Callable[[list[ReplicaReport]], bool], deadline: float) -> _Seen:
-        """The store may be out of reach for a while."""
+        """Reads the reports until they are enough or the deadline has passed, even if the store fails meanwhile."""
         seen = _Seen([], [], None)
         while True:
             self._check()
@@ -107,7 +110,10 @@ class Audience:
         return in_background(report, "ckptsync-audience")
 
     def _serves(self, report: ReplicaReport, stamp: int) -> bool:
-        """That version or a later one. A stamp beyond the newest is of a store that was at this address before."""
+        """Whether a replica serves that version or a later one.
+
+        A stamp beyond the newest does not count: it comes from a store that was at this address before.
+        """
         newest = self._newest()
         return newest is not None and stamp <= report.stamp <= newest.manifest.stamp
 

@@ -77,13 +77,13 @@ class Coordinator:
         self._stored_scales: list[tuple[int, Slice, bytes]] = []
 
     def add_store(self, layout: Layout, scales: list[tuple[int, Slice, bytes]], stamp: int, highest: int) -> None:
-        """Every version is made for it too. The rest is what it has already, each scale with its stamp."""
+        """Has every version made for a store's layout too, and goes on from the store's scales, stamp and label."""
         self._stored, self._stored_scales = layout, scales
         self._stamp, self._spent = max(self._stamp, stamp), max(self._spent, highest)
 
     @property
     def newest(self) -> Update | None:
-        """That stands."""
+        """The newest version that stands."""
         return self._served
 
     @property
@@ -232,7 +232,7 @@ class Coordinator:
             self._inherited = Published(hello.stamp, hello.version)
 
     def _reserve(self, label: Label) -> None:
-        """Every agent keeps the highest label, for the next publisher."""
+        """Raises the highest label, and tells every agent, so that the next publisher counts on from it."""
         if isinstance(label, int) and label > self.highest_label:
             self.highest_label = label
             for member in self.members.values():
@@ -262,7 +262,7 @@ class Coordinator:
         self._abandon(member)
 
     def drop(self, peer: Peer) -> None:
-        """A connection ended."""
+        """Takes note that a connection has ended."""
         if (member := self.members.disconnect(peer)) is None:
             return
         if not (member.attempt and member.attempt.committing and member.agent):  # else the agent will say how it went
@@ -272,7 +272,7 @@ class Coordinator:
                 self._send(other, pack(Welcome()), None)
 
     def _advance(self, member: Member) -> None:
-        """Starts an attempt, if the member is free and behind."""
+        """Starts an attempt if the member is free and behind, or tells it why it cannot have the version on offer."""
         update = self.head
         if update is None or member.attempt or not member.complete:
             return
@@ -345,13 +345,13 @@ class Coordinator:
         self._stand(update)
 
     def _record(self, member: Member, update: Update, failure: str | None = None) -> None:
-        """An outcome also counts for the earlier updates that the member skipped."""
+        """Notes a member's outcome for an update, and for the earlier ones that it skipped."""
         for earlier in self.open:
             if earlier.serial <= update.serial:
                 earlier.record(member.name, failure)
 
     def _stand(self, update: Update) -> None:
-        """Once any replica serves a version, all others are brought to it."""
+        """Makes a version stand, so that all other replicas are brought to it or to a later one."""
         if self._served is None or self._served.serial < update.serial:
             self._served = update
         self._put_on_offer(self.head if self.head and self.head.serial > update.serial else update)
@@ -376,13 +376,13 @@ class Coordinator:
                 self._post(attempt, worker.peer, Abort(attempt.id))
 
     def _give_up(self, update: Update) -> None:
-        """Replicas that hold requests back for the sake of this version need not go on waiting."""
+        """Tells the replicas that hold requests back for this version's commit to stop waiting."""
         for member in self.members.values():
             if (attempt := member.attempt) and attempt.committing and attempt.update is update and member.agent:
                 self._send(member.agent, pack(Abort(attempt.id)), None)
 
     def miss_the_absent(self) -> None:
-        """The trainer has been given their names in an error."""
+        """Stops waiting for the absent replicas, once an error has given the trainer their names."""
         for member in self.members.values():
             if member.awaited and not member.complete:
                 member.presence = Presence.MISSED
@@ -419,7 +419,7 @@ class Coordinator:
         return ReplicaError(f"No replica took version {update.version!r}, or the one after it. Publish again.")
 
     def _close(self, update: Update, verdict: Report | SyncError) -> None:
-        """Withdraws a failed version that nobody serves."""
+        """Ends an update that has its verdict. A failed version that nobody serves is withdrawn."""
         self.open.remove(update)
         if update.is_encoded and isinstance(update.version, int):
             self._spent = max(self._spent, update.version)

@@ -26,7 +26,7 @@ from ckptsync.weights.version import Version
 
 
 class Frozen:
-    """It holds none of a source's tensors."""
+    """Remembers the frozen base that was last published, without holding any of its tensors."""
 
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
@@ -53,7 +53,7 @@ class Frozen:
         return source, partial
 
     def note(self, version: Version, fit: Fit) -> None:
-        """Once it is encoded. A model that has dropped out must meet the same fault again."""
+        """Remembers an encoded version as one to build on, unless a model refused it and must meet that fault again."""
         self._serial = None if fit.unfit else version.serial
 
     def _builds_on(self, previous: Version | None) -> bool:
@@ -93,6 +93,6 @@ def _values_if_frozen(named: Named) -> torch.Tensor | None:
 
 
 def _marks(tensors: list[Named], held: dict[int, torch.Tensor]) -> list[object]:
-    """What changes with any write."""
+    """The write counts, forms and checksums of tensors. Any write changes one of them."""
     forms = [(at, tensors[at].tensor._version, own._version, own.shape, own.dtype) for at, own in held.items()]
     return [forms, sums_of(list(map(flat_bytes, held.values())))]

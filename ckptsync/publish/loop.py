@@ -50,7 +50,7 @@ log = logging.getLogger("ckptsync")
 
 
 class Loop:
-    """Other threads reach the coordinator by `ask`. On a rank that does not lead, only the sender has work."""
+    """The publisher's thread. Others reach the coordinator by `ask`. Off the lead, only the sender has work."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Loop:
         redial_s: float = 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """The lead passes `tell_replicas`, which hears of each change in their number."""
+        """The lead passes `tell_replicas`, which is called with the number of replicas whenever that changes."""
         self._listener, self._tell_replicas, self.clock = listener, tell_replicas, clock
         self.met_all_at = clock() + redial_s
         # Ray has shared memory of its own.
@@ -87,7 +87,7 @@ class Loop:
         self._listener.wake()
 
     def post(self, errand: Callable[[], T]) -> Promise[T]:
-        """Errands run in order."""
+        """Has this thread run an errand, after those posted before."""
         promise = Promise[T]()
         self._errands.append((promise, errand))
         if self.ended or threading.current_thread() is self._thread:
@@ -96,6 +96,7 @@ class Loop:
         return promise
 
     def ask(self, errand: Callable[[], T]) -> T:
+        """Has this thread run an errand, and waits for its result."""
         if not (promise := self.post(errand)).wait(STUCK_S):
             raise DeadlineError(STUCK)
         self.check_running()
@@ -110,7 +111,7 @@ class Loop:
         self.post(submit)
 
     def until(self, condition: Callable[[], object], deadline: float) -> bool:
-        """Whether the condition came true in time. Raises if the publisher has ended."""
+        """Waits for a condition, and returns whether it came true in time. Raises if the publisher has ended."""
         bell = Bell()
         try:
             self._bells.add(bell)
@@ -174,7 +175,7 @@ class Loop:
                 self._ring.close()
 
     def handle(self, peer: Peer, frames: Frames | None) -> bool:
-        """Returns whether the fleet may have changed."""
+        """Passes on one event of the listener. Returns whether the fleet may have changed."""
         if frames is None:
             self._drop(peer)
             return True
@@ -204,6 +205,7 @@ class Loop:
         return True
 
     def settle(self) -> None:
+        """Runs the errands, lets the coordinator and the sender go on, and delivers the verdicts."""
         self._run_errands()
         verdicts = []
         if self._tell_replicas:
@@ -250,7 +252,7 @@ class Loop:
         self._count_replicas()
 
     def _find_lost_replicas(self) -> None:
-        """Asks workers only where their agent is gone, since every replica that joins has this done."""
+        """Drops dead connections. Every join does this, so workers are pinged only where their agent is gone."""
         members = list(self.coordinator.members.values())
         self._drop_if_lost([member.agent for member in members if member.agent])
         self._drop_if_lost([w.peer for member in members if not member.agent for w in member.workers.values()])

@@ -17,7 +17,7 @@ from ckptsync.weights.slice import Slice
 
 
 class Presence(enum.Enum):
-    """The values are the states that `ckptsync status` shows."""
+    """Whether a replica is there. The values are the states that `ckptsync status` shows."""
 
     JOINING = "connecting"  # it has not yet had all of its connections
     PRESENT = "idle"
@@ -53,6 +53,8 @@ class Attempt:
 
 @dataclass
 class Member:
+    """What the lead knows of one replica."""
+
     name: str
     presence: Presence = Presence.JOINING
     agent: Peer | None = None
@@ -75,7 +77,7 @@ class Member:
     displaced: deque[Peer] = field(default_factory=lambda: deque(maxlen=limits.WORKERS.most))
 
     def peer_at(self, rank: int | None) -> Peer | None:
-        """None stands for the agent."""
+        """The connection of the worker with that rank, or of the agent for None."""
         if rank is None:
             return self.agent
         worker = self.workers.get(rank)
@@ -91,11 +93,12 @@ class Member:
 
     @property
     def may_answer(self) -> bool:
-        """For all that the lead knows."""
+        """Whether it may be answering requests, for all that the lead knows."""
         return self.version is not None or self.confirmed or self.last_agent is None
 
     @property
     def awaited(self) -> bool:
+        """Whether `publish` waits for it."""
         if self.presence is Presence.JOINING:
             return self.may_answer
         return self.presence in (Presence.PRESENT, Presence.LOST)
@@ -122,7 +125,7 @@ class Member:
 
 
 class Members(dict[str, Member]):
-    """By name. One that vanishes is forgotten only once it has been replaced and is known to have ended."""
+    """The fleet, by name. A replica that vanishes is forgotten only once it is replaced and known to have ended."""
 
     def __init__(self) -> None:
         self.peers: dict[Peer, Member] = {}
@@ -164,7 +167,7 @@ class Members(dict[str, Member]):
             limits.LAYOUTS.check(len(self._layouts) + (hello.layout.key not in self._layouts), "The fleet")
 
     def _replace_with(self, newcomer: Member) -> None:
-        """It stands in for the absent replica whose place it has, or else for the one that matters most."""
+        """Lets a new replica replace an absent one: that whose place it has, or else the one that matters most."""
         absent = [m for m in self.values() if m.presence in (Presence.LOST, Presence.MISSED) and m is not newcomer]
         if absent:
             chosen = max(
@@ -177,7 +180,7 @@ class Members(dict[str, Member]):
                 del self[member.name]
 
     def say_goodbye(self, peer: Peer) -> None:
-        """Only an agent speaks for its replica."""
+        """Marks a replica as having left on purpose. Only its agent's word counts."""
         for member in [member for member in self.values() if member.last_agent == peer]:
             member.presence = Presence.LEFT
             self._forget_if_gone(member)

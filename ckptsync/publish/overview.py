@@ -34,7 +34,7 @@ class _History:
 
 
 class Overview:
-    """One thread calls `hear`, before the coordinator handles the message. Any may call `status`."""
+    """Keeps each replica's timings and checks. Any thread may call `status`."""
 
     def __init__(self, coordinator: Coordinator, send: Send) -> None:
         self._coordinator, self._send = coordinator, send
@@ -44,6 +44,7 @@ class Overview:
         self.syncs = self.failures = self.wire_bytes = 0
 
     def hear(self, peer: Peer, message: Message, now: float) -> None:
+        """Takes note of a message, before the coordinator handles it, and answers an `Ask`."""
         if isinstance(message, Ask):
             if message.verify:
                 self._start_checks()

@@ -32,7 +32,7 @@ class Portraits:
             self._source = lambda: source
 
     def to_store(self, crews: list[tuple[Layout, ...]]) -> Like:
-        """The user's `like`, or else the first replica's format, or else the source's config."""
+        """The model that a store holds: the user's `like`, or else the first replica's, or else the source's."""
         source = self._source()
         if self._stored is None and crews:
             self._stored = like_replica(crews[0], source, self._ignore)
@@ -47,7 +47,7 @@ class Portraits:
         return self._stored
 
     def answer(self, update: Update | None) -> Portrait | Refused:
-        """On the loop's thread."""
+        """Describes an update to `ckptsync export`, or says why not. It runs on the loop's thread."""
         if update is None:
             return Refused("It has published nothing yet.")
         if update.catalog.slots:

@@ -43,7 +43,7 @@ class _Opening(NamedTuple):
 
 
 class Rank:
-    """Every rank of the group makes the same calls. A failure on any is raised on all."""
+    """Publishes this rank's share. Every rank makes the same calls, and a failure on any is raised on all."""
 
     def __init__(self, group: Group, loop: Loop, passes: Passes, storer: Storer | None, portraits: Portraits) -> None:
         self._group, self._loop, self._passes = group, loop, passes
@@ -59,7 +59,7 @@ class Rank:
         self._pending: dict[Promise[Report], Update | None] = {}  # with the update, on the lead
 
     def publish(self, request: Request, source: Source, ignore: Iterable[str]) -> Promise[Report]:
-        """Returns once the source may change."""
+        """Agrees on the terms, and writes and offers the version. Returns as soon as the source may change."""
         group, tensors = self._group, stream(source, ignore)
         if request.wait and (request.min_replicas or not self._audience):
             refuse_deadlock(group.address)
@@ -112,6 +112,7 @@ class Rank:
     def _write(
         self, group: Group, request: Request, terms: Terms, update: Update | None, source: Stream, version: Version
     ) -> None:
+        """Encodes this rank's share of the source into the mirror, as `version`."""
         share, base = self._shares[group], self._passes.mirror.find(terms.previous)
         fit = first_fit(source, self._catalog, terms.crews, terms.unfit)
         source, partial = self._frozen.leave_out(group, source, fit, base, request.partial)
@@ -143,7 +144,7 @@ class Rank:
         encoder.finish()
 
     def _keepable(self, encoder: Encoder, fit: Fit, base: Version | None, partial: bool, names: set[str]) -> np.ndarray:
-        """For a partial update that takes a look at every tile, so an adapter's steps share one answer."""
+        """The tiles to carry over from `base`. A partial update must look at every tile, so its answer is cached."""
         if not (base and partial):
             return encoder.keepable(base, names, partial)
         question = fit.catalog, frozenset(names), base.held.tobytes()
@@ -201,7 +202,7 @@ class Rank:
             raise error
 
     def served(self, request: Request, source: Source, ignore: Ignore) -> Catalog:
-        """What the replicas want, or the store. This is a call of its own, which every rank makes."""
+        """The tensors that the replicas or the store want, for `match`. Every rank must call it."""
         group = self._group
         self._loop.check_running()
         self._portraits.see(source, ignore)
@@ -232,7 +233,7 @@ class Rank:
                 )
 
     def _crews(self, request: Request) -> list[tuple[Layout, ...]]:
-        """On the lead. The store's format is settled once the first replicas have come."""
+        """Waits for replicas on the lead, and returns each one's layouts. The first call settles the store's format."""
         loop, storer = self._loop, self._storer
         if not self._audience:
             self.wait_for(request.least_replicas, request.timeout, request.started)
@@ -242,7 +243,7 @@ class Rank:
         return [(storer.portrait.layout,)] if storer and storer.portrait and self._audience else crews
 
     def _prepare(self, request: Request) -> Update:
-        """On the lead."""
+        """Has the coordinator settle the terms of this call. Only the lead does so."""
         loop = self._loop
         if request.partial:
             self._await_pending(request)
@@ -259,7 +260,7 @@ class Rank:
     def _meet(
         self, group: Group, request: Request, update: Update | None, kv_readings: Readings
     ) -> tuple[Terms, list[Readings]]:
-        """Every rank learns the terms and the workers' layouts, and the lead where the others listen."""
+        """Tells every rank the terms and the workers' layouts, and tells the lead where the others listen."""
         before = self._catalog
         if update and update.catalog is not before:
             self._catalog, self._layouts = update.catalog, b""
@@ -286,7 +287,7 @@ class Rank:
     # The verdict
 
     def _await_verdict(self, request: Request) -> Promise[Report]:
-        """On a rank that does not lead."""
+        """The future of the lead's verdict, for a rank that does not lead."""
         assert isinstance(self._group, Ranks)
         clock = self._loop.clock
         read = self._group.verdict_reader(stopped=lambda: self._loop.ended is not None)
@@ -300,7 +301,7 @@ class Rank:
         return future
 
     def wait(self, future: Promise[Report]) -> None:
-        """Another thread keeps the deadline. This is in case that thread is stuck."""
+        """Waits for a report. The loop's thread keeps the deadline, so this raises only if that thread is stuck."""
         if update := self._pending.get(future):
             update.encoded.wait()  # this process's own work
             if not future.wait(max(update.deadline - self._loop.clock(), 0) + STUCK_S):

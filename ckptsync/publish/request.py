@@ -30,7 +30,7 @@ class Request:
     started: float
 
     def __post_init__(self) -> None:
-        """Leaves plain values, whatever subclasses were given."""
+        """Checks the arguments, and replaces any subclasses by plain values."""
         object.__setattr__(self, "version", check_label(self.version))
         object.__setattr__(self, "partial", check_switch("partial", self.partial))
         object.__setattr__(self, "wait", check_switch("wait", self.wait))
@@ -44,7 +44,7 @@ class Request:
 
     @property
     def least_replicas(self) -> int:
-        """The replicas decide the format, so one must be there first."""
+        """How many replicas to wait for at the start. By default one, since replicas decide the format."""
         return 1 if self.min_replicas is None else self.min_replicas
 
 

@@ -53,7 +53,7 @@ class Feed:
 
 
 class Sender:
-    """For one thread."""
+    """Feeds chunks to each worker that fetches from this rank. One thread calls it."""
 
     def __init__(self, send: Send, mirror: Mirror, ring: Ring | None, clock: Callable[[], float]) -> None:
         self._send, self._mirror, self._ring, self._clock = send, mirror, ring, clock
@@ -67,7 +67,7 @@ class Sender:
         self._transfers = weakref.WeakValueDictionary[tuple[int, bytes, bytes], Transfer]()
 
     def expect(self, layouts: dict[bytes, Layout]) -> None:
-        """A worker with any other is asked for it."""
+        """Sets the layouts that workers are known to have. A worker with any other is asked to describe it."""
         self._layouts = layouts.copy()
         self._routes = {key: route for key, route in self._routes.items() if key in layouts}
 
@@ -134,6 +134,7 @@ class Sender:
         transfer.readers[peer] = 0
 
     def _pump(self, peer: Peer, feed: Feed, transfer: Transfer) -> None:
+        """Sends a worker chunks until its window is full or none is ready, and `End` once all are acknowledged."""
         if feed.full_since is not None:
             feed.waited_s, feed.full_since = feed.waited_s + self._clock() - feed.full_since, None
         if feed.held_since is not None:
@@ -178,6 +179,6 @@ class Sender:
         self._send(peer, pack(message), None)
 
     def progress(self) -> tuple[int, int]:
-        """Bytes of weights sent, and to send, to the workers that are fetching. From any thread."""
+        """The bytes of weights sent, and in all, for the workers that are fetching. Any thread may ask."""
         transfers = [feed.transfer for feed in list(self.feeds.values()) if feed.transfer]
         return sum(t.patched + t.whole for t in transfers), sum(transfer.size for transfer in transfers)

@@ -101,19 +101,19 @@ class Storer:
         return self._anchorer.in_use.copy()
 
     def progress(self) -> tuple[int, int]:
-        """The bytes that this rank has written so far, and those of the stored model. From any thread."""
+        """The bytes that this rank has written so far, and those of the stored model. Any thread may ask."""
         return self._chain.bucket.bytes_put, self.portrait.layout.offsets[-1] if self.portrait else 0
 
     # On the trainer's thread
 
     def settle(self, like: Like) -> None:
-        """On the lead, before the first version."""
+        """Fixes the model that is stored. The lead calls it before the first version."""
         model_of(like.layout, {})  # which refuses what cannot be stored
         self._scales = [(0, piece, data) for piece, data in like.scales.items()] + self._stored_scales(like.layout)
         self.portrait = like
 
     def _stored_scales(self, layout: Layout) -> Scales:
-        """Scales outlast the trainer that published them."""
+        """The kv and activation scales of the last stored version, which outlast the trainer that published them."""
         last, wanted = self._newest(), {piece.name: piece for piece in layout.slices if piece.optional}
         if not (last and wanted):
             return []
@@ -126,14 +126,14 @@ class Storer:
         return [(last.manifest.stamp, wanted[name], data) for name, data in stored.items()]
 
     def history(self) -> tuple[Layout, Scales, int, int]:
-        """On the lead: what `Coordinator.add_store` takes."""
+        """The store's layout, scales, last stamp and highest label, for `Coordinator.add_store` on the lead."""
         assert self._writer
         assert self.portrait
         last = self._writer.last
         return self.portrait.layout, self._scales, last.manifest.stamp if last else 0, self._writer.highest
 
     def wait(self, request: Request) -> None:
-        """Before the next version is written over the mirror."""
+        """Waits until the last version is stored, so that the next may be written over the mirror."""
         if self._storing and not self._storing.wait(request.started + request.timeout - time.monotonic()):
             raise DeadlineError(
                 f"The last version was still on its way to {self._chain.address} after {request.timeout:g} s. "
@@ -143,7 +143,7 @@ class Storer:
             self._writer.check_not_fenced()
 
     def store(self, group: Group, terms: Terms, update: Update | None, version: Version, fit: Fit) -> None:
-        """Once the version has been written. It must not be `done` on any rank before every rank has called this."""
+        """Stores a version once it is written. Every rank must call this before the version is `done` on any."""
         self._storing = self._lane.submit(functools.partial(self._store, _ToStore(group, terms, update, version, fit)))
 
     def finish(self) -> None:

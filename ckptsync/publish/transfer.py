@@ -80,7 +80,10 @@ class _Step(NamedTuple):
 
 
 class Transfer:
-    """It lists its chunks as the version is written, and makes each only when a worker is ready for it."""
+    """The chunks for all workers that hold the same bytes and fetch the same version.
+
+    It lists them as the version is written, and makes each only when a worker is ready for it.
+    """
 
     def __init__(self, mirror: Mirror, version: Version, route: Route, held: bytes, chunk_bytes: int) -> None:
         if len(held) != 16 * len(route.tiles):
@@ -98,6 +101,7 @@ class Transfer:
         self.size = self.patched = self.whole = 0  # bytes of weights: in all, and carried by each encoding so far
 
     def catch_up(self) -> None:
+        """Lists the chunks for the tiles that have been written since the last call."""
         version, route = self.version, self._route
         if self._is_listed or (version.news == self._news and not version.done.done()):
             return
@@ -121,7 +125,7 @@ class Transfer:
         self._steps += [_Step(own[run], None) for run in batches(route.sizes[own], self._chunk_bytes)]
 
     def _chain(self, parts: np.ndarray) -> tuple[np.ndarray, list[tuple[Version, np.ndarray]]]:
-        """For which parts the log leads from what the worker holds to this version, and by which frames."""
+        """Finds the parts for which the log leads from the worker's bytes to this version, and the frames that do."""
         tiles, held, log = self._route.tiles[parts], self._held.take(parts, 0), self._mirror.log
         wanted, is_open = self._target.take(parts, 0), self._route.takes_deltas[parts]
         found, nbytes, chain = np.zeros(len(parts), bool), np.zeros(len(parts), np.int64), []
@@ -148,7 +152,7 @@ class Transfer:
         return is_new and self._steps[number].version is None and number - RECENT in self.readers.values()
 
     def chunk(self, number: int, ring: Ring | None) -> Chunk | None:
-        """None if it cannot be made yet, or if there are no more."""
+        """The chunk with that number, or None if it cannot be made yet or there are no more."""
         if number >= len(self._steps):
             return None
         parts, earlier = self._steps[number]
@@ -205,12 +209,12 @@ class Transfer:
         return outcome is ReadOutcome.DONE
 
     def audit(self, chunks: Iterable[int]) -> None:
-        """One of them did not fit the worker's bytes. That may be this side's fault."""
+        """Checks the tiles of some chunks for damage. One did not fit the worker, which may be this side's fault."""
         for number in chunks:
             self._mirror.audit(self._route.tiles[self._steps[number].parts])
 
     def ending(self, chunks: int) -> tuple[bytes, list[int]] | None:
-        """Once that many are all: what the parts must hold, and those that the version turned out not to have."""
+        """Once `chunks` are all there are: the digest that the parts must have, and those that the version lacks."""
         if not self._is_listed or chunks < len(self._steps):
             return None
         return combined(self._target), self._waiting.tolist()

@@ -47,7 +47,7 @@ class Terms(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Update:
-    """Counts replicas' outcomes until there is a verdict. Times are on the loop's clock."""
+    """A version on its way to the replicas. It counts their outcomes until there is a verdict, on the loop's clock."""
 
     request: Request
     terms: Terms
@@ -95,7 +95,7 @@ class Update:
         return all(layout.key in self.catalog.layouts for layout in layouts)
 
     def suits(self, layouts: Collection[Layout]) -> bool:
-        """Once it is encoded. A replica may divide the same model in any way."""
+        """Whether the encoded version is of the model that these layouts have, however they divide it."""
         return self.was_made_for(layouts) or any(model.is_like(layouts) for model in self.models)
 
     def why_unfit(self, layouts: Collection[Layout]) -> str | None:
@@ -118,7 +118,7 @@ class Update:
                 self.served.add(replica)
 
     def verdict(self, now: float, doing: dict[str, str]) -> Report | SyncError | None:
-        """None while it is still open. `doing` says, of each replica that is behind, why."""
+        """The report or the error, or None while neither is due. `doing` says of each replica why it is behind."""
         if not self.encoded.done():
             return None
         if failure := self.encoded.exception():

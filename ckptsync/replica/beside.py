@@ -1,6 +1,6 @@
-"""Stored tiles that are not just a part: they reach past a worker's slice, or have another name or dtype there.
+"""Stored tiles that a worker cannot take as they are: they reach past its slice, or have another name or dtype there.
 
-Digests are stored for whole tiles. So these are kept, and checked, beside the mirror, and the parts are made of them.
+Digests are stored for whole tiles. So these are kept and checked beside the mirror, and the parts are made of them.
 """
 
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class Beside:
         self.digests = np.full((len(self._slices), 2), BLANK)  # of the parts, as the tiles that are kept make them
 
     def behind(self, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Given the parts' digests: the tiles with a part that is not made of them, and those that `step` refuses."""
+        """Given the parts' digests: the tiles whose parts are out of date, and those that `step` cannot take."""
         parts, digests = self._order, self.digests.take(self._order, 0)
         differs = ~digest.equal(digests, held.take(parts, 0)) | (digests[:, 0] == BLANK)
         return self._tile_of[parts[differs]], self._tile_of[parts[differs | self._is_cast[parts]]]
@@ -56,7 +56,7 @@ class Beside:
         return np.asarray(self._order[ranges(self._firsts[tiles], self._firsts[tiles + 1])])
 
     def keep(self, tiles: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`boxes` have their checked bytes. Returns their parts, and the bytes of those end to end."""
+        """Keeps tiles whose checked bytes lie in `boxes`. Returns their parts, and the bytes of those end to end."""
         selection, parts = self._selection, self._parts_of(tiles)
         self.digests[parts] = BLANK  # until the end, since a cast may be refused
         selection.held[tiles] = digest.copy(boxes, selection.boxes.take(tiles))
@@ -78,7 +78,7 @@ class Beside:
         return np.asarray(digest.copy(end_to_end(target, at_address(values.data_ptr(), piece.nbytes)), target)[0])
 
     def step(self, spans: np.ndarray, frames: np.ndarray) -> list[PartFrames] | None:
-        """Applies a frame to each of some tiles, at the cost of what changes. None if anything is damaged."""
+        """Applies a frame to each of some tiles, and returns the frames of their parts. None if anything is damaged."""
         selection, tiles, memory = self._selection, spans["tile"], self._data
         boxes, ends, parts = selection.boxes.take(tiles), np.cumsum(spans["size"]), self._parts_of(tiles)
         before, digests = selection.held[tiles], self.digests[parts]
@@ -106,7 +106,7 @@ class Beside:
         return found
 
     def _apart(self, parts: np.ndarray) -> Iterator[np.ndarray]:
-        """In rounds with at most one part of each tile, since parts may overlap. Those of a tile come together."""
+        """Splits parts, which may overlap, into rounds with at most one of each tile. They must be sorted by tile."""
         owners = self._tile_of[parts]
         firsts = np.flatnonzero(np.diff(owners, prepend=-1))
         counts = np.diff(firsts, append=len(parts))

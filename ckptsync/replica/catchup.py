@@ -32,7 +32,7 @@ def reportable(text: str) -> str:
 
 
 class Catchup:
-    """For the agent's thread. It waits for no store."""
+    """Takes an engine to stored versions, step by step. It runs on the agent's thread, and never waits for a store."""
 
     def __init__(self, agent: Agent, reporter: Reporter | None = None) -> None:
         self._agent, self._reporter = agent, reporter
@@ -53,7 +53,7 @@ class Catchup:
         self._attempt = None
 
     def note_problem(self, problem: str | None) -> None:
-        """One with the store, which is logged once."""
+        """Logs and reports a problem with the store, unless it is the same as the last."""
         if problem and problem != self._problem:
             self._agent.standing.fail(problem)
             if self._reporter:
@@ -90,7 +90,7 @@ class Catchup:
         return self._commit(attempt)
 
     def _retry_at(self, wanted: Record) -> float:
-        """Ever more slowly, unless there is another version to try."""
+        """When to try next. The wait doubles with each failure, unless there is another version to try."""
         if self._failed is None:
             return 0.0
         doublings = min(self._tries - 1, 16) if wanted == self._failed else 0

@@ -78,18 +78,19 @@ class LiveModel(Protocol):
         """Makes the model, in place, what a cold start from the mirror would be."""
 
     def settle(self) -> None:
-        """After a reload, once the model holds the mirror's version for good. Notes what a patch can build on."""
+        """Notes what a patch can build on. It is called after a reload, once that will not be undone."""
 
     def audit(self) -> list[str]:
         """Names what is not as the mirror's version should be, and writes nothing."""
 
     def expect_patches(self) -> None:
-        """On the model's thread, while the model holds the mirror's version."""
+        """Gets ready to work out patches. It runs on the model's thread, while the model holds the mirror's version."""
 
     def plan(self) -> Work:
-        """A patch, or `NoPatchError`. On the receiver's thread, while the model serves. It checks what it will read.
+        """Works out a patch, or raises `NoPatchError`. It checks the bytes of the mirror that it will read.
 
-        If the mirror is untouched, a patch must mean that nothing has drifted: it is then not written at all.
+        It runs on the receiver's thread, while the model serves. If the mirror is untouched, a patch must mean that
+        nothing has drifted: it is then not written at all.
         """
 
 
@@ -104,7 +105,7 @@ class State(enum.Enum):
 
 @dataclass
 class _Progress:
-    """Of one attempt's commit."""
+    """How far the commit of one attempt has come."""
 
     work: Work | None = None
     recompute: bool = False
@@ -180,14 +181,14 @@ class Committer(StoreReceiver):
             self._progress.work = self._reloading(reason)
 
     def _check_for_reload(self) -> None:
-        """As soon as the work is known to be a reload. A sleep can still make it one in the pause."""
+        """Checks the whole mirror once the work is known to be a reload. A sleep can still make it one in the pause."""
         progress = self._progress
         if progress.work and progress.work.reloaded and not progress.checked:
             self._mirror.check()
             progress.checked = True
 
     def step(self, step: Step, *args: Any) -> Vote:
-        """Never raises: once a rank raises in an RPC, vLLM gives every later call a stale reply."""
+        """Runs one step and votes. It never raises: after an RPC raises, vLLM gives later calls stale replies."""
         steps: dict[Step, Callable[..., object]] = {
             "introduce": lambda: None,  # its vote is all that is wanted
             "connect": self._connect,
@@ -228,7 +229,7 @@ class Committer(StoreReceiver):
         )
 
     def _connect(self, address: str, sealed: Sealed | None, replica: str, commit: CommitSetting) -> None:
-        """To a publisher, or to a store. It may have one of each, the store first."""
+        """Connects to a publisher or opens a store. A worker may have one of each, and then the store comes first."""
         endpoint = Endpoint(address, self._recipient.open(sealed))
         self.disconnect()
         if endpoint.is_store or not self._store:  # or else this is done, and a load may be changing the mirror
@@ -247,7 +248,7 @@ class Committer(StoreReceiver):
         self.close_store()
 
     def hold_pointers(self) -> None:
-        """From the first call on, no tensor may move."""
+        """Notes where the model's tensors lie, at the first call. From then on none may move."""
         if self._watch is None:
             found = pointers.survey(self._live.model)
             if self._live.forward_rebinds:
@@ -256,7 +257,7 @@ class Committer(StoreReceiver):
             self._watch = pointers.Watch(self._live.model, self._baseline)
 
     def _survey(self) -> pointers.Survey:
-        """Post-processing could move any tensor, also one that forward passes may replace."""
+        """Where all tensors lie now. Post-processing could move any, also one that forward passes may replace."""
         return pointers.survey(self._live.model) | self._baseline
 
     def _check_baseline(self, cure: str) -> None:
@@ -343,7 +344,7 @@ class Committer(StoreReceiver):
             self._live.expect_patches()
 
     def _sleep(self, level: int) -> None:
-        """Before the memory goes. Having the turn means that no patch is being worked out from it."""
+        """Takes note that the live memory is about to go. It first waits for any patch that is being worked out."""
         with self._turn:
             self._asleep = True
             self._live.writer.forget()
@@ -353,7 +354,10 @@ class Committer(StoreReceiver):
                     self._state = State.OWED
 
     def _wake(self, serving: bool) -> None:
-        """Until it is about to serve, a commit may yet come and make restoring needless."""
+        """Takes note that the memory is back, and restores the weights if the engine is about to serve.
+
+        Until then a commit may yet come, and make restoring needless.
+        """
         with self._turn:
             self._asleep = False
             if serving and self._state is State.OWED:
@@ -362,7 +366,7 @@ class Committer(StoreReceiver):
                     self._restore(self._survey())
 
     def _verify(self) -> None:
-        """The mirror against the publisher's digests, and then the live tensors against the mirror."""
+        """Checks the mirror against the publisher's digests, and then the live tensors against the mirror."""
         with self._turn:
             if self._state is State.NOTHING:
                 raise ReplicaError("It holds no valid weights. Publish the whole model.")

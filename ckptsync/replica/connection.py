@@ -20,7 +20,7 @@ log = logging.getLogger("ckptsync")
 
 
 class Stop(threading.Event):
-    """Setting it also wakes the threads that sleep on something else."""
+    """An event that ends a loop. Setting it also wakes the threads that sleep on something else."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,18 +31,20 @@ class Stop(threading.Event):
         self.stir()
 
     def stir(self) -> None:
-        """Wakes them without being set."""
+        """Wakes those threads without setting the event."""
         for wake in self.wakers.copy():
             wake()
 
 
 class Party(Protocol):
+    """What `converse` drives: an agent or a receiver."""
+
     senders: frozenset[str]  # the other ranks to stay connected to
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies: ...
 
     def idle(self, now: float) -> Replies:
-        """Called every IDLE_S or so, while no message is waiting."""
+        """Does what is due by the clock. It is called every IDLE_S or so, while no message is waiting."""
 
 
 def converse(

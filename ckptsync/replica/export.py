@@ -33,7 +33,7 @@ class _Checkpoint(NamedTuple):
 
 
 def export(endpoint: Endpoint, dst: Path, version: Label | None, progress: Progress) -> Exported:
-    """`dst` appears whole or not at all."""
+    """Writes a version, or the newest, as a checkpoint. `dst` appears whole or not at all."""
     check_vacant(dst)
     mode = dst.stat().st_mode if dst.exists() else folder_mode()
     found = _stored(Chain(endpoint), version) if endpoint.is_store else _live(endpoint, version, progress)
@@ -68,7 +68,7 @@ def _stored(chain: Chain, version: Label | None) -> _Checkpoint:
 
 
 def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _Checkpoint:
-    """Fetching is the first half of the work."""
+    """Fetches a live publisher's version. That counts as the first half of the progress."""
     fetched = fetch_newest(endpoint, version, lambda done, total: progress(done, 2 * total))
     mirror, slices = fetched.mirror, fetched.mirror.layout.slices
     files = plan(model_of(mirror.layout, {}), fetched.names)

@@ -24,7 +24,7 @@ ROUNDS = 3  # of loading what was stored during the last, before the workers dia
 
 
 class Fallback:
-    """A party, for the agent's thread."""
+    """Wraps an agent, on its thread, and follows the store whenever the publisher cannot serve the workers."""
 
     senders: frozenset[str] = frozenset()
 
@@ -44,7 +44,7 @@ class Fallback:
         self._watcher.stop()
 
     def rest_s(self) -> float:
-        """Until `idle` is next due."""
+        """The seconds until `idle` is next due."""
         return self._rest_s
 
     def handle(self, sender: str, message: Message, payload: Frames) -> Replies:
@@ -78,7 +78,7 @@ class Fallback:
             self._agent.standing.confirm()
 
     def _hear(self, sighting: Sighting, now: float) -> Record | None:
-        """Returns the version to load. That is never one before the last that it has served."""
+        """Takes in what the store has. Returns the version to load, which is never older than the last served."""
         agent, wanted, view = self._agent, sighting.wanted, self._agent.standing.view
         self._catchup.note_problem(sighting.problem)
         if wanted is None or wanted.manifest.stamp < agent.last_stamp or wanted.manifest.stamp == agent.stamp:
@@ -98,7 +98,10 @@ class Fallback:
         return due is None or self._catchup.commits >= ROUNDS or self._catchup.failures >= STUCK
 
     def _join(self) -> Replies:
-        """The agent says what it has first. A hello after the workers' would make the lead begin their sync anew."""
+        """Has the workers dial the publisher, once the agent has said what it holds.
+
+        A hello of the agent's after the workers' would make the lead begin their sync anew.
+        """
         self._rest_s = 0.0
         if self._announced != self._agent.stamp:
             self._announced = self._agent.stamp

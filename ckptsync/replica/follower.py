@@ -15,7 +15,7 @@ from ckptsync.transport.messages import Check, Label
 
 
 class Follower:
-    """For the agent's thread."""
+    """Loads and commits what the watcher finds, and keeps the replica's report. It runs on the agent's thread."""
 
     def __init__(self, agent: Agent, chain: Chain, pin: Label | None) -> None:
         self._agent, self._is_pinned, self._bell = agent, pin is not None, Bell()
@@ -28,7 +28,7 @@ class Follower:
         self._damaged_after: int | None = None  # how many commits there had been when a check last failed
 
     def follow(self, orderly: Callable[[], bool]) -> None:
-        """Until the replica closes."""
+        """Follows the store until the replica closes."""
         agent = self._agent
         agent.closing.wakers.add(self._bell.ring)
         try:
@@ -74,7 +74,7 @@ class Follower:
         self._reporter.allow(sighting.is_reached)  # last, since a trainer that sees the report may send requests
 
     def _check(self, ticket: int) -> None:
-        """Loading the version again repairs what it finds."""
+        """Checks the live weights, and reports the outcome. Damage is repaired by loading the version again."""
         check = self._agent.check(ticket).check
         if check.problem:
             self._damaged_after = self._catchup.commits

@@ -37,7 +37,7 @@ class StoreLoader:
         self._tiles: tuple[object, _TileLoader] | None = None  # with the model and the cuts that it is for
 
     def load(self, number: int, sha: str, turn: Turn) -> None:
-        """All that it changes in the mirror is provisional."""
+        """Stages a stored version in the mirror. Every change is provisional until the mirror accepts it."""
         if (record := self._chain.record(number)).sha != sha:
             raise DamageError(f"This worker sees another version {number} in {self._chain.address} than its agent.")
         key = record.manifest.model, [share.cut for share in record.manifest.shares]
@@ -52,7 +52,10 @@ class StoreLoader:
 
 
 class _TileLoader:
-    """A tile is direct if it is one of the worker's parts. The others are kept beside the mirror."""
+    """Loads versions of one model that are cut in one way.
+
+    A tile is direct if it is one of the worker's parts. The others are kept beside the mirror.
+    """
 
     def __init__(self, chain: Chain, record: Record, mirror: Mirror) -> None:
         found = needed_tiles(chain, record, mirror.layout)
@@ -109,7 +112,7 @@ class _TileLoader:
             self._held[parts] = self._beside.digests[parts]
 
     def _fill(self, parts: np.ndarray, data: np.ndarray) -> None:
-        """A few changes go in as a delta, so that the commit can be a patch."""
+        """Puts parts that were made beside the mirror into it. A few changes go as a delta, so the commit can patch."""
         mirror, held = self._mirror, self._held[parts]
         boxes = mirror.boxes(self._parts).take(parts)
         made, is_new = end_to_end(boxes, data), ~digest.equal(self._beside.digests[parts], held)
@@ -163,7 +166,7 @@ class _TileLoader:
             raise _RefusedError from error
 
     def _check_omitted(self, numbers: list[int]) -> None:
-        """Scales that the version lacks must be as a cold start from it would leave them."""
+        """Raises unless the scales that the version lacks are as a cold start from it would leave them."""
         for piece in (self._mirror.layout.slices[number] for number in numbers):
             values = self._mirror.values(piece)
             if piece.role != "kv_scale" or not ((values < 0) | (values == 1)).all():

@@ -37,7 +37,7 @@ class _Replaced(NamedTuple):
 
 
 class _Held:
-    """What the mirror has of one rank's parts."""
+    """Where one rank's parts lie in the mirror, and their accepted digests."""
 
     def __init__(self, boxes: np.ndarray) -> None:
         self.boxes = boxes
@@ -46,7 +46,7 @@ class _Held:
 
 
 class _Arriving:
-    """The same, with the changes of the update in progress."""
+    """One rank's parts, with the changes of the update in progress."""
 
     def __init__(self, held: _Held, digests: np.ndarray, is_measured: bool) -> None:
         self.held, self.before, self.digests = held, digests, digests.copy()
@@ -72,7 +72,7 @@ def _digests(boxes: np.ndarray) -> np.ndarray:
 
 
 class Mirror:
-    """Every change is provisional until `accept`, and `roll_back` takes all such changes back.
+    """A worker's slices. Every change is provisional until `accept`, and `roll_back` takes all such changes back.
 
     A delta checks only the bytes that it replaces. Whoever reads any others must `check` them first.
     """
@@ -139,7 +139,7 @@ class Mirror:
 
     @property
     def will_be_complete(self) -> bool:
-        """Once the provisional changes are accepted."""
+        """Whether every slice will be valid once the provisional changes are accepted."""
         return bool((self._valid | self._fresh).all())
 
     @property
@@ -166,7 +166,7 @@ class Mirror:
     # Staging
 
     def held(self, parts: Parts) -> bytes:
-        """The digests that a rank's parts have before this update."""
+        """Starts an update of a rank's parts, and returns the digests that they have before it."""
         if (held := self._held.get(parts)) is None:
             held = self._held[parts] = _Held(self._table(zip(parts.slices, parts.numbers.tolist(), strict=True)))
         digests, is_valid = held.digests.copy(), self._valid[parts.numbers]
@@ -177,11 +177,11 @@ class Mirror:
         return digests.tobytes()
 
     def boxes(self, parts: Parts) -> np.ndarray:
-        """After `held`: where the parts lie."""
+        """Where a rank's parts lie. `held` must have been called."""
         return self._arriving[parts].held.boxes
 
     def write(self, parts: Parts, which: np.ndarray, data: np.ndarray) -> None:
-        """`data` has those parts, end to end."""
+        """Replaces the parts numbered `which` by `data`, which has them end to end."""
         arriving, unquantized = self._arriving[parts], parts.unquantized[which]
         boxes = arriving.held.boxes.take(which)
         lengths = sizes(boxes) * np.where(unquantized, 2, 1)  # an unquantized value takes two bytes
@@ -198,7 +198,10 @@ class Mirror:
         arriving.whole[which] = True
 
     def _quantize(self, arriving: _Arriving, part: Slice, number: int, data: np.ndarray) -> np.ndarray:
-        """NaN is refused only once the digests match. A sender that has given up may have reused its shared memory."""
+        """Quantizes a part into the mirror, and returns the digest of `data`.
+
+        NaN is refused only once the digests match, since a sender that has given up may have reused its shared memory.
+        """
         assert part.format
         form = part.unquantized()
         if (tensors := part.format.encode(form.values(data), corner(part.box), None)) is None:
@@ -219,7 +222,7 @@ class Mirror:
         return digests
 
     def patch(self, parts: Parts, which: np.ndarray, frames: np.ndarray, ends: np.ndarray, replaced: bytes) -> None:
-        """`replaced` is the digest of the bytes that the frames were made against."""
+        """Applies a frame to each part in `which`. `replaced` is the digest of the bytes that they must find."""
         arriving, numbers = self._arriving[parts], parts.numbers[which]
         if parts.unquantized[which].any():
             raise ReplicaError("A chunk has changes for a part that comes unquantized.")
@@ -251,7 +254,7 @@ class Mirror:
             raise ReplicaError("The publisher sent a part that its version does not have.")
 
     def _mismatch(self, parts: Parts, which: np.ndarray) -> ReplicaError:
-        """Either side's copy may be at fault, so the next update sends these parts whole."""
+        """Rolls back and returns the error. Either side's copy may be at fault, so these parts next go whole."""
         held = self._arriving[parts].held
         self.roll_back()
         held.digests[which], held.known[which] = BLANK, True
@@ -259,7 +262,7 @@ class Mirror:
         return ReplicaError("The weights that arrived do not match the publisher's digest. Publish again.")
 
     def finish(self, shares: Iterable[Parts]) -> dict[int, bytes]:
-        """Once every rank's parts are verified. Returns the digests of the slices that none of them sent."""
+        """Checks that the ranks' verified parts fill their slices. Returns the digests of the slices that none sent."""
         self._arriving = {parts: self._arriving[parts] for parts in shares}
         sent, whole, totals = np.zeros_like(self._sizes), np.zeros_like(self._sizes), np.zeros_like(self._digests)
         quantized = np.zeros(len(sent), bool)
@@ -293,7 +296,10 @@ class Mirror:
         return {number: own.tobytes() for number, own in zip(np.flatnonzero(left).tolist(), held, strict=True)}
 
     def _rewrite_moved(self, chosen: np.ndarray) -> None:
-        """Damage can turn a part into what the publisher has. No change then comes, but the live model needs it."""
+        """Marks as rewritten the slices whose bytes had changed before this update came.
+
+        Damage can turn a part into what the publisher has. No change then comes, but the live model still needs it.
+        """
         before = np.zeros_like(self._digests)
         for parts, arriving in self._arriving.items():
             _add(before, parts.numbers, arriving.before * arriving.present[:, None])
@@ -301,7 +307,7 @@ class Mirror:
         self._touched[moved] = self._rewritten[moved] = True
 
     def _digests_of_quantized(self, chosen: np.ndarray, fresh: np.ndarray) -> np.ndarray:
-        """No publisher knows the digests of what is quantized here. So the bytes that stay are checked first."""
+        """Digests what was quantized here. No publisher can vouch for that, so bytes that stay are checked first."""
         if (mixed := chosen & ~fresh).any():
             with self.as_accepted():
                 self.check(np.flatnonzero(mixed))
@@ -352,7 +358,7 @@ class Mirror:
     # Damage
 
     def _find_damage(self, chosen: np.ndarray) -> np.ndarray:
-        """The next update sends such slices whole."""
+        """Marks those of the chosen slices that are damaged, so that they next go whole. Returns all invalid ones."""
         assert self._staged is not None or not self._log
         expected = self._digests if self._staged is None else self._staged
         chosen = chosen & self._valid & ~self._fresh
@@ -360,7 +366,7 @@ class Mirror:
         return np.asarray(~self._valid & ~self._fresh)
 
     def check(self, numbers: Sequence[int] | np.ndarray | None = None) -> None:
-        """Those slices, or all, as they are now."""
+        """Raises if any of those slices, or by default any at all, is damaged."""
         chosen = self._chosen(numbers)
         damaged = np.flatnonzero(self._find_damage(chosen) & chosen)
         if len(damaged):

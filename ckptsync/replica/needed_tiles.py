@@ -39,7 +39,7 @@ def _unfit(what: str, cure: str = _OTHER_MODEL) -> ReplicaError:
 
 
 def _other_blocks(name: str, stored: tuple[int, int], served: tuple[int, int]) -> ReplicaError:
-    """A server picks smaller blocks where its ranks would cut larger ones, which like= cannot know."""
+    """The error for blocks of another size. A server picks smaller ones where its ranks would cut larger ones."""
     theirs, ours = (f"{rows}x{columns}" for rows, columns in (stored, served))
     return _unfit(
         f"{name} has {theirs} blocks in the store, and {ours} here",

@@ -114,7 +114,7 @@ class Watch:
         ]
 
     def holds(self, layouts: bool = True) -> bool:
-        """Without `layouts`, it compares only objects and addresses."""
+        """Whether nothing has changed. Without `layouts`, it compares only objects and addresses."""
         try:
             for stores, keys, values in self._links:
                 if not all(map(operator.is_, map(operator.getitem, stores, keys), values)):
@@ -137,7 +137,7 @@ def _moved(before: Survey, now: Survey) -> Iterator[tuple[str, Pointer, Pointer 
 
 
 def check(before: Survey, now: Survey, cure: str) -> None:
-    """Raises, naming what moved."""
+    """Raises if a tensor has moved since `before`, and names it."""
     lines = []
     for name, old, new in _moved(before, now):
         fields = zip(Footprint._fields, old.footprint, new.footprint, strict=True) if new else ()

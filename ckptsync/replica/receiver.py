@@ -53,7 +53,7 @@ def _dialable(lead: Endpoint, addresses: tuple[str, ...]) -> frozenset[str]:
 
 
 class Receiver:
-    """It stages on a thread of its own. Another thread may `claim` what is staged, and then `accept` or `drop` it."""
+    """Stages updates, on a thread of its own. Another may `claim` what is staged, and then `accept` or `drop` it."""
 
     def __init__(self, mirror: Mirror, rank: int = 0, endpoint: Endpoint | None = None) -> None:
         """`endpoint` is for a caller that passes on the messages itself."""
@@ -146,10 +146,10 @@ class Receiver:
         return replies
 
     def _begun(self) -> None:
-        """An update is on its way."""
+        """A hook for subclasses, called when an update is on its way."""
 
     def _staged(self) -> None:
-        """All of it has come."""
+        """A hook for subclasses, called when all of an update has come."""
 
     def idle(self, now: float) -> Replies:
         with self._turn:
@@ -167,6 +167,7 @@ class Receiver:
         return self._guarded(begin.attempt, fetch)
 
     def _guarded(self, attempt: int, work: Callable[[], Replies | None]) -> Replies:
+        """Runs a part of an attempt. After an error it takes back what was staged, and tells the lead."""
         try:
             return work() or []
         except Exception as error:
@@ -175,12 +176,12 @@ class Receiver:
             return [*self._reset(), (LEAD, Failed(attempt, reason))]
 
     def _start_over(self) -> Replies:
-        """A hello makes the lead begin a new attempt."""
+        """Takes back what was staged and says hello, which makes the lead begin a new attempt."""
         replies = self._reset()
         return [*replies, (LEAD, WorkerHello(self._replica, self._rank, self._mirror.layout, self._mirror.scales()))]
 
     def _reset(self) -> Replies:
-        """Returns what to tell the ranks that are still sending."""
+        """Takes back what was staged. Returns the messages that stop the ranks that are still sending."""
         self._mirror.roll_back()
         staging, self._staging = self._staging, None
         self._committing = False

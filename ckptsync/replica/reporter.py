@@ -21,7 +21,7 @@ log = logging.getLogger("ckptsync")
 
 
 class Reporter:
-    """A replica that may not write goes on without."""
+    """Keeps a replica's report in the store up to date. A replica that may not write there goes on without one."""
 
     def __init__(self, chain: Chain, report: ReplicaReport, wake: Callable[[], None]) -> None:
         """`wake` is called when there is a new ticket."""
@@ -37,16 +37,17 @@ class Reporter:
         self._ticker = Ticker(self._tick, "ckptsync-reporter")
 
     def allow(self, has_store: bool) -> None:
-        """A report must not make a folder that no publisher has opened."""
+        """Says whether the store exists. Until then nothing is written, or a report would create the store's folder."""
         if has_store != self._has_store:
             self._has_store, self._beat_at = has_store, 0.0
             self._ticker.wake()
 
     def note(self, **fields: Any) -> None:
-        """For what is not worth a request unless it lasts."""
+        """Changes the report without writing it at once, for what is not worth a request unless it lasts."""
         self.report = msgspec.structs.replace(self.report, **fields)
 
     def tell(self, **fields: Any) -> None:
+        """Changes the report, and has it written."""
         before = self.report
         self.note(**fields)
         if self.report != before:
@@ -57,7 +58,7 @@ class Reporter:
         self._ticker.wake()
 
     def stop(self, orderly: bool) -> None:
-        """The report is deleted on the thread that writes it, so that no late write brings it back."""
+        """Ends the thread. If `orderly`, that first deletes the report, so that no late write can bring it back."""
         if orderly:
             self._left = Promise()
             self._ticker.wake()

@@ -38,7 +38,7 @@ def _as_if_contiguous(live: Any, mirrored: Any) -> tuple[int, int, int, int] | N
 
 @cached_njit(nogil=True, error_model="numpy")
 def _spread(addresses: Any, origin: int, sizes: Any, strides: Any, shift: int) -> None:
-    """From where bytes would lie in a contiguous tensor to where its strides put them. Elements are 2**shift wide."""
+    """Moves addresses from a contiguous tensor's to those that `strides` give. Elements have 2**shift bytes."""
     width = sizes[-1] << shift
     start, first = -width, 0
     for i in range(len(addresses)):
@@ -62,7 +62,10 @@ def spread(edits: Edits, live: Any) -> Edits:
 
 @cached_njit(nogil=True)
 def _gather(positions: Any, data: Any, edges: Any, values: Any) -> Any:
-    """Fills in the values. Returns the runs between two edges: the lower edge, and three columns of `Runs`."""
+    """Reads the bytes at `positions` into `values`, and returns the runs that lie between two `edges`.
+
+    Each run is its lower edge, and three columns of `Runs`.
+    """
     found = [(0, 0)][:0]  # an empty list whose type numba can tell
     low, high, last = 0, 0, len(positions) - 1
     for i in range(len(positions)):
@@ -91,11 +94,13 @@ class Changed:
         self._runs, self._firsts = runs, firsts
 
     def of(self, copies: np.ndarray) -> Runs:
-        """`copies` are their numbers."""
+        """The changes of the copies with these numbers."""
         return self._runs._replace(table=self._runs.table[ranges(self._firsts[copies], self._firsts[copies + 1])])
 
 
 class Routes:
+    """For each copy, the rows by which a position in the mirror leads to a live address."""
+
     def __init__(self, mirror: Mirror, copies: list[Copy]) -> None:
         self._data, origin = np.asarray(mirror.data), mirror.data.ctypes.data
         simple = [_rows(*copy) for copy in copies]
@@ -119,7 +124,7 @@ class Routes:
         self._first_readers = np.searchsorted(edges[order], np.arange(len(self._edges)))
 
     def follow(self, positions: list[np.ndarray]) -> Changed:
-        """The positions may come in any order. Their arrays must stay as they are while the result is in use."""
+        """Reads the mirror at some positions, in any order. Their arrays must not change while the result is in use."""
         short = np.concatenate([np.empty(0, np.int64), *(array for array in positions if len(array) < SHORT)])
         arrays = [
             np.ascontiguousarray(array, np.int64) for array in (short, *(p for p in positions if len(p) >= SHORT))

@@ -42,7 +42,7 @@ class _Intake:
     quiet_since: float | None = None
 
     def count(self, nbytes: int, parts: Parts) -> None:
-        """Bounds the chunks, and with them the undo log."""
+        """Counts a chunk's bytes, and raises if there are too many. That bounds the undo log."""
         self.nbytes += nbytes
         if not nbytes or self.nbytes > 3 * parts.nbytes + 128 * len(parts.slices):
             raise ReplicaError("A chunk is empty, or the chunks are over the limit of thrice the size of the weights.")
@@ -56,6 +56,8 @@ def _among(numbers: list[int], parts: Parts) -> np.ndarray:
 
 
 class Staging:
+    """Fetches from each rank, and checks what comes. `shares` keeps each rank's parts from one attempt to the next."""
+
     def __init__(
         self,
         mirror: Mirror,
@@ -64,7 +66,6 @@ class Staging:
         shares: dict[str, Parts],
         rings: dict[str, RingReader],
     ) -> None:
-        """`shares` remembers each sender's parts from one attempt to the next."""
         self.attempt, self._serial, self._mirror, self._shares = begin.attempt, begin.serial, mirror, shares
         self.pending = {sender: _Intake() for sender in (LEAD, *senders)}
         self._traffic, self._rings = Traffic(), rings
@@ -80,7 +81,7 @@ class Staging:
         return [(sender, Fetch(self.attempt, self._serial, layout.key, key, held, shared, described))]
 
     def hear(self, sender: str) -> None:
-        """A sign that the rank lives, though it has nothing to send yet. The transport gives one for a busy rank."""
+        """Notes that a rank lives, though it has nothing to send yet. The transport says so for a busy rank."""
         if intake := self.pending.get(sender):
             intake.quiet_since = None
 
@@ -126,7 +127,7 @@ class Staging:
         return np.frombuffer(payload[0], np.uint8)
 
     def check_progress(self, now: float) -> None:
-        """The lead has a deadline of its own, and its loss is noticed. The other ranks are watched here."""
+        """Raises if a rank but the lead has long been silent. The lead has a deadline, and its loss is noticed."""
         for sender, intake in self.pending.items():
             if intake.quiet_since is None:
                 intake.quiet_since = now

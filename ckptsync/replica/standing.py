@@ -45,7 +45,7 @@ class View(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Standing:
-    """Any thread may call it. `show` hears of each change, in order."""
+    """Decides whether a replica may answer. Any thread may call it, and `show` hears of each change in order."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Standing:
             self._change()
 
     def look(self) -> View:
-        """One that `show` has heard of."""
+        """The current view, once `show` has heard of it."""
         with self._lock:
             return self.view
 
@@ -90,7 +90,7 @@ class Standing:
             self._change(connected=False)
 
     def hear(self, current: Label | None) -> None:
-        """A publisher that has no version yet does not take back what an earlier one published."""
+        """Notes the newest published version. None does not take back what an earlier publisher has published."""
         with self._lock:
             if current is None:
                 self._change(told=True)
@@ -102,25 +102,25 @@ class Standing:
             self._change(told=True, newest=current)
 
     def withhold(self, reason: str) -> None:
-        """What the engine holds now must not answer, even if it is a version."""
+        """Refuses requests until the next commit, even if the engine holds a version."""
         with self._lock:
             self._withheld = printable(reason)
             self._change(told=True)
 
     def confirm(self) -> None:
-        """The version that it has from a store is the publisher's newest, or the publisher is out of reach."""
+        """Lets a version from a store answer, since it is the publisher's newest or the publisher is out of reach."""
         with self._lock:
             if self.view.catching_up:
                 self._synced |= self._valid
                 self._change(catching_up=False)
 
     def hold(self, version: Label | None) -> None:
-        """The engine has a version, or the weights that it started with."""
+        """Notes the version that the engine has, or None for the weights that it started with."""
         with self._lock:
             self._change(version=version)
 
     def commit(self, version: Label, is_stored: bool = False) -> None:
-        """Labels have no order. A version is taken for the newest unless another was published after it."""
+        """Notes a commit. Labels have no order, so its version counts as the newest unless another came after it."""
         with self._lock:
             self._resuming, self._withheld = True, None
             newest = self.view.newest if is_stored or version in self._missed else version
@@ -130,7 +130,7 @@ class Standing:
             self._change(version=version, newest=newest, told=True, catching_up=catching_up)
 
     def resume(self) -> None:
-        """The engine serves what it holds. Only now may requests be let through to it."""
+        """Notes that the engine serves what it holds. Only now may requests be let through to it."""
         with self._lock:
             self._valid, self._resuming = True, False
             self._synced |= self.view.version is not None and not self.view.catching_up

@@ -26,7 +26,10 @@ class _Loading:
 
 
 class StoreReceiver(Receiver):
-    """It loads on a thread of its own. Whatever starts later displaces a load, as a load displaces anything staged."""
+    """A receiver that can also load stored versions, on a thread of its own.
+
+    Whatever starts later displaces a load, as a load displaces anything staged.
+    """
 
     def __init__(self, mirror: Mirror, rank: int) -> None:
         super().__init__(mirror, rank)
@@ -52,7 +55,7 @@ class StoreReceiver(Receiver):
                 in_background(loads.close, "ckptsync-loader")
 
     def load(self, attempt: int, number: int, sha: str) -> None:
-        """Returns at once."""
+        """Starts to stage a stored version, and returns at once."""
         with self._turn:
             if self._committing or self._store is None:
                 raise ReplicaError(f"Worker {self._rank} is still in an earlier commit, or has left the store.")
@@ -83,11 +86,11 @@ class StoreReceiver(Receiver):
 
     @property
     def batches(self) -> int:
-        """That the load under way has brought."""
+        """How many batches of bytes the load under way has brought."""
         return loading.batches if (loading := self._loading) else 0
 
     def is_loaded(self, attempt: int) -> bool:
-        """Raises if it has failed."""
+        """Whether that attempt's version is staged. Raises if the load has failed, or was displaced."""
         if (loading := self._loading) is None:
             with self._turn:  # in which a load that has failed is put back
                 loading = self._loading

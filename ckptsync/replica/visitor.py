@@ -43,13 +43,13 @@ class Fetched(NamedTuple):
 
     @property
     def names(self) -> set[str]:
-        """Of the tensors that the version has."""
+        """The names of the tensors that the version has."""
         slices = self.mirror.layout.slices
         return {piece.name for piece in slices if not (piece.optional and (self.mirror.values(piece) < 0).all())}
 
 
 def fetch_newest(endpoint: Endpoint, version: Label | None, progress: Progress) -> Fetched:
-    """With `version`, it must have that label."""
+    """Fetches the newest version into a new mirror. If `version` is given, the newest must have that label."""
     for _ in range(TRIES):
         with closing(dialer(endpoint)) as lines:
             asker = Asker(lines, endpoint.address)
@@ -88,7 +88,7 @@ class _Visit:
         self._receiver = Receiver(self.mirror, endpoint=endpoint)
 
     def fetch(self, welcome: Message) -> bool:
-        """False if the version has been displaced, or a connection was broken."""
+        """Fills the mirror. Returns False if the version was displaced, or a connection was broken."""
         self._receiver.handle(LEAD, welcome, ())  # its answer is the hello that would make this a replica
         for sender, reply in self._replies():
             if isinstance(reply, Staged):

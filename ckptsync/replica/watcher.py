@@ -27,8 +27,9 @@ class Sighting(NamedTuple):
 
 
 class Watcher:
+    """Keeps `sighting` up to date with the newest or the pinned version, and calls `wake` whenever it changes."""
+
     def __init__(self, chain: Chain, pin: Label | None, wake: Callable[[], None]) -> None:
-        """`wake` is called whenever the sighting has changed."""
         self._chain, self._pin, self._wake, self._newest = chain, pin, wake, Newest(chain)
         self._poll_s = FOLDER_POLL_S if chain.bucket.folder else BUCKET_POLL_S
         self.sighting: Sighting | None = None  # until the first look, and after a rest

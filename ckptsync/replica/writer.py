@@ -24,7 +24,7 @@ class NoPatchError(Exception):
 
 
 class Writer:
-    """A patch is right only on top of the last commit, so it keeps checksums of the live bytes that it watches.
+    """Writes the mirror into live tensors, and keeps their checksums, since a patch needs them to be as last committed.
 
     Whoever asks for whole copies checks their slices of the mirror first, while the model still serves.
     """
@@ -41,7 +41,10 @@ class Writer:
         self._reloads = 0  # in a row
 
     def watch(self, spans: list[torch.Tensor]) -> None:
-        """`spans` are flat bytes on the one device, and hold the mirror's version. It compiles what a pause runs."""
+        """Takes the checksums of `spans`, and compiles what a pause runs.
+
+        The spans are flat bytes on one device, and must hold the mirror's version.
+        """
         self._checksums = Checksums(spans, self._arena.stream if self._arena else None)
         self._checksums.take()
         none = np.arange(0)
@@ -56,7 +59,7 @@ class Writer:
             self._ahead = in_background(lambda: (self._compare(), time.monotonic()), "ckptsync-drift")
 
     def forget(self) -> None:
-        """Returns once no drift check reads the live memory."""
+        """Discards the drift check that `look_ahead` started. Returns once it no longer reads the live memory."""
         if self._ahead:
             self._ahead.wait()
         self._ahead = None
@@ -75,7 +78,7 @@ class Writer:
         return self._checksums.drifted()
 
     def differing(self, copies: np.ndarray) -> list[int]:
-        """Those whose live bytes are not the mirror's. It reads them all."""
+        """Those of the copies whose live bytes are not the mirror's. It reads them all."""
         if len(copies):
             self._guard()
         pairs = ((number, *self.copies[number]) for number in copies.tolist())
@@ -106,7 +109,7 @@ class Writer:
         return Patch(parts, self._arena, self._checksums.spans)
 
     def write(self, patch: Patch | None = None, copies: np.ndarray | None = None) -> None:
-        """Under the pause, once the device is idle: the patch, and then these copies. With neither, all copies."""
+        """Writes the patch and then these copies, or with neither all copies. The device must be paused and idle."""
         self._guard()
         if patch:
             patch.write()
@@ -114,7 +117,7 @@ class Writer:
             self._uploader.upload(copies)
 
     def settle(self, patch: Patch | None = None, rewritten: Sequence[int] | np.ndarray = ()) -> None:
-        """Once the model holds the mirror's version: after a reload, or a patch and whatever rewrote those spans."""
+        """Updates the checksums after a reload, or after a patch and whatever has rewritten those spans."""
         if patch is None or len(rewritten):
             self._guard()
         if patch:

@@ -25,7 +25,7 @@ def files_of(chain: Chain, record: Record) -> list[File]:
 
 
 def assemble(chain: Chain, record: Record, files: list[File], save: Save, packed: Anchor | None = None) -> None:
-    """From the chain, or from the packs of an anchor that has no files yet. It holds one file at a time."""
+    """Makes each file and saves it, one at a time: from the chain, or from the packs of an anchor without files."""
     manifest, tensors = record.manifest, [tensor for file in files for tensor in file.tensors]
     if not tensors:
         return
@@ -61,7 +61,7 @@ def assemble(chain: Chain, record: Record, files: list[File], save: Save, packed
 
 
 def tensors_of(chain: Chain, record: Record, names: Collection[str]) -> dict[str, bytes]:
-    """The bytes of those that the version has."""
+    """The bytes of each of the named tensors that the version has."""
     present = chain.tiles(record.manifest, ())
     found = {}
 

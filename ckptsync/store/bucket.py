@@ -35,7 +35,7 @@ def folder_mode() -> int:
 
 
 def _make_private(folder: Path) -> None:
-    """One that exists keeps its mode."""
+    """Makes a folder with CKPTSYNC_FOLDER_MODE. One that exists keeps its mode."""
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700, parents=True)
         folder.chmod(folder_mode())
@@ -56,7 +56,7 @@ def _flush(path: Path) -> None:
 
 
 class Bucket:
-    """Any thread may call it. It makes no request before it is asked to."""
+    """Reads and writes objects, from any thread. Opening it makes no request."""
 
     def __init__(self, address: str) -> None:
         try:
@@ -105,7 +105,7 @@ class Bucket:
         return DamageError(printable(f"{self.locate(path)} {how}."))
 
     def get(self, path: str, most: int) -> bytes | None:
-        """None if there is no such object."""
+        """An object's content, or None if there is no such object. One of more than `most` bytes counts as damaged."""
         with self._request("read", path), contextlib.suppress(FileNotFoundError):
             found = self._open().get(path)
             if (size := found.meta["size"]) > most:
@@ -114,7 +114,7 @@ class Bucket:
         return None
 
     def ranges(self, path: str, starts: list[int], stops: list[int]) -> list[np.ndarray]:
-        """One request for each."""
+        """Reads ranges of an object, with one request for each."""
         with self._request("read", path):
             try:
                 found = self._open().get_ranges(path, starts=starts, ends=stops, coalesce=0)
@@ -129,14 +129,14 @@ class Bucket:
         return [np.frombuffer(data, np.uint8) for data in found]
 
     def put(self, path: str, content: bytes | np.ndarray) -> None:
-        """It appears whole or not at all."""
+        """Writes an object, which appears whole or not at all."""
         with self._request("write", path):
             self._make_room(path)
             self._open().put(path, content, use_multipart=len(content) > LARGEST_PUT, chunk_size=PART_BYTES)
         self.bytes_put += len(content)
 
     def create(self, path: str, content: bytes) -> bool:
-        """False if the object exists already."""
+        """Writes an object unless it exists already. Returns whether it did."""
         with self._request("write", path), contextlib.suppress(self._obstore.exceptions.AlreadyExistsError):
             self._make_room(path)
             self._open().put(path, content, mode="create")
@@ -167,7 +167,7 @@ class Bucket:
         return [Listed(meta["path"], str(meta["e_tag"]), meta["last_modified"].timestamp()) for meta in found]
 
     def delete(self, paths: Sequence[str]) -> None:
-        """In order."""
+        """Deletes objects in the order given."""
         for path in paths:
             with self._request("delete", path), contextlib.suppress(FileNotFoundError):
                 self._open().delete(path)

@@ -40,6 +40,8 @@ R = TypeVar("R")
 
 
 class Record(NamedTuple):
+    """A stored version's manifest, with the hash by which others name it."""
+
     manifest: Manifest
     sha: str
 
@@ -72,7 +74,7 @@ def _tile(tensor: StoredTensor, box: Box) -> Slice:
 
 
 class Chain:
-    """Any thread may call it."""
+    """A store's versions and the documents that describe them. Any thread may call it."""
 
     def __init__(self, endpoint: Endpoint, is_writer: bool = False) -> None:
         self.bucket, self.address, self._token = Bucket(endpoint.address), endpoint.address, endpoint.token
@@ -81,7 +83,7 @@ class Chain:
         self.model = functools.lru_cache(1)(self._model)
 
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """For work that waits for requests."""
+        """Maps `work` over `items` on several threads, for work that waits for requests."""
         return list(ahead(work, items if isinstance(items, Sequence) else list(items), REQUESTS))
 
     def delete_each(self, paths: list[str]) -> None:
@@ -135,7 +137,7 @@ class Chain:
         return self._decoded(path, envelope.body, kind)
 
     def _is_sealed(self, path: str, content: bytes) -> bool:
-        """In this format. That tells a damaged number from a later format."""
+        """Whether a document has a valid seal of this format. That tells a damaged format number from a later one."""
         try:
             envelope = self._decoded(path, content, _Envelope)
         except DamageError:
@@ -190,7 +192,7 @@ class Chain:
         return cut
 
     def tiles(self, manifest: Manifest, names: Collection[str]) -> dict[str, list[Slice]]:
-        """By tensor: all that a version has. Those of any tensor beyond `names` are left out."""
+        """The tiles of a version, by tensor. Every tensor that it has is there, but only `names` get their tiles."""
         tensors = {tensor.name: tensor for tensor in self.model(manifest.model).tensors}
         shares, tiles, count = manifest.shares, dict[str, list[Slice]](), 0
         for share, cut in zip(shares, ahead(self.cut, [share.cut for share in shares], REQUESTS), strict=True):
@@ -210,7 +212,7 @@ class Chain:
         return tiles
 
     def index(self, path: str, sha: str) -> tuple[np.ndarray, np.ndarray]:
-        """Its entries, and their seals, which are zeros without a token."""
+        """The entries of a share's index, and their seals, which are zeros without a token."""
         content = self._binary(path, sha)
         count = int.from_bytes(content[:8], "little")
         end = 8 + count * ENTRY.itemsize
@@ -262,7 +264,7 @@ class Chain:
         return self.record(numbers[-1]) if (numbers := self.numbers()) else None
 
     def labelled(self, label: Label, numbers: list[int]) -> Record | None:
-        """The last of these with that label, as a number or as text. A damaged one might be it, and is refused."""
+        """The last of these versions with that label, as a number or as text. It raises at a damaged one."""
         for stop in range(len(numbers), 0, -REQUESTS):
             batch = numbers[max(stop - REQUESTS, 0) : stop][::-1]
             for number, found in zip(batch, self.each(self.readable, batch), strict=True):

@@ -46,7 +46,7 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True):
 
 
 class StoredModel(msgspec.Struct, frozen=True):
-    """What the versions are of."""
+    """The model that a store's versions are of."""
 
     tensors: Annotated[list[StoredTensor], limits.TENSORS.length]
     aliases: Annotated[dict[Name, Name], limits.TENSORS.length]  # a tied name -> the tensor that stands for it
@@ -78,7 +78,7 @@ class Parent(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """Makes one version visible."""
+    """Describes one version, and makes it visible."""
 
     number: Number  # counts the store's versions, whatever their labels
     label: Label

@@ -28,7 +28,7 @@ class File(NamedTuple):
 
     @property
     def starts(self) -> list[int]:
-        """Of each tensor, and then the file's size."""
+        """Where each tensor starts in the file, and then the file's size."""
         return list(itertools.accumulate((tensor.nbytes for tensor in self.tensors), initial=len(self.header)))
 
     def blank(self) -> np.ndarray:
@@ -66,7 +66,7 @@ def _header(tensors: list[Slice]) -> bytes:
 
 
 def index_of(files: list[File]) -> dict[str, bytes]:
-    """The index by its name, where there are several files."""
+    """The safetensors index by its file name, or nothing where there is only one file."""
     total = sum(tensor.nbytes for file in files for tensor in file.tensors)
     weight_map = {tensor.name: file.name for file in files for tensor in file.tensors}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}

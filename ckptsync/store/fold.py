@@ -28,7 +28,10 @@ ROUND_SHARE = 1 / 16  # of free memory
 
 
 def batched(trail: Trail, tiles: np.ndarray) -> list[np.ndarray]:
-    """A batch is all held, or lies in one object. Strips that lie among each other in a file are read together."""
+    """Splits tiles into batches, each of which is all held or lies in one object.
+
+    Strips that lie among each other in a file stay in one batch, so that they are read together.
+    """
     held, stored = tiles[trail.is_held[tiles]], tiles[~trail.is_held[tiles]]
     work = [held[run] for run in batches(trail.selection.sizes[held], BATCH_BYTES)]
     for numbers in by_object(trail.bases.take(stored)):
@@ -42,7 +45,7 @@ def batched(trail: Trail, tiles: np.ndarray) -> list[np.ndarray]:
 
 
 def folded(trail: Trail, work: list[np.ndarray]) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
-    """Each batch of tiles, with their checked bytes end to end."""
+    """Yields each batch of tiles, with their checked bytes end to end."""
     if not work:
         return
     threads = min(max(thread_count() + 1, LEAST_THREADS), REQUESTS) if trail.selection.chain.bucket.folder else REQUESTS
@@ -73,7 +76,7 @@ def _fold(trail: Trail, addresses: np.ndarray, _alive: object, tiles: np.ndarray
 
 
 def _bases(trail: Trail, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Their bytes end to end, and their digests."""
+    """The bases of a batch of tiles: their bytes end to end, and their digests."""
     sources, sizes, bases = trail.selection.boxes.take(tiles), trail.selection.sizes[tiles], trail.bases.take(tiles)
     data = np.empty(sizes.sum(), np.uint8)
     if trail.is_held[tiles[0]]:
@@ -89,7 +92,7 @@ def _bases(trail: Trail, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @cached_njit(nogil=True)
 def _add_frames(boxes: Any, counts: Any, starts: Any, sizes: Any, most: int, sums: int, work: int) -> bool:
-    """Each box takes its count of frames, and gets a new digest. Returns whether all were well-formed.
+    """Applies to each box its count of frames, and digests it anew. Returns whether all frames were well-formed.
 
     One digest of the box costs less than following it through every change, as `delta.apply` does.
     """

@@ -17,7 +17,7 @@ class Newest:
         self.damage: str | None = None  # of a later manifest than the one that was last found
 
     def find(self, is_thorough: bool = True) -> Record | None:
-        """The newest whose manifest can be read. Only a thorough look notices a store that was emptied or tidied."""
+        """The newest version with a readable manifest. Only a thorough look notices an emptied or tidied store."""
         known, found, damage = self._known, None, None
         if known and time.monotonic() < self._list_at:
             with contextlib.suppress(DamageError):  # a later version may be whole

@@ -35,6 +35,8 @@ BUSY_S = 0.005
 
 
 class Written(NamedTuple):
+    """What one rank has written of a version, as it tells the lead."""
+
     share: StoredShare
     is_whole: bool  # it builds on nothing
     digest: bytes  # of all the rank's tiles
@@ -55,7 +57,7 @@ class StoredTiles(NamedTuple):
 
 
 def _place(tile: Slice) -> tuple[int, int, str]:
-    """Keeps together what one worker reads: the same strip of each tensor, the same experts, or the same layers."""
+    """A tile's sort key in the packs, which keeps together what one worker reads: a strip, an expert or a layer."""
     cut = [(start, size) for (start, stop), size in zip(tile.box, tile.shape, strict=True) if stop - start < size]
     strip = STRIPS * cut[-1][0] // cut[-1][1] if cut else 0
     numbers = re.findall(r"\.([0-9]{1,9})(?=\.)", tile.name)
@@ -72,7 +74,7 @@ def _lasting(tiles: list[Slice]) -> np.ndarray:
 
 
 def _place_in_packs(entries: np.ndarray) -> list[np.ndarray]:
-    """Fills in their places. Returns the entries of each pack, which are all of one kind."""
+    """Gives each entry its pack and offset. Returns the entries of each pack, which are all of one kind."""
     runs, sizes = [], entries["size"].astype(np.int64)
     for kind, most in ((FRAME, FRAME_PACK_BYTES), (WHOLE, PACK_BYTES), (LASTING, PACK_BYTES)):
         own = np.flatnonzero(entries["kind"] == kind)
@@ -83,14 +85,15 @@ def _place_in_packs(entries: np.ndarray) -> list[np.ndarray]:
 
 
 class Packer:
+    """Writes the tiles that differ from the last stored version. `check` raises to stop the work."""
+
     def __init__(self, chain: Chain, mirror: Mirror, check: Callable[[], None]) -> None:
-        """`check` raises to give up."""
         self._chain, self._mirror, self._check = chain, mirror, check
         self._tiling: tuple[bytes, np.ndarray, StoredTiles] | None = None  # with the layout and tiles that it is for
         self._stored: tuple[np.ndarray, np.ndarray] | None = None  # the tiles of the last stored version, with digests
 
     def tiling(self, version: Version, layout: Layout) -> StoredTiles:
-        """While the mirror is at that version. A negative scale is one that no checkpoint has set."""
+        """The tiles to store of the mirror's current version. A negative kv scale was never set, so it is omitted."""
         mirror, held = self._mirror, version.held
         scales = (number for number in held[mirror.optional[held]].tolist() if mirror.tiles[number].role == "kv_scale")
         held = held[~np.isin(held, [number for number in scales if mirror.values(number) < 0])]
@@ -112,15 +115,18 @@ class Packer:
         return tiling
 
     def confirm(self, version: Version, tiling: StoredTiles) -> None:
-        """The next version builds on this one."""
+        """Notes that a version is stored, so that the next builds on it."""
         self._stored = tiling.tiles, version.after[tiling.tiles]
 
     def forget(self) -> None:
-        """The next version builds on nothing."""
+        """Makes the next version go whole."""
         self._stored = self._tiling = None
 
     def write(self, version: Version, tiling: StoredTiles, path: str, whole: bool = False) -> tuple[Written, list[str]]:
-        """Unless `whole`, while the mirror is at that version. Also returns the packs that an anchor replaces."""
+        """Writes a share's packs and index. Also returns the paths of the packs that an anchor replaces.
+
+        Unless `whole`, the mirror must still be at that version.
+        """
         whole = whole or self._stored is None
         entries = self._entries(version, tiling, whole)
         tiles, runs = tiling.tiles[entries["tile"]], _place_in_packs(entries)
@@ -140,7 +146,7 @@ class Packer:
         return written, [documents.pack_path(path, n) for n, run in enumerate(runs) if entries["kind"][run[0]] == WHOLE]
 
     def _entries(self, version: Version, tiling: StoredTiles, whole: bool) -> np.ndarray:
-        """In the order of the packs, and without their places there."""
+        """The index entries of the tiles that changed, in the order of the packs but without their places there."""
         mirror, stored = self._mirror, np.full(version.after.shape, BLANK)
         if self._stored and not whole:
             stored[self._stored[0]] = self._stored[1]
@@ -158,7 +164,7 @@ class Packer:
     def _upload(
         self, version: Version, path: str, tiles: np.ndarray, entries: np.ndarray, runs: list[np.ndarray]
     ) -> bytes:
-        """Returns the index, which nothing names until all is stored."""
+        """Writes the packs and their index, and returns the index. No manifest names it until all is stored."""
         chain, seals = self._chain, np.zeros((len(entries), SEAL_BYTES if self._chain.is_signed else 0), np.uint8)
 
         def made(number: int) -> np.ndarray:

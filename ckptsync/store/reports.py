@@ -76,10 +76,10 @@ class Asked(NamedTuple):
 
 
 class Reports:
-    """For one thread at a time. It reads each report once."""
+    """Reads the replicas' reports, each only once while it is unchanged. One thread calls it at a time."""
 
     def __init__(self, chain: Chain, tidies: bool = False) -> None:
-        """With `tidies`, it deletes those that have long been forgotten."""
+        """With `tidies`, it deletes reports that have long been forgotten."""
         self._chain, self._tidies = chain, tidies
         self._read: dict[Listed, ReplicaReport] = {}
         self._seen: dict[str, tuple[str, float]] = {}  # by path: its tag, and when that was written by this clock
@@ -96,7 +96,7 @@ class Reports:
             return None
 
     def _ages(self, listing: list[Listed]) -> dict[Listed, float]:
-        """The store's clock may differ from this one. So a report that is seen to change counts as new."""
+        """The age of each report. The store's clock may differ from ours, so one seen to change counts as new."""
         now, before, self._seen = time.time(), self._seen, {}
         for listed in listing:
             tag, written_at = before.get(listed.path, (listed.tag, listed.written_at))
@@ -104,7 +104,7 @@ class Reports:
         return {listed: now - self._seen[listed.path][1] for listed in listing}
 
     def all(self) -> list[ReplicaReport]:
-        """Those that have gone silent are in the state "lost", until a replica has taken their place."""
+        """Every replica's report. A silent one is in the state "lost", until another replica has taken its place."""
         ages = self._ages([one for one in self._chain.bucket.listing(REPLICAS) if _REPORT.fullmatch(one.path)])
         recent = [listed for listed, age in ages.items() if age < FORGOTTEN_S]
         limits.REPLICAS.check(len(recent), "The fleet")

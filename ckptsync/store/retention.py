@@ -23,7 +23,7 @@ class Retention:
         self._anchors = None
 
     def clean(self, newest: int) -> None:
-        """Keeps the newest versions, and all back to the anchor that the first of them needs."""
+        """Deletes all versions but the newest few, and those back to the anchor that the first of them needs."""
         chain = self._chain
         if self._anchors is None:
             self._anchors = chain.anchors()
@@ -53,7 +53,7 @@ class Retention:
         self._cleaned, self._anchors = first, None
 
     def _secure(self, number: int, in_anchors: set[str]) -> Manifest:
-        """Makes sure of the anchor that takes the place of all earlier versions."""
+        """Checks and flushes the anchor that takes the place of all earlier versions."""
         chain, folder = self._chain, documents.anchor_folder(number)
         record, anchor = chain.record(number), chain.anchor(number)
         if anchor.manifest != record.sha:

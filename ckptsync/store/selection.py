@@ -36,16 +36,16 @@ class Selection:
         self._cuts: dict[str, np.ndarray | None] = {}
 
     def audit(self) -> None:
-        """The reader no longer holds those tiles whose bytes have lost their digests."""
+        """Checks the tiles that the reader holds. Damaged ones no longer count as held."""
         held = np.flatnonzero(self.held[:, 0] != BLANK)
         self.held[held[~digest.equal(digest.digests(self.boxes.take(held)), self.held[held])]] = BLANK
 
     def in_versions(self, records: list[Record], objects: Objects) -> list[np.ndarray]:
-        """For each, the spans of the tiles that it changes."""
+        """For each version, the spans of the tiles that it changes."""
         return self._spans([(record.manifest.stamp, record.manifest.shares) for record in records], False, objects)
 
     def in_anchor(self, record: Record, anchor: Anchor, objects: Objects) -> np.ndarray:
-        """An anchor that is yet to get its files has all in packs."""
+        """The spans of the tiles in an anchor. One that is yet to get its files has them all in packs."""
         manifest = record.manifest
         [spans] = self._spans(
             [(manifest.stamp, anchor.own_shares or manifest.shares)], bool(anchor.own_shares), objects
@@ -68,7 +68,7 @@ class Selection:
     def _spans(
         self, versions: list[tuple[int, list[StoredShare]]], for_anchor: bool, objects: Objects
     ) -> list[np.ndarray]:
-        """It reads no index of a rank that has none of the tiles."""
+        """The tiles' spans in each of some versions. It reads no index of a rank that has none of the tiles."""
         new = list({share.cut for _, shares in versions for share in shares} - self._cuts.keys())
         self._cuts.update(zip(new, small_reads(self.chain, self._in_cut, new), strict=True))
         indexes = []
@@ -92,7 +92,7 @@ class Selection:
         return np.array(found, np.int32) if max(found, default=-1) >= 0 else None
 
     def _in_index(self, index: _Index) -> np.ndarray:
-        """Their objects are still the numbers of packs within the share."""
+        """The tiles' spans in one index. Their "object" is still the number of a pack within the share."""
         path = documents.index_path(index.share)
         entries, seals = self.chain.index(path, index.sha)
         if (entries["tile"] >= len(index.tiles)).any() or (entries["kind"] > LASTING).any():

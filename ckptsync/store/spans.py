@@ -44,7 +44,7 @@ def small_reads(chain: Chain, read: Callable[[T], R], items: Sequence[T]) -> lis
 
 
 def seals_of(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Of spans that lie end to end."""
+    """The seal of each of some spans that lie end to end in `data`."""
     view, edges = data.data, [0, *np.cumsum(sizes).tolist()]
     seals = b"".join([seal_of(view[start:stop]) for start, stop in itertools.pairwise(edges)])
     return np.frombuffer(seals, np.uint8).reshape(-1, SEAL_BYTES)
@@ -72,7 +72,7 @@ class Objects:
         return self._chain.bucket.damaged(self._paths[span["object"]], "is damaged")
 
     def read(self, spans: np.ndarray, most: int | None = None) -> tuple[np.ndarray, object]:
-        """Of one object, in order, in `most` requests. Returns their addresses, and what keeps that memory alive."""
+        """Reads sorted spans of one object in `most` requests. Returns their addresses, and what keeps those alive."""
         starts = spans["offset"]
         stops = np.maximum.accumulate(starts + spans["size"])
         gaps = starts[1:] - stops[:-1]
@@ -85,12 +85,12 @@ class Objects:
         return starts + np.repeat([data.ctypes.data for data in found] - firsts, np.diff(edges)), found
 
     def check_seals(self, spans: np.ndarray, data: np.ndarray, sizes: np.ndarray) -> None:
-        """`data` has their bytes, end to end."""
+        """Raises if a span of a signed store has the wrong seal. `data` has their bytes, end to end."""
         if self._chain.is_signed and (wrong := (seals_of(data, sizes) != spans["seal"]).any(1)).any():
             raise self.damaged(spans[wrong.argmax()])
 
     def read_frames(self, spans: np.ndarray) -> tuple[np.ndarray, object]:
-        """Of any objects. Only the frames are kept, in memory that a decoder may read past."""
+        """Reads frames of any objects into memory that a decoder may read past. Returns their addresses, and that."""
         size, groups = int(spans["size"].sum()) + frame.SLACK, by_object(spans)
         memory = allocate(size) if size > MAPPED_BYTES else np.zeros(size, np.uint8)
         starts = np.empty(len(spans), np.int64)

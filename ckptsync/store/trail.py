@@ -35,7 +35,7 @@ class Trail:
     """For each tile a base, which is the last version of it that can be had whole, and the frames from there on."""
 
     def __init__(self, selection: Selection, record: Record, start: Known | Anchor | None, at: int) -> None:
-        """It reads manifests and indexes from version `at` on. With no `start`, that is the chain's base."""
+        """Reads manifests and indexes from version `at` on. With no `start`, that is the chain's base."""
         self.selection, self.objects, self._record = selection, Objects(selection.chain), record
         count = len(selection.tiles)
         self.digests, self.bases = np.full((count, 2), BLANK), np.zeros(count, SPAN)
@@ -66,11 +66,11 @@ class Trail:
 
     @property
     def is_dearer_than_all(self) -> bool:
-        """Than reading every tile whole."""
+        """Whether following the frames costs more than reading the held tiles whole."""
         return bool(FRAME_COST * self.frame_bytes.sum() > self.selection.sizes[self.is_held].sum())
 
     def frames_of(self, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their numbers in `frames`, tile by tile, and how many each tile has."""
+        """The numbers in `frames` of some tiles' frames, tile by tile, and how many each tile has."""
         starts, stops = self._firsts[tiles], self._firsts[tiles + 1]
         return ranges(starts, stops), stops - starts
 
@@ -82,7 +82,7 @@ class Trail:
         return MisfitError(*self.damaged(f"builds on a damaged delta{which}").args)
 
     def _records(self, start: Known | Anchor | None, at: int) -> list[Record]:
-        """From `at` on, each checked against its parent."""
+        """The manifests from version `at` on, each checked against its parent."""
         chain, last = self.selection.chain, self._record
         records = [start.record] if isinstance(start, Known) else []
         numbers = range(at + len(records), last.manifest.number + 1)
@@ -118,7 +118,7 @@ class Tracker:
         self._known: Known | None = None
 
     def read(self, record: Record, use: Callable[[Trail], None]) -> np.ndarray:
-        """Returns the tiles' digests in that version.
+        """Finds a trail to a version and calls `use` with it. Returns the tiles' digests in that version.
 
         If `use` meets damage, or loses a race with a clean-up, it is called again with another trail.
         """
@@ -143,6 +143,7 @@ class Tracker:
         return [number for number in self._chain.anchors() if first <= number <= last]
 
     def _onward(self, record: Record) -> Trail | None:
+        """The trail from the last version that was read, or None if an anchor is needed or cheaper."""
         if self._known is None:
             return None
         at, number = self._known.record.manifest.number, record.manifest.number
@@ -154,7 +155,7 @@ class Tracker:
         return trail
 
     def _anew(self, record: Record, tried: set[int | None]) -> Trail | None:
-        """From the last anchor that has not been tried, or else from the base."""
+        """The trail from the last anchor that has not been tried, or else from the base."""
         base = record.manifest.base
         for at in reversed(self._anchors(base, record.manifest.number)):
             if at not in tried:

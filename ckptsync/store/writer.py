@@ -36,7 +36,7 @@ class Lease(msgspec.Struct, frozen=True):
 
 
 def model_of(layout: Layout, files: dict[str, str]) -> StoredModel:
-    """`layout` has each tensor whole."""
+    """Describes the model for a store. `layout` must have each tensor whole."""
     try:
         tensors = [
             StoredTensor(s.name, s.shape, s.dtype, s.scheme.block if s.scheme else None, s.optional)
@@ -48,7 +48,7 @@ def model_of(layout: Layout, files: dict[str, str]) -> StoredModel:
 
 
 class ChainWriter:
-    """One thread appends. Another may finish anchors."""
+    """Holds the store's lease, and adds versions to its chain. One thread appends, and another may finish anchors."""
 
     def __init__(self, chain: Chain) -> None:
         self._chain, self._name = chain, secrets.token_hex(8)
@@ -85,7 +85,7 @@ class ChainWriter:
             )
 
     def _check_no_strangers(self) -> None:
-        """In a place that is no store yet, files with the names of ours must not be overwritten or cleaned up."""
+        """Raises if a place that is no store yet has files with our names, which we would overwrite or delete."""
         try:
             self._chain.read(LEASE, Lease)
             self._chain.newest()
@@ -99,7 +99,10 @@ class ChainWriter:
         return self._chain.read_if_intact(LEASE, Lease)
 
     def _await_turn(self) -> None:
-        """This spares a running job. What keeps the chain whole is that each manifest can be created only once."""
+        """Raises if another writer is still renewing its lease.
+
+        This only spares a running job. What keeps the chain whole is that each manifest can be created only once.
+        """
         lease, deadline = self._lease(), time.monotonic() + SILENT_BEATS * BEAT_S
         if lease is None or has_ended(lease.process) or time.time() - lease.time > ANCIENT_S:
             return
@@ -149,9 +152,9 @@ class ChainWriter:
     def append(
         self, label: Label, stamp: int, layout: Layout, files: dict[str, bytes], shares: list[Written]
     ) -> Record | None:
-        """Once every rank has written its share. None if they build on what the store no longer has.
+        """Makes a version visible, once every rank has written its share.
 
-        After that, or a failure, every share must be whole.
+        Returns None if the shares build on what the store no longer has. After that, or a failure, all must be whole.
         """
         self.check_not_fenced()
         parent, self._parent = self._parent, None
@@ -188,7 +191,7 @@ class ChainWriter:
         return parent.manifest.base != self._damaged_base and self._chain.readable(parent.manifest.number) == parent
 
     def _check_visible(self, stamp: int, shares: list[Written]) -> None:
-        """A rank may have a folder of its own under the same path. Its first share shows that."""
+        """Checks that the lead sees each rank's first share, since a rank may have another folder at the same path."""
 
         def check(rank: int) -> None:
             try:
@@ -202,7 +205,10 @@ class ChainWriter:
         self._chain.each(check, [rank for rank, share in enumerate(shares) if share.is_whole])
 
     def _begin_chain(self, layout: Layout, files: dict[str, bytes]) -> None:
-        """A manifest may have arrived after its request had failed, and the store may have been emptied."""
+        """Stores the model's description for a new base, and finds the next number anew.
+
+        A manifest may have arrived after its request had failed, and the store may have been emptied.
+        """
         self._establish()
         if numbers := self._chain.numbers():
             newest = self._chain.readable(numbers[-1])
@@ -234,7 +240,7 @@ class ChainWriter:
     # Anchors
 
     def claim_anchor(self, record: Record, is_idle: bool) -> bool:
-        """Whether this version gets one. A replica that cannot read the chain asks for it too."""
+        """Decides whether this version gets an anchor. A replica that cannot read the chain may ask for one."""
         is_asked_for = self._anchored <= self._complaint < record.manifest.stamp
         is_due = self._cost >= 1 or self._owes_anchor or is_asked_for
         if record.manifest.parent and not (is_due and is_idle):
@@ -246,7 +252,10 @@ class ChainWriter:
         self._owes_anchor = True
 
     def read_description(self, record: Record) -> dict[str, bytes]:
-        """Returns the model's other files. No anchor can mend a blob, so after damage the next version is a base."""
+        """Checks a version's blobs, and returns the model's other files.
+
+        No anchor can mend a blob, so after damage the next version starts a new chain.
+        """
         chain, manifest = self._chain, record.manifest
         try:
             chain.each(chain.blob, {manifest.model, *(share.cut for share in manifest.shares)})
@@ -256,7 +265,7 @@ class ChainWriter:
             raise
 
     def finish_anchor(self, record: Record, packed: Anchor, files: list[File], others: dict[str, bytes]) -> None:
-        """Once every rank has written its files. The config comes last, so no loader takes a part for the whole."""
+        """Completes an anchor whose files all ranks have written. The config comes last, so no loader takes a part."""
         chain, folder = self._chain, documents.anchor_folder(record.manifest.number)
         others = index_of(files) | others
         for name in sorted(others, key=lambda name: name == CONFIG):

@@ -18,7 +18,7 @@ def listen(endpoint: Endpoint) -> Listener:
 
 
 def dialer(endpoint: Endpoint) -> Dialer:
-    """For addresses of the endpoint's kind, guarded by its token."""
+    """Makes a dialer for addresses of the endpoint's kind, guarded by its token."""
     if endpoint.is_ray:
         from ckptsync.transport.ray import RayDialer
 

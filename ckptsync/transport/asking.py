@@ -12,13 +12,13 @@ POLL_S = 0.1
 
 class Asker:
     def __init__(self, lines: Dialer, address: str) -> None:
-        """It dials `address`. The caller closes `lines`."""
+        """Dials `address`. The caller closes `lines`."""
         self._lines, self._address = lines, address
         self.welcome: Welcome | None = None  # of the latest connection
         lines.dial(address)
 
     def ask(self, question: Message, is_answer: Callable[[Message], bool], timeout: float) -> Message:
-        """It asks again on each new connection."""
+        """Sends a question, again on each new connection, and returns the first message that answers it."""
         deadline = time.monotonic() + timeout
         if self.welcome:
             self._lines.send(self._address, pack(question))

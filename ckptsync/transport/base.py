@@ -40,9 +40,9 @@ class Listener(Protocol):
         """
 
     def send(self, peer: Peer, head: bytes, payload: Payload | None = None) -> bool:
-        """The peer receives `head` and then the payload's frames. Never waits for it.
+        """Sends `head` and then the payload's frames, without waiting for the peer.
 
-        False if it is gone, though `receive` may still have its last words.
+        Returns False if the peer is gone, though `receive` may still have its last messages.
         """
 
     def wake(self) -> None:
@@ -76,12 +76,12 @@ class Dialer(Protocol):
     """A replica's end. Only `wake` is for a second thread. A worker dials every rank of a trainer, the lead first."""
 
     def dial(self, address: str) -> None:
-        """Returns at once, and redials until `hang_up`."""
+        """Starts to connect, and redials until `hang_up`. It returns at once."""
 
     def hang_up(self, address: str) -> None: ...
 
     def connected(self, address: str) -> bool:
-        """As far as the last `receive` has shown."""
+        """Whether there is a connection, as far as the last `receive` has shown."""
 
     def receive(self, timeout: float) -> tuple[str, Frames] | None:
         """The next message from any listener, with the address that it was dialled by.
@@ -91,10 +91,10 @@ class Dialer(Protocol):
         """
 
     def send(self, address: str, head: bytes) -> None:
-        """Never waits for the listener. Drops the message while there is no connection."""
+        """Sends a message without waiting for the listener. While there is no connection, the message is dropped."""
 
     def wake(self) -> None:
         """Makes `receive` return early."""
 
     def close(self) -> None:
-        """Gives what was sent a moment to arrive."""
+        """Hangs up, after giving what was sent a moment to arrive."""

@@ -18,7 +18,7 @@ Name = str | bytes | tuple[str, int]  # of a socket, as `getsockname` gives it
 
 
 class Claim:
-    """While it lives, the sockets that are bound to one of `names` or connected to one are ours."""
+    """Marks as ours the sockets that are bound or connected to one of `names`, for as long as it lives."""
 
     def __init__(self, *names: Name) -> None:
         self.names = set(names)
@@ -69,7 +69,7 @@ def _let_go() -> None:
 
 
 def _blank(descriptor: int) -> None:
-    """The number stays taken, since an object that the child inherited may yet close it."""
+    """Replaces a socket by /dev/null. The number must stay taken, since an inherited object may yet close it."""
     os.close(descriptor)
     null = os.open(os.devnull, os.O_RDWR)
     if null != descriptor:

@@ -20,7 +20,10 @@ ARRIVAL_S = 5.0  # for how long room is kept for a peer that was let in
 
 
 class SocketFile:
-    """ZMQ's own replaces whatever is at the path, and starts out public. A path that starts with a null has no file."""
+    """A listening Unix socket whose file only this user can open. A path that starts with a null has no file.
+
+    ZMQ could make it, but would replace whatever is at the path, and start it out public.
+    """
 
     def __init__(self, path: str, address: str) -> None:
         self._path, self.socket = path, socket.socket(socket.AF_UNIX)
@@ -42,7 +45,7 @@ class SocketFile:
             raise
 
     def close(self) -> None:
-        """Leaves the file if another publisher's has taken its place."""
+        """Closes the socket and removes its file, unless another publisher's has taken its place."""
         with contextlib.suppress(FileNotFoundError):
             if self._file and os.path.samestat(os.lstat(self._path), self._file):
                 os.unlink(self._path)
@@ -68,7 +71,7 @@ class SocketGate(SocketFile):
         self._expected: deque[float] = deque()
 
     def let_one_in(self) -> bool:
-        """False if it has to go on waiting."""
+        """Tells one waiting peer to dial. Returns False if there is no descriptor to spare for it."""
         while self._expected and self._expected[0] < time.monotonic() - ARRIVAL_S:
             self._expected.popleft()
         if not descriptors.has_room(descriptors.SPARE + len(self._expected)):
@@ -84,7 +87,10 @@ class SocketGate(SocketFile):
 
 
 def knock(path: str) -> socket.socket:
-    """What it returns becomes readable when the listener has answered, or gone. Raises OSError if there is none."""
+    """Asks at a listener's gate. The result becomes readable once the listener has answered or gone.
+
+    Raises OSError if there is no gate.
+    """
     sock = socket.socket(socket.AF_UNIX)
     try:
         sock.setblocking(False)

@@ -27,7 +27,7 @@ log = logging.getLogger("ckptsync")
 
 
 class _SocketWatch:
-    """`events` is readable while there is something to `read`."""
+    """Follows a ZMQ socket's monitor, and logs refusals. `events` is readable while there is news."""
 
     def __init__(self, sock: zmq.Socket, events: int) -> None:
         self._socket, self._has_token = sock, sock.mechanism == zmq.CURVE
@@ -39,7 +39,7 @@ class _SocketWatch:
         self.complaint: str | None = None
 
     def _news(self) -> Iterator[tuple[int, int]]:
-        """Each event with its value."""
+        """The monitor's events since the last call, each with its value."""
         with contextlib.suppress(zmq.Again):
             while True:
                 event = parse_monitor_message(self.events.recv_multipart(zmq.NOBLOCK))
@@ -64,7 +64,7 @@ class _SocketWatch:
             log.error("%s", complaint)
 
     def close(self) -> None:
-        """Before the socket, whose next event would wait for ever for a reader."""
+        """Stops watching. Call it before closing the socket, whose next event would wait for ever for a reader."""
         self._socket.disable_monitor()
         self.events.close()
 
@@ -75,7 +75,7 @@ class ListenerWatch(_SocketWatch):
         super().__init__(sock, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_DISCONNECTED)
 
     def read(self, address: str) -> list[int]:
-        """The descriptors of the connections that have ended."""
+        """Logs refusals, and returns the descriptors of the connections that have ended."""
         ended = []
         for event, value in self._news():
             if event == zmq.EVENT_DISCONNECTED:
@@ -94,7 +94,7 @@ class DialerWatch(_SocketWatch):
 
     @property
     def is_connected(self) -> bool:
-        """As far as the kernel goes. The handshake may be waiting for a busy listener."""
+        """Whether the kernel has a connection. The handshake may still be waiting for a busy listener."""
         return self.state == zmq.EVENT_CONNECTED
 
     def read(self) -> None:

@@ -26,12 +26,12 @@ def zmq_address(path: str) -> str:
 
 
 class Line:
-    """Over TCP, where ZMQ does the redialling."""
+    """A connection over TCP, where ZMQ does the redialling."""
 
     def __init__(
         self, sock: zmq.Socket, address: str, watch: DialerWatch | None, over_ipv6: dict[str | None, bool]
     ) -> None:
-        """`over_ipv6` is by host name, and shared between lines."""
+        """`over_ipv6` says of each host name whether to look it up as IPv6. All lines share it."""
         self.socket, self.address, self.watch, self._over_ipv6 = sock, address, watch, over_ipv6
         self._not_before = 0.0
 
@@ -40,7 +40,10 @@ class Line:
         self.socket.connect(self.address)
 
     def tend(self, leads: bool) -> None:
-        """ZMQ looks a name up as IPv4 or as IPv6, never as both. So they take turns until the lead answers."""
+        """Redials where ZMQ will not get through by itself.
+
+        ZMQ looks a name up as IPv4 or as IPv6, never as both. So the two take turns until the lead answers.
+        """
         if self.watch is None or (now := time.monotonic()) < self._not_before:
             return
         self.watch.read()
@@ -65,7 +68,7 @@ class Line:
 
     @property
     def is_connected(self) -> bool:
-        """An `immediate` socket with no queue limit can be written to exactly while it has a connection."""
+        """Whether a message can be sent. An `immediate` socket with no queue limit is writable exactly then."""
         if self.watch:
             self.watch.read()  # it hears of an ending before the socket does
         return (not self.watch or self.watch.is_connected) and self._is_ready(zmq.POLLOUT)
@@ -86,13 +89,16 @@ class Line:
             self.socket.send(head, zmq.NOBLOCK)
 
     def close(self) -> None:
-        """Leaves the socket to its dialer."""
+        """Stops watching the socket. Its dialer closes the socket itself."""
         if self.watch:
             self.watch.close()
 
 
 class LocalLine(Line):
-    """To the Unix socket at `path`, each time by way of its gate. Without a token, to a listener of this user only."""
+    """A connection to a Unix socket, made anew each time by way of its gate.
+
+    Without a token, it talks only to a listener of the same user.
+    """
 
     watch: DialerWatch
 
@@ -116,7 +122,10 @@ class LocalLine(Line):
         self._claim.names |= {name, name[: -len(gate.SUFFIX)]}
 
     def _do_without_gate(self, code: int | None) -> None:
-        """A tunnel has none, nor has a publisher with a token on loopback. The handshake then tells both sides more."""
+        """Deals with a failed knock: it complains, or dials directly, so that the handshake can tell both sides more.
+
+        A tunnel has no gate, nor has a publisher with a token on loopback.
+        """
         if code in (errno.EMFILE, errno.ENFILE):
             self.watch.complain(descriptors.shortage(f"it cannot dial {self.address}"))
         elif code == errno.EACCES:

@@ -100,6 +100,8 @@ class Begin(_Message, frozen=True):
 
 
 class Fetch(_Message, frozen=True):
+    """Asks a rank for its parts of a version, and says what the worker holds of them."""
+
     attempt: int
     serial: int
     layout: bytes  # `Layout.key`
@@ -110,20 +112,20 @@ class Fetch(_Message, frozen=True):
 
 
 class Describe(_Message, frozen=True):
-    """The sender does not know the worker's layout. The worker fetches again, with it."""
+    """Asks a worker for its layout, which the sender does not know. The worker fetches again, with it."""
 
     attempt: int
 
 
 class Relist(_Message, frozen=True):
-    """The parts that this sender has, if the worker expected others. It then fetches again."""
+    """Lists the parts that this sender has, if the worker expected others. The worker then fetches again."""
 
     attempt: int
     parts: Listing
 
 
 class Gone(_Message, frozen=True):
-    """A newer version has displaced this one. The worker passes that on to the lead."""
+    """Says that a newer version has displaced this one. The worker passes that on to the lead."""
 
     attempt: int
 
@@ -160,12 +162,14 @@ class Traffic(msgspec.Struct, array_like=True, frozen=True):
     whole: Count = 0
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        """It stops at the most that a message may carry."""
+        """Adds field by field, up to the most that a message may carry."""
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
         return Traffic(*(min(sum(pair), limits.MAX_COUNT) for pair in pairs))
 
 
 class End(_Message, frozen=True):
+    """Tells a worker that a rank has sent everything."""
+
     attempt: int
     target: bytes  # what the sender's parts must hold now
     absent: Numbers  # those among them that the version turned out not to have
@@ -173,25 +177,31 @@ class End(_Message, frozen=True):
 
 
 class Staged(_Message, frozen=True):
+    """Tells the lead that a worker's mirror has the version."""
+
     attempt: int
     traffic: Traffic
     kept: Annotated[dict[Count, Digest], limits.TENSORS.length]  # of the slices that no rank sent, by number
 
 
 class Abort(_Message, frozen=True):
-    """To an agent, it means that the publisher has given up on a commit, which should wait for nothing more."""
+    """Ends an attempt. To an agent it says that the publisher has given up, so the commit should stop waiting."""
 
     attempt: int
     misfit: bool = False  # from a worker: a delta was not made against the bytes that it has
 
 
 class Commit(_Message, frozen=True):
+    """Tells an agent to make its engine serve what the workers have staged."""
+
     attempt: int
     version: Label
     stamp: Number = 0  # orders the versions of all publishers, as labels do not
 
 
 class Serving(_Message, frozen=True):
+    """Tells the lead that the engine serves the version."""
+
     attempt: int
     pause_s: Seconds
     # what the engine runs that no sync reaches, such as a drafter
@@ -222,7 +232,7 @@ class Verified(_Message, frozen=True):
 
 
 class Ask(_Message, frozen=True):
-    """With `verify`, the lead also starts a check on every replica. Later answers have the outcomes."""
+    """Asks for a `Status`. With `verify` it also starts a check on every replica, whose outcomes later answers have."""
 
     ticket: int
     verify: bool
@@ -259,11 +269,11 @@ class Status(_Message, frozen=True):
 
 
 class AskModel(_Message, frozen=True):
-    """From one who wants to read the newest version, and is no replica."""
+    """Asks for a `Portrait`, on behalf of a reader of the newest version that is no replica."""
 
 
 class Portrait(_Message, frozen=True):
-    """The answer: all of the model as one layout, what else a checkpoint of it has, and where to fetch it."""
+    """Describes the newest version: the whole model as one layout, its other files, and where to fetch it."""
 
     version: Label
     begin: Begin
@@ -293,17 +303,17 @@ def check_label(version: object, name: str = "version") -> Label | None:
 
 
 def parse_label(text: str | None) -> Label | None:
-    """From a command line."""
+    """A label from a command line: a number if it is spelled as one, and else the text."""
     return int(text) if text and re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text
 
 
 def number(label: Label | None) -> float:
-    """For a metric."""
+    """A label as a metric's value, which is NaN unless the label is a number."""
     return label if isinstance(label, int) else math.nan
 
 
 def pack(message: Message) -> bytes:
-    """The first frame."""
+    """Encodes a message as its first frame."""
     return _PREFIX + msgspec.msgpack.encode(message)
 
 

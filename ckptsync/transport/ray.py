@@ -43,7 +43,7 @@ log = logging.getLogger("ckptsync")
 
 
 def _store(frames: Frames) -> tuple[Any, list[int]]:
-    """As one `bytes`, the only type that Ray stores without pickle."""
+    """Puts frames in the object store as one `bytes`, the only type that Ray stores without pickle."""
     sizes = [memoryview(frame).nbytes for frame in frames]
     padded = (part for frame, size in zip(frames, sizes, strict=True) for part in (frame, bytes(-size % ALIGNMENT)))
     return ray.put(b"".join(padded)), sizes
@@ -55,7 +55,7 @@ def _split(data: bytes, sizes: list[int]) -> list[memoryview]:
 
 
 def _brief(error: BaseException) -> str:
-    """Some of Ray's errors run to pages."""
+    """An error in a few lines. Some of Ray's run to pages."""
     return textwrap.shorten(describe(error), 500)
 
 
@@ -89,7 +89,7 @@ class _Outcomes:
         self._queue.put(None)
 
     def run(self, timeout: float) -> None:
-        """Handles all that have come, waiting up to `timeout` for the first."""
+        """Handles all outcomes that have come, waiting up to `timeout` for the first."""
         with contextlib.suppress(queue.Empty):
             while True:
                 if step := self._queue.get(timeout=min(max(timeout, 0), 3600)):
@@ -302,7 +302,7 @@ class RayDialer:
         self._outcomes.close()
 
     def _pulse(self) -> None:
-        """A mailbox ends with its rank's process, so a connection to it shows that the rank lives."""
+        """Makes up a ping for each connected rank but the lead. A mailbox ends with its process, so that rank lives."""
         if (now := time.monotonic()) >= self._pulsed + base.PULSE_S:
             self._pulsed = now
             for address, connection in self._connections.items():
@@ -338,7 +338,7 @@ class RayDialer:
         self._connections[address] = connection
 
     def _watch(self, connection: _Connection, ref: Any, then: Callable[..., None] | None = None) -> Future[Any]:
-        """Any failure ends the connection, since a message may have been lost."""
+        """Passes a call's result to `then`. A failure ends the connection, since a message may have been lost."""
 
         def settle(call: Future[Any]) -> None:
             if error := call.exception():

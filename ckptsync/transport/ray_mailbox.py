@@ -45,7 +45,7 @@ class Turns:
 
 
 class InOrder:
-    """Ray may run an async actor's calls in any order, so callers number them."""
+    """Puts numbered items back in order, since Ray may run an async actor's calls in any order."""
 
     def __init__(self) -> None:
         self._next = 0
@@ -106,12 +106,12 @@ class Mailbox:
     # A dialer's calls.
 
     async def hold(self, peer: bytes) -> None:
-        """Lasts as long as the connection."""
+        """Stays pending for as long as the connection lasts."""
         await self._holds.setdefault(peer, asyncio.Event()).wait()
         del self._holds[peer]
 
     async def connect(self, peer: bytes, node: str, hold: list[Any]) -> None:
-        """`hold` has the pending result of `hold()`. The dialer owns that, so Ray fails it if the dialer dies."""
+        """Opens a connection. `hold` has the pending result of `hold()`, which Ray fails if the dialer dies."""
         self._lines[peer] = Line(node)
         self._tell(peer, b"")
         watch = asyncio.create_task(self._watch(peer, hold[0]))
@@ -119,7 +119,7 @@ class Mailbox:
         watch.add_done_callback(self._watches.discard)
 
     async def say(self, peer: bytes, number: int, head: bytes | None) -> None:
-        """None hangs up, after all that was said before."""
+        """Passes a message on to the listener. None hangs up, after all that was said before."""
         if (line := self._lines.get(peer)) is None:
             return
         for said in line.said.add(number, head):

@@ -100,7 +100,7 @@ class Session:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Around every call of Ray's: one made after a shutdown would start a new cluster."""
+        """Keeps Ray from being shut down. Every call of Ray's needs it: one after a shutdown starts a new cluster."""
         from ray._private.worker import _connect_or_shutdown_lock
 
         with _connect_or_shutdown_lock:

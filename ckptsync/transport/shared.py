@@ -49,6 +49,8 @@ def _create_memfd(name: str) -> int:
 
 
 class Ring:
+    """A sender's shared memory, in slots of one chunk each."""
+
     def __init__(self) -> None:
         name = f"ckptsync-{secrets.token_hex(16)}"
         self.door = Door(os.getpid(), _create_memfd(name), name)
@@ -59,7 +61,7 @@ class Ring:
         self._taken = weakref.WeakValueDictionary[int, np.ndarray]()  # by start
 
     def take(self) -> RingSlot | None:
-        """None if all are in use."""
+        """A free slot, or None if all are in use."""
         for start in range(0, len(self._memory), SLOT_BYTES):
             if start not in self._taken:
                 # By way of a memoryview, so that this array is the base of all its views.
@@ -73,14 +75,14 @@ class Ring:
 
 
 class RingReader:
-    """A worker's end."""
+    """A worker's read-only mapping of a sender's ring."""
 
     def __init__(self, descriptor: int) -> None:
         self._memory = memoryview(mmap.mmap(descriptor, SLOTS * SLOT_BYTES, prot=mmap.PROT_READ))
 
     @classmethod
     def open(cls, door: Door) -> "RingReader | None":
-        """None unless the ring is on this machine, and this process may read it."""
+        """Maps the ring, or returns None if it is on another machine or this process may not read it."""
         path = f"/proc/{door.process}/fd/{door.descriptor}"
         try:
             if not door.name.startswith("ckptsync-") or os.readlink(path) != f"/memfd:{door.name} (deleted)":
@@ -91,7 +93,7 @@ class RingReader:
             return None
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Read-only uint8, which holds its bytes until the sender hears that they were read."""
+        """A span of the ring as read-only uint8. It keeps its bytes until the sender hears that they were read."""
         if not 0 <= start <= stop <= len(self._memory):
             raise ReplicaError(f"A chunk names bytes {start} to {stop} of shared memory that has {len(self._memory)}.")
         return np.frombuffer(self._memory[start:stop], np.uint8)

@@ -24,7 +24,7 @@ def _numbers(host: str) -> list[str]:
 
 
 def _is_masked(host: str) -> bool:
-    """Whether it is this machine's own name, and means loopback here, as Debian's /etc/hosts has it.
+    """Whether `host` is this machine's own name and means loopback here, as Debian's /etc/hosts has it.
 
     Other machines know the name by another number, which cannot be looked up from here.
     """
@@ -102,7 +102,7 @@ def meeting_place(lead: Endpoint) -> str:
 
 
 def way_to(place: str, lead: Endpoint, lead_machine: str) -> str:
-    """For another rank: the host by which it reaches the lead's `meeting_place`."""
+    """The host by which another rank reaches the lead's `meeting_place`."""
     if place not in ("0.0.0.0", "::"):
         return place
     if lead_machine == socket.gethostname():
@@ -112,7 +112,10 @@ def way_to(place: str, lead: Endpoint, lead_machine: str) -> str:
 
 
 def reachable(lead: Endpoint, addresses: Iterable[str]) -> tuple[str, ...]:
-    """For a replica. A rank that listens on every interface is on the machine that `lead` reaches."""
+    """The addresses by which a replica dials the other ranks.
+
+    A rank that listens on every interface is on the machine that `lead` reaches.
+    """
     result = []
     for address in addresses:
         if address.partition("://")[0] != lead.address.partition("://")[0]:
@@ -124,7 +127,7 @@ def reachable(lead: Endpoint, addresses: Iterable[str]) -> tuple[str, ...]:
 
 
 def resolved(endpoint: Endpoint) -> Endpoint:
-    """ZMQ dials a host by name, but listens only on a number."""
+    """The endpoint with an IP number in place of this machine's name. ZMQ dials names, but listens on numbers only."""
     host, port = host_of(endpoint.address), endpoint.address.rpartition(":")[2]
     if not (host and is_name(host) and is_here(endpoint)):
         return endpoint

@@ -1,7 +1,8 @@
-"""Without a token, only processes of one user talk to each other. The kernel says whose a Unix socket's other end is.
+"""Who is at a connection's other end. Without a token, only processes of one user may talk to each other.
 
-A loopback address has a Unix socket that is named after it, and peers use that. The name is abstract, so it needs no
-file and is seen wherever that loopback is. A tunnel or a proxy comes over TCP, and is looked up in the kernel's tables.
+The kernel says whose a Unix socket's other end is. So a loopback address has a Unix socket that is named after it, and
+peers use that. The name is abstract, so it needs no file and is seen wherever that loopback is. A tunnel or a proxy
+comes over TCP, and is looked up in the kernel's tables.
 """
 
 import ipaddress
@@ -37,7 +38,7 @@ def stranger(peer_address: str, address: str, listening: bool) -> str | None:
 
 
 def _users_over_tcp(address: str, listening: bool) -> set[int | None]:
-    """ZMQ does not say which connection a peer has, so this gives the other ends of all that the port has."""
+    """The users at the other ends of all the port's connections, since ZMQ does not say which one a peer has."""
     owners: dict[tuple[str, str], int | None] = {}  # None where no process holds the socket
     accepted = []
     port = f":{int(address.rpartition(':')[2]):04X}" if address.startswith("tcp://") else ":none"
@@ -52,7 +53,7 @@ def _users_over_tcp(address: str, listening: bool) -> set[int | None]:
 
 
 def check_distinct() -> None:
-    """In a user namespace, every user from outside it has one and the same number."""
+    """Raises if this user cannot be told from others: a user namespace gives all users outside it one number."""
     try:
         is_catch_all = os.geteuid() == int(Path("/proc/sys/kernel/overflowuid").read_text())
         maps_all = Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]

@@ -41,10 +41,10 @@ def _key_pair(token: str, side: str) -> tuple[bytes, bytes]:
 
 
 def _context(endpoint: Endpoint, most: int) -> zmq.Context:
-    """With an I/O thread for each core, but for a private address, where large payloads go through shared memory.
+    """A ZMQ context with an I/O thread for each core. A private address, which has shared memory, gets only one.
 
-    A listener deals its connections out in turn. With an even number of threads, those of agents could take one half
-    and leave all the work to the other.
+    The number is odd because a listener deals its connections out in turn. With an even number, those of agents could
+    take one half of the threads and leave all the work to the other.
     """
     threads = min(len(os.sched_getaffinity(0)) | 1, most)
     return zmq.Context(1 if endpoint.is_private or not descriptors.has_room(descriptors.PLENTY) else threads)
@@ -179,7 +179,7 @@ class ZmqListener:
             self._read()
 
     def _read(self) -> bool:
-        """One message, if there is one."""
+        """Queues one message. Returns whether there was one."""
         try:
             name, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
         except zmq.Again:
@@ -193,9 +193,10 @@ class ZmqListener:
         return True
 
     def _note_endings(self) -> None:
-        """ZMQ names a connection that has ended only by its descriptor, which the next one may get.
+        """Queues the news of connections that have ended, after their last messages.
 
-        That one sends nothing until it is admitted. So this runs before each admission, and the two are never confused.
+        ZMQ names such a connection only by its descriptor, which the next one may get. That one sends nothing until it
+        is admitted. So this runs before each admission, and the two are never confused.
         """
         ended = self._watch.read(self.address)
         while ended and self._read():
@@ -206,6 +207,7 @@ class ZmqListener:
                 self._news.append((peer, None))
 
     def _judge(self, peer_address: str, key: bytes) -> int:
+        """Decides whether to admit a peer, and returns ZAP's status code."""
         if self._gate:
             self._gate.note_arrival()
         turned_away = f"A peer was turned away from {self.address}, because it"

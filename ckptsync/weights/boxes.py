@@ -41,20 +41,20 @@ def _width_from(piece: Slice) -> int:
 
 
 def matrix_of(piece: Slice) -> tuple[int, int]:
-    """Its rows, and the values in each."""
+    """How many rows a slice has, and how many values are in each."""
     first, sides = _width_from(piece), piece.extent
     return math.prod(sides[:first]), math.prod(sides[first:])
 
 
 def is_flat(piece: Slice) -> bool:
-    """Whether one row of the table can stand for it."""
+    """Whether a slice's rows are evenly spaced in its tensor, so that one `BOX` can describe it."""
     first, sides = _width_from(piece), piece.extent
     top = next((dim for dim in range(first) if sides[dim] > 1), first)
     return sides[top + 1 : first] == piece.shape[top + 1 : first]
 
 
 def is_tiling(boxes: list[Box], shape: Shape) -> bool:
-    """Whether each value of a tensor lies in just one of them.
+    """Whether each value of a tensor lies in exactly one of the boxes.
 
     The space between any two edges gets a random length. The volumes then add up only if the boxes fit, but for a
     chance of 2**-61, and no two boxes have to be compared.
@@ -68,7 +68,7 @@ def is_tiling(boxes: list[Box], shape: Shape) -> bool:
 
 
 def cut(piece: Slice, units: Shape, usual: int, most: int) -> Iterator[Slice]:
-    """Into flat boxes of whole units and about `usual` bytes. Rows are cut only to stay within `most`."""
+    """Cuts a slice into flat ones of whole `units` and about `usual` bytes. A row is cut only to stay within `most`."""
     sides, nbytes = piece.extent, piece.nbytes
     dim = next((dim for dim, (side, unit) in enumerate(zip(sides, units, strict=True)) if side > unit), None)
     if dim is None:
@@ -86,7 +86,7 @@ def cut(piece: Slice, units: Shape, usual: int, most: int) -> Iterator[Slice]:
 
 
 def _place(piece: Slice, outer: Box, first: int) -> tuple[int, int]:
-    """Where it starts in the row-major box around it, and the distance between its rows there. In values."""
+    """Where a slice starts in the row-major box around it, and the distance between its rows there, in values."""
     at = 0
     for (start, _), (edge, end) in zip(piece.box, outer, strict=True):
         at = at * (end - edge) + start - edge
@@ -94,7 +94,7 @@ def _place(piece: Slice, outer: Box, first: int) -> tuple[int, int]:
 
 
 def table(pieces: Iterable[tuple[Slice, Box, int]]) -> np.ndarray:
-    """Each is a flat slice, with a box around it and the address of that box's bytes."""
+    """Makes a `BOX` of each flat slice, given a box around it and the address of that box's bytes."""
     rows = []
     for piece, outer, address in pieces:
         first, size, (height, width) = _width_from(piece), piece.torch_dtype.itemsize, matrix_of(piece)
@@ -112,7 +112,7 @@ def laid_at(boxes: np.ndarray, addresses: np.ndarray) -> np.ndarray:
 
 
 def end_to_end(boxes: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """The same boxes, one after the other in `data`."""
+    """The same boxes, laid one after the other in `data`."""
     lengths = sizes(boxes)
     if lengths.sum() > len(data):
         raise ValueError("the boxes do not fit")  # the kernels check no bounds
@@ -120,7 +120,7 @@ def end_to_end(boxes: np.ndarray, data: np.ndarray) -> np.ndarray:
 
 
 def batches(lengths: np.ndarray, most: int) -> list[slice]:
-    """Runs whose lengths add up to at most `most`, but for single ones that are longer."""
+    """Splits items into runs whose lengths add up to at most `most`. A longer item is a run by itself."""
     ends, runs, start = np.cumsum(lengths), [], 0
     while start < len(ends):
         stop = max(int(np.searchsorted(ends, ends[start] - lengths[start] + most, side="right")), start + 1)

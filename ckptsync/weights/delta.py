@@ -20,6 +20,8 @@ AHEAD = 32  # nearly every change misses the cache, so this many are asked for a
 
 
 class Delta(NamedTuple):
+    """The changed bytes of some boxes, as a frame for each, with their digests before and after."""
+
     numbers: np.ndarray  # of the boxes that changed
     ends: np.ndarray  # of each one's frame
     frames: np.ndarray
@@ -29,6 +31,8 @@ class Delta(NamedTuple):
 
 
 class Applied(NamedTuple):
+    """What `apply` has changed."""
+
     positions: np.ndarray  # of every changed byte: its address, less the origin
     replaced: np.ndarray  # as in a Delta, but of the bytes that were really there
     written: np.ndarray
@@ -40,6 +44,7 @@ SUMS = 24  # the offset of "sums" in an entry
 
 
 def collect(entries: np.ndarray, frames: np.ndarray) -> Delta:
+    """Makes a delta of the entries and frames that a kernel has written."""
     made = entries[entries["count"] > 0]
     numbers, ends, sums = made["number"].copy(), made["end"].copy(), made["sums"]
     size = ends[-1] if len(ends) else 0
@@ -47,7 +52,7 @@ def collect(entries: np.ndarray, frames: np.ndarray) -> Delta:
 
 
 def among(entries: np.ndarray, frames: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those entries, and only their frames."""
+    """Picks the `chosen` entries, and their frames. Entries that have no frame are dropped."""
     has_frame = entries["count"] > 0
     entries, chosen = entries[has_frame], chosen[has_frame]
     lengths = np.diff(entries["end"], prepend=0)
@@ -68,9 +73,9 @@ def _locate(box: Any, offsets: Any, count: int, origin: int) -> None:
 
 @helper
 def add(box: Any, origin: int, positions: Any, differences: Any, count: int, sums: int) -> None:
-    """Adds to the bytes at `origin + positions`, and stores the digests of those bytes before and after at `sums`.
+    """Adds differences to the bytes at `origin + positions`, and their digests before and after to those at `sums`.
 
-    It looks AHEAD positions past the last, whatever they are.
+    To prefetch, it reads AHEAD positions past the last, whatever they hold.
     """
     memory, total, i = pointer(origin, u8), pointer(sums, u64), 0
     joined = box.rows == 1 or box.pitch == box.width == box.stride
@@ -109,7 +114,7 @@ def _count(frames: int, ends: Any, counts: Any) -> None:
 def _apply(
     boxes: Any, frames: int, ends: Any, counts: Any, origin: int, backwards: bool, out: int, sums: int, work: int
 ) -> int:
-    """Returns the number of a frame that is malformed, or else -1. All are read before any byte is written."""
+    """Applies a frame to each box. Returns -1, or the number of a malformed frame, before any byte is written."""
     differences, done = work + frame.WORK, 0
     for i in range(len(boxes)):
         box, start, offsets = boxes[i], frames + (ends[i - 1] if i else 0), pointer(out + 8 * done, i64)
@@ -202,10 +207,11 @@ def record(
     values: np.ndarray,
     moves: np.ndarray | None = None,
 ) -> Delta:
-    """Writes bytes that were found elsewhere: for each of `numbers`, `counts` rising offsets within that box.
+    """Writes changes that were found elsewhere, such as on a GPU, into some boxes, and returns them as a delta.
 
-    `moves` has for each box the sum, modulo 2**32, of every difference times twice its offset plus one. A box where
-    the changes come to something else is left as it was.
+    Each box in `numbers` has its count of rising `offsets`, with their `values`. `moves` is a check: for each box the
+    sum, modulo 2**32, of every difference times twice its offset plus one. A box whose changes come to another sum is
+    left as it was.
     """
     counts, offsets, values = table(counts, i64), table(offsets, i64), table(values, u8)
     moves = table([] if moves is None else moves, i64)

@@ -53,7 +53,7 @@ def byte_keys(position: int) -> Any:
 
 @intrinsic
 def _sum_runs(_: Any, words: Any, keys: Any, runs: Any) -> Any:
-    """Of words times their keys. LLVM's own vectors take half as long again."""
+    """Sums words times their keys, RUN at a time. LLVM's own vectorizer takes half as long again."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
         (words, keys, runs), i64, count = args, ir.IntType(64), RUN // 2
@@ -71,7 +71,7 @@ def _sum_runs(_: Any, words: Any, keys: Any, runs: Any) -> Any:
 
 @helper
 def _sum(address: int, size: int, position: int, seed: Any, lane: int) -> Any:
-    """One of the two, of bytes within one page."""
+    """One of a digest's two sums, over bytes that lie within one page."""
     head, keys_at = min(size, -position & 3), i64(_KEYS.ctypes.data) + PAGE * lane
     count, start = (size - head) >> 2, ((position & PAGE - 1) + head) >> 2
     words, keys = pointer(address + head, u32), pointer(keys_at, u32)
@@ -134,7 +134,7 @@ def _replace(sources: Any, targets: Any, saves: Any, sums: int) -> None:
 
 
 def replace(sources: np.ndarray, targets: np.ndarray, saves: np.ndarray) -> np.ndarray:
-    """As `copy`, but first keeps each target's old bytes, end to end, at its address in `saves`, unless that is 0."""
+    """Copies as `copy` does, but first saves each target's old bytes at its address in `saves`, unless that is 0."""
     if len(saves) != len(targets) or not all(np.array_equal(sources[f], targets[f]) for f in ("rows", "width")):
         raise ValueError("boxes are copied to boxes of the same shape")
     sums = np.zeros((len(targets), 2), u64)
@@ -148,12 +148,12 @@ def copy(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def equal(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Row by row. It is many times quicker than `all(1)`."""
+    """Compares digests row by row. It is many times quicker than `all(1)`."""
     return np.asarray((one[:, 0] == other[:, 0]) & (one[:, 1] == other[:, 1]))
 
 
 def digests(boxes: np.ndarray) -> np.ndarray:
-    """Two uint64 for each box."""
+    """The digest of each box, as two uint64."""
     nowhere = boxes.copy()
     nowhere["address"] = 0
     return copy(nowhere, boxes)
@@ -167,7 +167,7 @@ def _gather(addresses: Any, sizes: Any, target: int) -> None:
 
 
 def gather(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Spans of memory, end to end."""
+    """Copies spans of memory into one array, end to end."""
     addresses, sizes = table(addresses, i64), table(sizes, i64)
     if len(addresses) != len(sizes) or (sizes < 0).any():
         raise ValueError("each address needs a size, and none may be negative")

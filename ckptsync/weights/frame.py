@@ -46,7 +46,7 @@ def _get(start: int, at: int, bits: int) -> int:
 
 @helper
 def _append(start: int, at: int, pending: int, value: int, bits: int) -> Any:
-    """`pending` is what the byte at `at` holds so far. Returns both, as they are after at most 56 more bits."""
+    """Writes at most 56 bits. `pending` is what the byte at `at` holds so far. Returns the next `at` and `pending`."""
     pending |= value << (at & 7)
     pointer(start + (at >> 3), i64)[0] = pending
     return at + bits, pending >> (((at & 7) + bits) & 56)
@@ -82,7 +82,7 @@ def _put_list(start: int, at: int, numbers: Any, count: int, t: int) -> int:
 
 @helper
 def _get_number(start: int, at: int, k: int, t: int) -> Any:
-    """Returns it and the next `at`. One that is too long comes back too large for any use."""
+    """Reads a number of a list, and returns it with the next `at`. One that is too long comes back too large to use."""
     word = pointer(start + (at >> 3), i64)[0] >> (at & 7)
     z = trailing_zeros(word)
     if t and z <= t:
@@ -103,7 +103,7 @@ def _put_subset(start: int, at: int, members: Any, size: int, n: int) -> int:
 
 @helper
 def _get_subset(start: int, at: int, end: int, members: Any, n: int) -> Any:
-    """Returns its size and the next `at`."""
+    """Reads a subset into `members`, and returns its size and the next `at`."""
     size, at, last = _get(start, at, bit_length(n)), at + bit_length(n), -1
     k = _get(start, at, i64(6))
     if size and k > WIDEST:

@@ -39,7 +39,7 @@ class Arithmetic(msgspec.Struct, frozen=True, array_like=True):
 
 
 def layer_of(weight: str) -> str:
-    """Its key in `Layout.arithmetic`. All experts of a layer have one."""
+    """The key of a weight's layer in `Layout.arithmetic`. All experts of a layer share one."""
     return re.sub(r"(\.\d+\.[a-z_]\w*)?\.weight$" if ".experts." in weight else r"\.weight$", "", weight)
 
 
@@ -96,7 +96,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
 
     @functools.cached_property
     def key(self) -> bytes:
-        """Equal for workers of the same layout."""
+        """A hash that is equal for workers of the same layout."""
         return xxhash.xxh3_128_digest(msgspec.msgpack.encode(self, order="sorted"))
 
     @functools.cached_property

@@ -82,7 +82,7 @@ def allocate(nbytes: int, sharers: int = 1) -> np.ndarray:
 
 
 def in_ram(data: np.ndarray) -> bool:
-    """For a buffer from `allocate`."""
+    """Whether a buffer from `allocate` is in RAM, and not in a mapped file."""
     return not isinstance(data.base, np.memmap)
 
 
@@ -98,13 +98,13 @@ class Room:
     """Memory that is handed out a span at a time, to any thread. It doubles as it fills."""
 
     def __init__(self, sharers: int = 1, expected: float = math.inf) -> None:
-        """It takes more than the `expected` bytes only if it must."""
+        """`sharers` is as for `allocate`. The room grows past `expected` bytes only if it must."""
         self._sharers, self._expected, self._lock = sharers, expected, threading.Lock()
         self.blocks: list[np.ndarray] = []  # whoever holds this list keeps every span alive
         self._block = self._used = self.taken = 0
 
     def take(self, sizes: np.ndarray) -> np.ndarray:
-        """Their addresses."""
+        """Hands out a span of each size, and returns their addresses."""
         padded = aligned(sizes)
         addresses, first = np.empty(len(sizes), np.int64), 0
         with self._lock:
@@ -132,5 +132,5 @@ class Room:
 
 
 def at_address(address: int, nbytes: int) -> np.ndarray:
-    """The caller keeps that memory alive."""
+    """An array over the memory at an address, which the caller must keep alive."""
     return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (nbytes,))

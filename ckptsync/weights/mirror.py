@@ -27,9 +27,9 @@ class ReadOutcome(enum.Enum):
 
 
 class Mirror:
-    """Its slices are called tiles. They are overwritten in place, and take memory only once they are written.
+    """A rank's slices, called tiles. They are overwritten in place, and take memory only once they are written.
 
-    Several threads may write different tiles, and any may read. A reader takes no lock: it goes by the digests.
+    Several threads may write different tiles, and any may read. A reader takes no lock: it checks the digests.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Mirror:
         return int(self.sizes[self.valid].sum())
 
     def add(self, tiles: Sequence[Slice]) -> None:
-        """While nothing is being written. Each must be flat."""
+        """Adds empty tiles, each of which must be flat. Nothing may be being written meanwhile."""
         first, count = len(self.tiles), len(self.tiles) + len(tiles)
         if count > len(self.boxes):
             length = max(count, 2 * len(self.boxes))
@@ -72,7 +72,7 @@ class Mirror:
         return next((version for version in self.log if version.serial == serial and version.is_fetchable), None)
 
     def begin(self, serial: int, in_use: Collection[int]) -> Version:
-        """While nothing is being written. `in_use` are the versions that workers may yet fetch."""
+        """Starts a version, and trims the log to those `in_use` by workers. Nothing may be being written meanwhile."""
         for version in self.log:
             version.is_fetchable &= version.serial in in_use
         spare = self._trim_log()
@@ -83,7 +83,7 @@ class Mirror:
         return version
 
     def _trim_log(self) -> Room:
-        """Returns the largest room that it has freed."""
+        """Frees what the log need not or cannot keep. Returns the largest room that it freed, to be used again."""
         size, spare = self.nbytes, Room()
         most = LOG_SHARE * size + LOG_BYTES
         # A version's frames and old bytes lead back to the versions before it, so only those can need them.
@@ -107,7 +107,7 @@ class Mirror:
         return spare
 
     def _release_tiles(self) -> None:
-        """Those of a format or a way of cutting that nobody has any more."""
+        """Frees the tiles that no version has any more: those of an earlier format or way of cutting."""
         dead = self.valid.copy()
         for version in self.log:
             if version.is_fetchable or version is self.log[-1]:
@@ -118,7 +118,7 @@ class Mirror:
     # Writing
 
     def open(self, version: Version, tiles: np.ndarray) -> None:
-        """Before they are written. One that is left open is no longer trusted."""
+        """Marks tiles as being written, and gives them memory. A tile that is left open is no longer trusted."""
         version.before[tiles], version.state[tiles] = self.digests.take(tiles, 0), WRITING
         self.valid[tiles] = False
         self._place(tiles)
@@ -128,7 +128,7 @@ class Mirror:
         self.boxes["address"][new] = self._room.take(self.sizes[new])
 
     def note_delta(self, version: Version, tiles: np.ndarray, changes: delta.Delta) -> None:
-        """Those of `tiles` that are not in `changes` are as they were."""
+        """Logs the frames that patched some tiles. Those of `tiles` that are not in `changes` are unchanged."""
         numbers, lengths = changes.numbers, np.diff(changes.ends, prepend=0)
         version.frames.append(changes.frames)
         version.address[numbers], version.size[numbers] = changes.frames.ctypes.data + changes.ends - lengths, lengths
@@ -137,6 +137,7 @@ class Mirror:
         self._close(version, tiles, np.where(version.size[tiles] > 0, PATCHED, SAME))
 
     def note_replaced(self, version: Version, tiles: np.ndarray, digests: np.ndarray, saves: np.ndarray) -> None:
+        """Logs tiles that were written whole. `saves` has the address of each one's old bytes, or 0."""
         self.digests[tiles], version.address[tiles] = digests, saves
         self._close(version, tiles, np.where(digest.equal(digests, version.before[tiles]), SAME, REPLACED))
 
@@ -168,7 +169,7 @@ class Mirror:
                 self.digests[number], self.valid[number] = digest.digests(self.boxes[[number]])[0], True
 
     def overlapping(self, piece: Slice) -> Iterator[tuple[int, Slice]]:
-        """Each tile that shares a box with it, and that box."""
+        """Each tile that overlaps a slice, with the part that they share."""
         for number in self.of_kind.get(piece.kind, ()):
             if (box := overlap(piece.box, self.tiles[number].box)) is not None:
                 yield number, piece.narrowed(box)
@@ -176,13 +177,13 @@ class Mirror:
     # Reading
 
     def values_in(self, version: Version, number: int) -> torch.Tensor | None:
-        """A copy, or None if that version of the tile is not to be had."""
+        """A copy of a tile as it was in a version, or None if that can no longer be had."""
         data = np.empty(self.tiles[number].nbytes, np.uint8)
         outcome = self.read(version, np.array([number]), data)
         return self.tiles[number].values(data) if outcome is ReadOutcome.DONE else None
 
     def read(self, version: Version, tiles: np.ndarray, out: np.ndarray) -> ReadOutcome:
-        """Puts tiles of any version end to end: as they are now, with the later deltas taken back. Checks them."""
+        """Copies a version's tiles end to end into `out`, taking back any later changes, and checks their digests."""
         later = self._since(version)
         _alive = [(other.frames, other.saved.blocks) for other in later]  # first, since the log may give them up
         steps = [(other.state[tiles], other.address[tiles]) for other in later]
@@ -210,7 +211,7 @@ class Mirror:
         return ReadOutcome.LOST if later else ReadOutcome.DAMAGED
 
     def audit(self, tiles: np.ndarray) -> None:
-        """The next pass writes whole those that are damaged. One that is being written may be taken for such."""
+        """Marks damaged tiles, so that the next pass writes them whole. One that is being written may be marked too."""
         tiles = tiles[self.valid[tiles]]
         self.valid[tiles[~digest.equal(digest.digests(self.boxes[tiles]), self.digests[tiles])]] = False
 

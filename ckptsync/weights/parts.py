@@ -21,6 +21,8 @@ FORMS = 4  # in which a rank may list the same bytes: quantized or not, and cut 
 
 
 class Parts:
+    """The parts that one rank offers to a worker, checked against the worker's layout."""
+
     def __init__(self, layout: Layout, listing: Listing) -> None:
         self.listing, self.key = listing, key_of(layout, listing)
         try:
@@ -53,7 +55,7 @@ def key_of(layout: Layout, listing: Listing) -> bytes:
 
 
 def combined(digests: np.ndarray) -> bytes:
-    """One for many, so that an update costs no bytes for each part."""
+    """One hash of many digests, so that an update sends no bytes for each part."""
     return xxhash.xxh3_128_digest(digests.tobytes())
 
 

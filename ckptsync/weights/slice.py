@@ -91,7 +91,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
 
     @property
     def optional(self) -> bool:
-        """A source may leave it out, and the worker then keeps its own."""
+        """Whether a source may leave it out. The worker then keeps its own values."""
         return self.role in ("kv_scale", "input_scale")
 
     @property
@@ -108,12 +108,12 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
 
     @property
     def is_weight(self) -> bool:
-        """Whether its format can make it, and what goes with it, of the same box of an unquantized weight."""
+        """Whether this is a weight that its format can quantize, scales included, from the same box of the source."""
         return bool(self.format and self.format.quantizes and self.name == self.format.weight)
 
     @property
     def is_packed(self) -> bool:
-        """Whether it has the values that its format makes of a weight, under another name than the weight's."""
+        """Whether it holds a weight's quantized values under another name than the weight's."""
         form = self.format
         return bool(form and form.quantizes and form.weight != self.name == form.tensors[0])
 
@@ -128,17 +128,17 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
 
     @property
     def scheme(self) -> Scheme | None:
-        """If it has the values of block FP8."""
+        """Its block size and kind of scale, if it holds the values of a block-FP8 weight."""
         return self.format.in_one_pass if self.format and self.is_weight else None
 
     @functools.cached_property
     def stored(self) -> tuple["Slice", ...]:
-        """Of a weight: the values, and then whatever else is made with them, such as the scales of their blocks."""
+        """The slices that a weight is stored as: its values, and then the rest, such as the scales of its blocks."""
         assert self.format
         return tuple(Slice(*own, self.role, self.short_format) for own in self.format.stored(self.shape, self.box))
 
     def unpacked(self) -> "Slice":
-        """Of packed values: the box of the weight that they stand for. It counts a byte for each value."""
+        """The box of the weight that these packed values stand for, counted as one byte for each value."""
         assert self.format
         packing = self.format.packing
         shape, last = (*self.shape[:-1], self.shape[-1] * packing), self.box[-1]
@@ -154,7 +154,7 @@ class Slice(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, dict=
         return self if box == self.box else Slice(self.name, self.shape, box, self.dtype, self.role, self.short_format)
 
     def part_of(self, tensor: torch.Tensor, held: Box) -> torch.Tensor:
-        """`tensor` has the values of the box `held`."""
+        """Picks this slice's values out of `tensor`, which holds the box `held`."""
         return tensor if self.box == held else tensor[index(self.box, held)]
 
     def values(self, data: np.ndarray) -> torch.Tensor:

@@ -12,7 +12,10 @@ UNTOUCHED, WRITING, SAME, PATCHED, REPLACED = range(5)
 
 
 class Version:
-    """It may be sent while it is being written. No worker is told that it has all before `done` has succeeded."""
+    """What one publish did to each tile of the mirror.
+
+    It may be sent while it is being written, but no worker is told that it has everything until `done` has succeeded.
+    """
 
     def __init__(self, serial: int, tiles: int, saved: Room) -> None:
         self.serial, self.done = serial, Promise[None]()
@@ -54,6 +57,7 @@ class Version:
         self.frames = []
 
     def fail(self, error: BaseException) -> None:
+        """Ends the version with an error, whose traceback is dropped since it would keep the source's tensors alive."""
         # Without its traceback, which would keep the source's tensors alive.
         if not self.done.done():
             self.done.set_exception(ReplicaError(f"encoding it failed: {describe(error)}"))
