@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Without cached bytecode, vLLM takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install s3-server demo test test-long test-previous test-gpu chaos lint bench constraints
+.PHONY: install s3-server demo test test-more test-long test-previous test-gpu chaos lint bench constraints
 
 install: $(INSTALLED)
 
@@ -26,8 +26,14 @@ $(VENV)/s3/bin/weed: | $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/python examples/grpo_fp8.py --out out/demo $(ARGS)
 
+# Test files run side by side, in this many processes. Each takes up to 8 GB of RAM.
+JOBS ?= 2
+
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) $(ARGS)
+
+test-more: $(INSTALLED)
+	$(BIN)/pytest -n $(JOBS) -m more $(ARGS)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m long $(ARGS)
@@ -44,7 +50,7 @@ test-vllm-%: constraints-%.txt $(INSTALLED)
 	test -d $(VENV)-$* || $(BIN)/uv venv --seed --python $(BIN)/python $(VENV)-$*
 	awk -F == '!pinned[$$1]++' $< constraints.txt > $(VENV)-$*/constraints.txt
 	$(BIN)/uv pip install --python $(VENV)-$*/bin/python -c $(VENV)-$*/constraints.txt -e '.[dev]'
-	$(VENV)-$*/bin/pytest $(FACING_VLLM) $(ARGS)
+	$(VENV)-$*/bin/pytest -n $(JOBS) $(FACING_VLLM) $(ARGS)
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs an NVIDIA GPU that torch can see.")'

@@ -26,7 +26,7 @@ EXTRA = [
     (Setup("transformers", fp8_kv=True), "dummy"),
 ]
 CASES = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.long, id=f"{case[0]}-from-{case[1]}")
+    pytest.param(*case, marks=() if case in QUICK else pytest.mark.more, id=f"{case[0]}-from-{case[1]}")
     for case in [*itertools.product(SETUPS, STARTS), *EXTRA]
 ]
 
