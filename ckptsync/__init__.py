@@ -13,8 +13,20 @@ if TYPE_CHECKING:
     from ckptsync.publish.update import Report
     from ckptsync.replica.replica import Replica
     from ckptsync.source.calibration import calibrate_kv
+    from ckptsync.source.shard import Shard
 
-__all__ = ["Match", "Publisher", "Replica", "Report", "SyncError", "attach", "calibrate_kv", "quantize", "vllm_args"]
+__all__ = [
+    "Match",
+    "Publisher",
+    "Replica",
+    "Report",
+    "Shard",
+    "SyncError",
+    "attach",
+    "calibrate_kv",
+    "quantize",
+    "vllm_args",
+]
 
 # Every vLLM process imports this package for its plugins, so each name is loaded only when it is first used.
 _HOMES = {
@@ -22,6 +34,7 @@ _HOMES = {
     "Publisher": "publish.publisher",
     "Replica": "replica.replica",
     "Report": "publish.update",
+    "Shard": "source.shard",
     "SyncError": "errors",
     "attach": "engines.attach",
     "calibrate_kv": "source.calibration",

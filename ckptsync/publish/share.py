@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
 import torch
@@ -10,20 +12,21 @@ import torch
 from ckptsync.checkpoint.layers import is_unquantized
 from ckptsync.device.checksums import device_sum, sums_of
 from ckptsync.device.patch import flat_bytes
-from ckptsync.errors import InputError, SyncError, UnsupportedError
+from ckptsync.errors import InputError, SyncError, UnsupportedError, listed
 from ckptsync.formats.base import Box
 from ckptsync.formats.scheme import FP8
-from ckptsync.publish.ranks.assignment import Assignment, Holding, assign, core_of, parts_within
+from ckptsync.publish.ranks.assignment import Assignment, assign, core_of, parts_within
 from ckptsync.publish.ranks.exchange import exchange, maximum
 from ckptsync.publish.ranks.group import Group, Ranks
+from ckptsync.publish.ranks.tiling import FILL_THE_GAP, Holder, Holding, Tiling
 from ckptsync.source.catalog import Catalog
-from ckptsync.source.convert import check_whole, untied
+from ckptsync.source.convert import untied
 from ckptsync.source.encode import Encoder, Program
 from ckptsync.source.fit import Covered, Fit
 from ckptsync.source.read import Stream, fitted, read
-from ckptsync.source.shard import ServedShard
+from ckptsync.source.shard import ServedShard, put_together
 from ckptsync.source.table import Reader, Table
-from ckptsync.weights.slice import Slice, dtype_name, index, whole
+from ckptsync.weights.slice import Slice, index, whole
 
 Checksums = dict[int, int]  # by holding
 
@@ -38,6 +41,7 @@ class Share:
         self._places: list[int] = []  # where each of those stands in the source
         self._to_measure: list[int] = []
         self._note: bytes | None = None  # `_own`, for the other ranks
+        self._sharded: frozenset[str] = frozenset()  # as `Fit` has them
 
         self._keys: list[bytes] | None = None  # of every rank's note
         self._holdings: list[list[Holding]] = []
@@ -57,17 +61,17 @@ class Share:
         elif self._group.size > 1:
             self._read_one_by_one(source, fit, encoder)
         else:  # it sends all that there is, so workers can fetch while the source is read
-            self._shards = fitted(read(source, fit.catalog), False, fit)
+            self._shards = _whole_tensors(fitted(read(source, fit.catalog), False, fit), fit)
             return self._everything(fit), set()
         self._agree(fit)
         fit.check_complete(self._covered(fit), partial)
+        is_divided = self._group.size > 1 or bool(fit.sharded)
         if self._assigned != (fit.whole, fit.catalog):
             self._assigned = self._program = None
-            self._assignment = (
-                assign(fit, self._holdings, self._group.rank) if self._group.size > 1 else self._all_of(fit)
-            )
+            self._assignment = assign(fit, self._holdings, self._group.rank) if is_divided else self._all_of(fit)
+            _check_held(fit, self._assignment.names)
             self._assigned = fit.whole, fit.catalog
-        if self._group.size > 1:
+        if is_divided:
             return self._assignment.tiles, self._assignment.names
         return self._everything(fit), set()
 
@@ -78,12 +82,13 @@ class Share:
             names = set[str]()
             for shard in encoder.converter.whole_tensors(shards, partial, names):
                 encoder.take(shard, _tiles_from(shard, fit))
+            _check_held(fit, names)
             return names
         if isinstance(group, Ranks):
             encoder.converter.pool(assignment.pooled, functools.partial(maximum, group))
             for shard in encoder.converter.waiting.values():  # for a weight that another rank holds
                 encoder.take(shard, _tiles_from(shard, fit))
-            exchange(group, assignment.rounds, lambda number: shards[self._places[number]], encoder.take)
+        exchange(group, assignment.rounds, lambda number: shards[self._places[number]], encoder.take)
         if isinstance(shards, Table):
             if self._program is None:
                 work = {self._places[number]: tiles for number, tiles in sorted(assignment.local.items())}
@@ -105,7 +110,7 @@ class Share:
         return self._all[1]
 
     def _all_of(self, fit: Fit) -> Assignment:
-        """For a group of one."""
+        """The assignment for a group of one that has whole tensors."""
         assert isinstance(self._shards, Table)
         assignment = Assignment(
             set().union(*(names for model, names in self._covered(fit).items() if model in fit.models))
@@ -118,47 +123,44 @@ class Share:
         self._shards = table = self._reader.read(source, fit)
         if table.outline is not self._outline:
             self._outline = self._note = self._assigned = None
+            self._sharded = fit.sharded
             self._own, self._places, self._to_measure, views = [], [], [], set()
             for place, shard in enumerate(table):
-                self._check(shard, fit)
+                _check(shard, fit)
                 name, tensor = shard.name, shard.tensor
                 view = *fit.catalog.wanted.get(name, ()), shard.box, tensor.device, tensor.data_ptr(), tensor.stride()
-                is_tied = name in fit.whole.tied and not shard.merge and self._group.size > 1
+                is_tied = name in fit.whole.tied and not shard.merge and (self._group.size > 1 or fit.sharded)
                 if name not in fit.catalog.wanted or (is_tied and view in views):
                     continue
-                views.update([view] * is_tied)
+                if is_tied:
+                    views.add(view)
                 if fit.catalog.converts(name, tensor.dtype) and fit.catalog.from_statistics(name):
                     self._to_measure.append(place)
-                self._own.append(_holding(shard, encoded=False))
+                self._own.append(Holding.of(shard))
                 self._places.append(place)
             self._outline = table.outline
         for place in self._to_measure:
             encoder.converter.measure(table[place])
-
-    def _check(self, shard: ServedShard, fit: Fit) -> None:
-        if self._group.size == 1:
-            check_whole(shard)
-        fit.check_shape(shard)
-        if shard.box != whole(shard.shape) and (shard.tensor.dtype == FP8 or _is_made_with_a_weight(shard, fit)):
-            raise UnsupportedError(f"{shard.name} is sharded and quantized already. Publish it unquantized, or whole.")
 
     def _read_one_by_one(self, source: Stream, fit: Fit, encoder: Encoder) -> None:
         """Sets aside what must wait for the other ranks. The rest is encoded now, and stands as None."""
         tensors, own, shards = read(source, fit.catalog), list[Holding](), list[ServedShard | None]()
         try:
             for given in fitted(tensors, False, fit):
-                self._check(given, fit)
+                _check(given, fit)
                 for shard in _divided(given, fit) if given.name in fit.catalog.wanted else ():
                     if not shard.lasting:
                         self._sums[len(own)] = _checksum(shard.tensor)
                     _take_early(shard, fit, encoder)
-                    own.append(_holding(shard, encoded=not shard.lasting))
+                    own.append(Holding.of(shard, encoded=not shard.lasting))
                     shards.append(shard if shard.lasting else None)
         except SyncError:
             for _ in tensors:  # it may run collectives, in which the other ranks would wait for this one
                 pass
             raise
         self._outline = self._note = self._program = None
+        if fit.sharded != self._sharded:
+            self._sharded, self._assigned = fit.sharded, None
         self._own, self._places, self._shards = own, list(range(len(own))), shards
 
     def _agree(self, fit: Fit) -> None:
@@ -199,7 +201,7 @@ class Share:
 
     def compare_copies(self, fit: Fit) -> None:
         """A tile comes from any rank that holds it, so copies that differ would give a model that no rank has."""
-        copies = self._assignment.copies if self._group.size > 1 else []
+        copies = [] if isinstance(self._shards, Iterator) else self._assignment.copies
         own = [number for holders in copies for rank, number in holders if rank == self._group.rank]
         note = self._checksums(own), fit.unfit
         outcomes = self._group.gather("encoded", note, tuple[Checksums, dict[bytes, str]])
@@ -217,8 +219,38 @@ class Share:
                     )
 
 
-def _holding(shard: ServedShard, encoded: bool) -> Holding:
-    return Holding(shard.name, shard.shape, shard.box, dtype_name(shard.tensor.dtype), encoded, shard.buffer)
+def _check(shard: ServedShard, fit: Fit) -> None:
+    fit.check_shape(shard)
+    if not shard.is_whole and (shard.tensor.dtype == FP8 or _is_made_with_a_weight(shard, fit)):
+        raise UnsupportedError(f"{shard.name} is sharded and quantized already. Publish it unquantized, or whole.")
+
+
+def _check_held(fit: Fit, names: Collection[str]) -> None:
+    """Refuses a sharded tensor of which no rank has any values. A partial update would leave it stale."""
+    missing = sorted({piece.name for piece in fit.catalog.missing(fit.sharded, names)})
+    if missing:
+        raise InputError(f"The ranks' shards have no values of {listed(missing)}. {FILL_THE_GAP}")
+
+
+def _whole_tensors(shards: Iterable[ServedShard], fit: Fit) -> Iterator[ServedShard]:
+    """For a group of one that reads an iterator. It copies a tensor's shards until it has them all."""
+    holdings: dict[str, list[tuple[Holder, Holding]]] = defaultdict(list)
+    copies: dict[str, list[ServedShard]] = defaultdict(list)
+    counts = Counter[str]()
+    for shard in shards:
+        name = shard.name
+        if shard.is_whole:
+            yield shard
+        elif name in fit.catalog.wanted:
+            _check(shard, fit)
+            holdings[name].append((Holder(0, 0), Holding.of(shard)))
+            copies[name].append(shard._replace(tensor=shard.merged().tensor.clone(), merge=None))
+            counts[name] += shard.tensor.numel()
+            if counts[name] >= math.prod(shard.shape):
+                Tiling(holdings[name])  # refuses an overlap
+                yield put_together(whole(shard.shape), copies.pop(name))
+    for name in copies:
+        Tiling(holdings[name])  # refuses the gap
 
 
 def _take_early(shard: ServedShard, fit: Fit, encoder: Encoder) -> None:
@@ -226,7 +258,7 @@ def _take_early(shard: ServedShard, fit: Fit, encoder: Encoder) -> None:
     if shard.lasting:
         if fit.catalog.converts(shard.name, shard.tensor.dtype):
             encoder.converter.measure(shard)
-    elif shard.box == whole(shard.shape):
+    elif shard.is_whole:
         for ready in encoder.converter.ready_with(shard):
             encoder.take(ready, _tiles_from(ready, fit))
     else:
@@ -253,7 +285,7 @@ def _checksum(tensor: torch.Tensor) -> int | torch.Tensor:
 def _divided(shard: ServedShard, fit: Fit) -> Iterator[ServedShard]:
     """Of a shard whose memory may be reused, whole blocks can be encoded at once. Only the rest needs copying."""
     shard = shard.merged()
-    if shard.box == whole(shard.shape):
+    if shard.is_whole:
         yield shard._replace(lasting=False)
         return
     # Ranks may differ in the models that they have refused so far, and must still divide their copies alike.

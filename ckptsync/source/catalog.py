@@ -23,6 +23,11 @@ from ckptsync.weights.slice import Kind, Slice, overlap
 WIDEST_TILE_BYTES = 16 << 20  # up to which a tile has whole rows
 LEAST_STRIP_BYTES = 128 << 10
 
+WHOLE_OR_SHARD = (
+    "Publish the whole tensor, a DTensor, or a ckptsync.Shard with the whole tensor's shape, from a model with the "
+    "same config."
+)
+
 Crew = tuple[bytes, ...]  # the layouts of one replica's workers
 
 
@@ -221,18 +226,20 @@ class Catalog:
                 raise piece.format.misshapen(name, shape, piece.shape)
             if shape != piece.shape:
                 raise InputError(
-                    f"{name} has shape {list(shape)}, but the served model's is {list(piece.shape)}. "
-                    "Publish the whole tensor or a DTensor, from a model with the same config."
+                    f"{name} has shape {list(shape)}, but the served model's is {list(piece.shape)}. {WHOLE_OR_SHARD}"
                 )
 
+    def missing(self, needed: Iterable[str], names: Collection[str]) -> list[Slice]:
+        """The slices of the `needed` tensors that `names` do not cover. A tied one may come under either name."""
+        covered = {piece for name in self.tied if name in names for piece in self.wanted.get(name, ())}
+        absent = (name for name in needed if name not in names)
+        return [piece for name in absent for piece in self.wanted.get(name, ()) if piece not in covered]
+
     def check_complete(self, names: Collection[str]) -> None:
-        """A tied tensor may come under either of its names."""
         if names is self._complete:
             return
-        absent = [name for name in self.wanted if name not in names]
-        covered = {piece for name in self.tied if name in names for piece in self.wanted.get(name, ())}
-        lacking = (piece for name in absent for piece in self.wanted[name] if piece not in covered)
-        if missing := list(dict.fromkeys(piece.name for piece in lacking if not piece.optional)):
+        missing = list(dict.fromkeys(piece.name for piece in self.missing(self.wanted, names) if not piece.optional))
+        if missing:
             raise InputError(
                 f"The source is missing {listed(missing)}. "
                 "Publish the whole model, or pass partial=True to leave the rest as it is."

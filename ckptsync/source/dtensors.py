@@ -1,4 +1,4 @@
-"""Which boxes of a DTensor this rank holds."""
+"""The shards that this rank holds of a DTensor."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ import torch
 
 from ckptsync.device.storage import check_memory
 from ckptsync.errors import InputError, UnsupportedError
-from ckptsync.formats.base import Box
-from ckptsync.weights.slice import index, whole
+from ckptsync.source.shard import Shard
+from ckptsync.weights.slice import corner, index
 
 Span = tuple[int, int]
 
@@ -70,10 +70,8 @@ def is_here(tensor: Any) -> bool:
     return not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is not None
 
 
-def local_parts(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
-    """Views of what this rank holds, each with its box, found without communication. A plain tensor is all here."""
-    if not is_dtensor(tensor):
-        return [(whole(tensor.shape), tensor)]
+def shards_of(name: str, tensor: Any) -> list[Shard]:
+    """Views of what this rank holds of a DTensor, found without communication."""
     splits = _splits(name, tensor)
     if not is_here(tensor):
         return []
@@ -87,8 +85,8 @@ def local_parts(name: str, tensor: Any) -> list[tuple[Box, torch.Tensor]]:
             f"{expected} of it, but it holds {list(local.shape)}. Give DTensor.from_local the true shape and stride, "
             "and shard as torch.chunk does."
         )
-    places = itertools.product(*map(itertools.pairwise, edges))
-    return [(box, local[index(place)]) for box, place in zip(itertools.product(*spans), places, strict=True)]
+    boxes, local_boxes = itertools.product(*spans), itertools.product(*map(itertools.pairwise, edges))
+    return [Shard(local[index(own)], tensor.shape, corner(box)) for box, own in zip(boxes, local_boxes, strict=True)]
 
 
 def _splits(name: str, tensor: Any) -> list[list[_Split]]:

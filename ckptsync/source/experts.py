@@ -9,8 +9,8 @@ import torch
 from ckptsync.checkpoint.stacks import members_of
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.formats.scheme import FLOATS, FP8, SCALE_SUFFIX
-from ckptsync.source import dtensors, lora
-from ckptsync.source.catalog import Catalog
+from ckptsync.source import lora
+from ckptsync.source.catalog import WHOLE_OR_SHARD, Catalog
 from ckptsync.source.named import Named
 from ckptsync.source.names import Speller
 from ckptsync.source.shard import ServedShard
@@ -36,7 +36,7 @@ class Experts:
         self._waiting: dict[str, list[Stack]] = {}
 
     def recognize(self, named: Named, lasting: bool) -> Stack | None:
-        if named.tensor.dim() != 3 or not (members := members_of(named.name)):
+        if len(named.shape) != 3 or not (members := members_of(named.name)):
             return None
         saved = members_of(named.saved or named.name) or members
         spellings = zip(members.names(0), members._replace(layer=saved.layer).names(0), strict=True)
@@ -45,12 +45,12 @@ class Experts:
         if len(firsts) < len(found):
             return None
         _refuse_unusual(named)
-        layer, count = firsts[0][0], named.tensor.shape[0]
+        layer, count = firsts[0][0], named.shape[0]
         names = [[f"{layer}.{expert}.{part}" for _, _, part in firsts] for expert in range(count + 1)]
         if names.pop()[0] in self._catalog.names or not names or names[-1][0] not in self._catalog.names:
             raise InputError(
                 f"{named.name} holds {count} experts, which is not the number in the served model's {layer}. "
-                "If they are one rank's share, make it a DTensor. Otherwise check the config."
+                "If they are one rank's share, make it a DTensor or a ckptsync.Shard. Otherwise check the config."
             )
         shapes = (self._catalog.shape_of(name) for parts in names for name in parts)
         stack = Stack(named, lasting, layer, names, next(filter(None, shapes), None))
@@ -93,7 +93,7 @@ class Experts:
     def finish(self) -> None:
         for stack, *_ in self._waiting.values():
             raise InputError(
-                f"{stack.named.name} has the square shape {list(stack.named.tensor.shape)}, which may be [expert, "
+                f"{stack.named.name} has the square shape {list(stack.named.shape)}, which may be [expert, "
                 "out, in] or [expert, in, out]. Publish it together with the layer's other fused tensor, or from a "
                 "module that sets is_transposed, or split into its experts."
             )
@@ -101,7 +101,7 @@ class Experts:
     def _views(self, stack: Stack, transposed: bool) -> Iterator[tuple[Named, ServedShard]]:
         named, shape = stack.named, stack.shape
         assert shape
-        for held, local in dtensors.local_parts(named.name, named.values()):
+        for held, local in named.views():
             outputs, inputs = held[:0:-1] if transposed else held[1:]
             for expert in range(*held[0]):
                 for number, name in enumerate(stack.names[expert]):
@@ -111,7 +111,7 @@ class Experts:
                         continue
                     [(start, stop)] = shared
                     box = ((expert, expert + 1), *((inputs, *shared) if transposed else (*shared, inputs)))
-                    view, merge = local[index(box, held)][0], lora.merger(named.adapters, named.tensor.shape, box)
+                    view, merge = local[index(box, held)][0], lora.merger(named.adapters, named.shape, box)
                     shard = ServedShard(
                         name,
                         shape,
@@ -141,11 +141,11 @@ def _orientation(stack: Stack) -> bool | None:
     assert stack.shape
     named, upright = stack.named, (len(stack.names[0]) * stack.shape[0], *stack.shape[1:])
     allowed = (False, True) if named.transposed is None else (bool(named.transposed),)
-    fitting = [flipped for flipped in allowed if named.tensor.shape[1:] == (upright[::-1] if flipped else upright)]
+    fitting = [flipped for flipped in allowed if named.shape[1:] == (upright[::-1] if flipped else upright)]
     if not fitting:
         flag = "" if named.transposed is None else f" and is_transposed={named.transposed}"
         raise InputError(
-            f"{named.name} has shape {list(named.tensor.shape)}{flag}, but the served model's {stack.names[0][0]} "
-            f"is {list(stack.shape)}. Publish the whole tensor or a DTensor, from a model with the same config."
+            f"{named.name} has shape {list(named.shape)}{flag}, but the served model's {stack.names[0][0]} "
+            f"is {list(stack.shape)}. {WHOLE_OR_SHARD}"
         )
     return fitting[0] if len(fitting) == 1 else None

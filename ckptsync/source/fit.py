@@ -17,6 +17,7 @@ class Fit:
         """Without `replicas`, all layouts count as one model."""
         self.whole = self.catalog = catalog  # the second has only the models that are left
         self.models = catalog.models(tuple(replicas))
+        self.sharded: frozenset[str] = frozenset()  # once the source is read: the served names that it had shards of
         self._reasons: dict[bytes, str] = {}
         self._at_start = catalog
 

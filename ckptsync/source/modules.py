@@ -8,7 +8,6 @@ from itertools import chain, compress, count, repeat
 from operator import attrgetter, contains, methodcaller
 from typing import Any
 
-import torch
 from torch import nn
 
 from ckptsync import limits
@@ -125,7 +124,7 @@ def _hook_names(hooks: list[Any]) -> set[str | None]:
 
 
 def read_module(
-    root: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]], served: Collection[str], ignore: Ignore
+    root: nn.Module, tensors: Iterable[tuple[str, Any]], served: Collection[str], ignore: Ignore
 ) -> Iterator[Named]:
     """`tensors` is its state dict. Buffers that are not in it come last. It gathers LoRA factors that are DTensors."""
     paths = [(_path(name), module) for name, module in root.named_modules(remove_duplicate=False)]
@@ -141,9 +140,10 @@ def read_module(
         if adapters.hides(key) or ignore.tensor(given):
             continue
         name = adapters.renamed(key)
-        named = Named(given if name == key else name, tensor, key in buffers, key in state)
+        named = Named.of(given if name == key else name, tensor)
+        named = named._replace(buffer=key in buffers, persistent=key in state)
         if key in state:
-            check_initialized(given, tensor)
+            check_initialized(given, named.tensor)
         elif nn.parameter.is_lazy(tensor):
             continue
         if key in adapters.pending:
@@ -151,10 +151,10 @@ def read_module(
             named = named._replace(adapters=pending, fault=fault)
         if conversions and key.startswith(top):
             inner = without_wrappers(name.removeprefix(top))
-            saved, conversion = conversions.saved(inner, tensor.shape)
+            saved, conversion = conversions.saved(inner, named.shape)
             if conversion or saved != inner:
                 named = named._replace(saved=saved, conversion=conversion)
-        if tensor.dim() == 3:
+        if len(named.shape) == 3:
             owner = modules.get(_path(key.rpartition(".")[0]))
             transposed, interleaved = _arrangement(owner)
             named = named._replace(owner=owner, transposed=transposed, interleaved=interleaved)

@@ -1,12 +1,13 @@
 """A source's tensors, one by one, under the names of the served models."""
 
-import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
 from ckptsync import limits
 from ckptsync.device.storage import check_initialized
 from ckptsync.errors import InputError, SyncError, UnsupportedError
+from ckptsync.formats.base import Box
 from ckptsync.source import dtensors, lora
 from ckptsync.source.adapters import refuse_factor
 from ckptsync.source.catalog import Catalog
@@ -31,12 +32,13 @@ def traced(tensors: Iterable[Named], lasting: bool, fit: Fit, refusals: Refusals
     for named in tensors:
         limits.NAME.check(len(named.name), named.name)
         check_initialized(named.name, named.tensor)
-        limits.DIMENSIONS.check(named.tensor.dim(), named.name)
+        limits.DIMENSIONS.check(len(named.shape), named.name)
         if len(namings) == 1:
             yield from namings[fit.models[0]].shards(named)
         else:
             yield from _for_several(named, namings, fit, refusals)
     _check(fit, lambda model: namings[model].finish(), refusals)
+    fit.sharded = frozenset().union(*(namings[model].claims.sharded for model in fit.models))
 
 
 def _for_several(named: Named, namings: Mapping[Catalog, "Naming"], fit: Fit, refusals: Refusals) -> Iterable[Traced]:
@@ -69,9 +71,9 @@ class Naming:
         """Unless it `merges` adapters into their weights, they go to the LoRA slot."""
         self._merges, self._has_held = merges, False
         self._catalog, self._lasting, self._names = catalog, lasting, speller(catalog.names, catalog.aliases)
-        self._seen: dict[str, str] = {}  # a served name -> the source's spelling
-        self._claim = functools.partial(_claim, catalog, self._seen)  # a method would make a cycle, which keeps tensors
-        self._experts, self._leftovers = Experts(catalog, self._names, self._claim), Leftovers(catalog, self._names)
+        self.claims = Claims(catalog)
+        self._experts = Experts(catalog, self._names, self.claims.claim)
+        self._leftovers = Leftovers(catalog, self._names)
 
     def shards(self, named: Named) -> Iterator[Traced]:
         catalog, names = self._catalog, self._names
@@ -81,7 +83,7 @@ class Naming:
                 "Publish the folder that save_pretrained() writes."
             )
         name = names.find(named.name, named.saved)
-        if not named.persistent and (name in self._seen or name not in catalog.wanted):
+        if not named.persistent and (name in self.claims.spellings or name not in catalog.wanted):
             return
         if self._merges:
             yield from self._values(named, name)
@@ -99,21 +101,20 @@ class Naming:
         if name is None:
             refuse_factor(named.name)
             if stack := self._experts.recognize(named, self._lasting):
-                yield from self._experts.split(stack)
+                yield from map(self.claims.once, self._experts.split(stack))
                 return
             if self._leftovers.takes(named):
                 return
             name = named.name
-        self._claim(named, name)
-        tensor = named.values()
-        if (served := catalog.shape_of(name)) in ((), (1,)) and tensor.numel() == 1:  # tools differ on scalars
-            tensor = tensor if tensor.shape == served else tensor.reshape(served)
-        shape = tuple(tensor.shape)
-        if name in catalog.empty or not tensor.numel():  # no rank may have a shard of it
+        self.claims.claim(named, name)
+        views, shape, served = named.views(), named.shape, catalog.shape_of(name)
+        if served in ((), (1,)) and shape != served and math.prod(shape) == 1:  # tools differ on scalars
+            views, shape = [(whole(served), view.reshape(served)) for _, view in views], served
+        if name in catalog.empty or not views or not all(shape):  # no shard may come that would show its shape
             catalog.check_shape(name, shape)
-        for box, part in dtensors.local_parts(named.name, tensor):
+        for box, view in views:
             merge = lora.merger(named.adapters, shape, box)
-            yield named, ServedShard(name, shape, box, part, self._lasting, named.buffer, merge)
+            yield self.claims.once((named, ServedShard(name, shape, box, view, self._lasting, named.buffer, merge)))
 
     def _factors(self, named: Named, name: str | None) -> Iterator[Traced]:
         """They come with every weight, so that none outlasts its adapter."""
@@ -131,23 +132,47 @@ class Naming:
             elif dtensors.is_here(named.tensor):
                 made = factors(named.name, adapters, *(catalog.wanted[own][0] for own in pair))
                 for own, tensor in zip(pair, made, strict=True):
-                    shape, self._seen[own] = tuple(tensor.shape), named.name
+                    shape, self.claims.spellings[own] = tuple(tensor.shape), named.name
                     yield named, ServedShard(own, shape, whole(shape), tensor, self._lasting)
 
     def finish(self) -> None:
         self._experts.finish()
         if not self._has_held:  # or else the same names have passed before
-            self._leftovers.finish(self._seen.keys())
+            self._leftovers.finish(self.claims.spellings.keys())
 
 
-def _claim(catalog: Catalog, seen: dict[str, str], named: Named, name: str) -> None:
-    given = named.name
-    if name in seen:
-        other = "" if seen[name] == given else f", the first time as {seen[name]}"
-        raise InputError(f"{given} comes twice in the source{other}. Give each tensor once.")
-    seen[name] = given
-    catalog.check_format(given, name, named.tensor.dtype)
-    catalog.check_known(given, name)
+class Claims:
+    """The served names that a source has given values for. Only `Shard`s may share one, each with a box of its own."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.spellings: dict[str, str] = {}  # the source's, by served name
+        self.sharded: set[str] = set()
+        self._boxes: dict[str, set[Box]] = {}  # of the names that came as `Shard`s
+
+    def claim(self, named: Named, name: str) -> None:
+        given, first = named.name, self.spellings.get(name)
+        if first is not None and not (named.place and name in self._boxes):
+            other = "" if first == given else f", the first time as {first}"
+            raise InputError(f"{given} comes twice in the source{other}. Give each tensor once.")
+        self.spellings[name] = given
+        if named.is_sharded:
+            self.sharded.add(name)
+        if named.place:
+            self._boxes.setdefault(name, set())
+        self._catalog.check_format(given, name, named.tensor.dtype)
+        self._catalog.check_known(given, name)
+
+    def once(self, found: Traced) -> Traced:
+        """Passes a shard on, unless its box has come before. Other overlaps show when the shards are put together."""
+        named, shard = found
+        if named.place:
+            if shard.box in self._boxes[shard.name]:
+                raise InputError(
+                    f"{named.name} has two Shards with the same part of {shard.name}. Check the offset of each."
+                )
+            self._boxes[shard.name].add(shard.box)
+        return found
 
 
 class Leftovers:

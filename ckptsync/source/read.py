@@ -1,5 +1,6 @@
 """Whatever a trainer hands over, as shards under the served model's names."""
 
+import abc
 import functools
 import itertools
 import os
@@ -16,16 +17,27 @@ from ckptsync import limits
 from ckptsync.checkpoint.files import read_tensors, weight_files
 from ckptsync.device import storage
 from ckptsync.errors import InputError
-from ckptsync.source import configs, dtensors
+from ckptsync.source import configs, dtensors, zero
 from ckptsync.source.catalog import Catalog, Crew
 from ckptsync.source.fit import Fit
 from ckptsync.source.ignore import Ignore
 from ckptsync.source.modules import Tree, read_module
 from ckptsync.source.named import Named
 from ckptsync.source.naming import traced
-from ckptsync.source.shard import ServedShard
+from ckptsync.source.shard import ServedShard, Shard
 
-Source = nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
+Value = torch.Tensor | Shard | list[Shard]
+
+
+class Collector(abc.ABC):
+    """A source that collects this rank's shards anew for each call of `publish`."""
+
+    @abc.abstractmethod
+    def collect(self) -> list[tuple[str, torch.Tensor | Shard]]:
+        """Lists them. It may run collectives, since every rank calls it."""
+
+
+Source = nn.Module | Mapping[str, Value] | Iterable[tuple[str, Value]] | str | os.PathLike[str] | Collector
 
 _KINDS = "an nn.Module, a mapping or iterable of (name, tensor), or a safetensors path"
 _PAIRS = (tuple, list)
@@ -34,17 +46,28 @@ _AT_ONCE: tuple[type, ...] = (list, tuple, type({}.items()), type(OrderedDict().
 
 
 class Inventory(NamedTuple):
-    """What a source holds, taken without a loop in Python. Sources of equal `form` give their values the same names."""
+    """What a source holds, taken quickly. Sources of equal `form` give their values the same names and places."""
 
     form: list[object]
-    values: list[Any]
+    values: list[Any]  # a `Shard` stands as its tensor
     tree: Tree | None = None
+    sharded: bool = False
+
+    @classmethod
+    def of(cls, form: list[object], values: list[Any], tree: Tree | None = None) -> "Inventory":
+        values = list(map(zero.as_shard, values)) if zero.is_in_use() else values
+        if not any(issubclass(kind, Shard) for kind in set(map(type, values))):
+            return cls(form, values, tree, dtensors.any_in(values))
+        places = [(one.shape, one.offset) if isinstance(one, Shard) else None for one in values]
+        return cls([*form, places], [one.tensor if isinstance(one, Shard) else one for one in values], tree, True)
 
 
 class Stream(NamedTuple):
-    tensors: Iterator[tuple[str, torch.Tensor]]
+    """A source, ready to be read once."""
+
+    tensors: Iterator[tuple[str, torch.Tensor | Shard]]
     stable: bool = False  # no memory is reused along the way, so equal addresses mean equal tensors
-    sharded: bool = False  # known to hold DTensors
+    sharded: bool = False  # known to hold shards
     module: nn.Module | None = None  # whose state dict it is
     kv_scales: Iterable[Named] = ()  # calibrated on that module
     ignore: Ignore = Ignore()
@@ -61,6 +84,8 @@ def stream(source: Source, ignore: Iterable[str] = ()) -> Stream:
         path = _as_path(source)
         settings = functools.partial(configs.folder_settings, path)
         return Stream(read_tensors(weight_files(path)), ignore=ignored, settings=settings)
+    if isinstance(source, Collector):
+        return stream(source.collect(), ignore)._replace(sharded=True)
     pairs = source.items() if isinstance(source, Mapping) else source
     try:
         iterator = None if isinstance(pairs, torch.Tensor) else iter(pairs)
@@ -70,11 +95,21 @@ def stream(source: Source, ignore: Iterable[str] = ()) -> Stream:
         raise InputError(f"A source must be {_KINDS}, not {type(source).__name__}.")
     stable = type(pairs) in _AT_ONCE
     inventory = _inventory_of(source if type(source) in (dict, OrderedDict) else pairs) if stable else None
-    sharded = isinstance(source, Mapping) and dtensors.any_in(inventory.values if inventory else source.values())
+    sharded = inventory.sharded if inventory else isinstance(source, Mapping) and any(map(is_sharded, source.values()))
     return Stream(_checked(iterator, ignored), stable, sharded, ignore=ignored, inventory=inventory)
 
 
+def is_sharded(value: object) -> bool:
+    """Whether other ranks may hold some of a source's value."""
+    return _is_list_of_shards(value) or isinstance(zero.as_shard(value), Shard) or dtensors.is_dtensor(value)
+
+
+def _is_list_of_shards(value: object) -> bool:
+    return type(value) is list and all(isinstance(one, Shard) for one in value)
+
+
 def _inventory_of(pairs: Any) -> Inventory | None:
+    """None unless it is a dict or a sequence of pairs, with plain strings as names."""
     if isinstance(pairs, dict):
         names, values = list(pairs), list(pairs.values())
     else:
@@ -82,25 +117,31 @@ def _inventory_of(pairs: Any) -> Inventory | None:
         if not set(map(type, items)).issubset(_PAIRS) or set(map(len, items)) != {2}:
             return None
         names, values = list(map(itemgetter(0), items)), list(map(itemgetter(1), items))
-    return Inventory([names], values) if set(map(type, names)) == {str} else None
+    if set(map(type, names)) != {str}:
+        return None
+    if list not in set(map(type, values)):
+        return Inventory.of([names], values)
+    lists = [value if _is_list_of_shards(value) else [value] for value in values]
+    return Inventory.of([names, list(map(len, lists))], list(itertools.chain.from_iterable(lists)))
 
 
 def _module_stream(module: nn.Module, ignore: Ignore) -> Stream:
     tree = Tree(module)
-    settings = functools.partial(_module_settings, tree, ignore)
-    comparable = tree.is_comparable()
     items: Iterable[tuple[str, Any]] = _state(module)
-    if comparable and tree.prepare_state():  # so `state_dict()` is called only if the tensors are read
-        inventory = Inventory(*tree.inventory(), tree)
-        return Stream(
-            _checked(items, ignore), True, dtensors.any_in(inventory.values), module, (), ignore, settings, inventory
-        )
-    items = list(items)  # now, since its hooks may run collectives
-    sharded, state = dtensors.any_in(map(itemgetter(1), items)), _inventory_of(items) if comparable else None
-    if state:
-        form, values = tree.inventory()
-        state = Inventory(state.form + form, state.values + values, tree)
-    return Stream(_checked(items, ignore), True, sharded, module, (), ignore, settings, state)
+    inventory = None
+    is_comparable = tree.is_comparable()
+    if is_comparable and tree.prepare_state():  # so `state_dict()` is called only if the tensors are read
+        inventory = Inventory.of(*tree.inventory(), tree)
+        sharded = inventory.sharded
+    else:
+        items = list(items)  # now, since its hooks may run collectives
+        state = _inventory_of(items)
+        sharded = state.sharded if state else any(is_sharded(value) for _, value in items)
+        if state and is_comparable:
+            form, values = tree.inventory()
+            inventory = Inventory.of(state.form + form, state.values + values, tree)
+    settings = functools.partial(_module_settings, tree, ignore)
+    return Stream(_checked(items, ignore), True, sharded, module, ignore=ignore, settings=settings, inventory=inventory)
 
 
 def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -127,19 +168,25 @@ def _as_path(source: str | os.PathLike[str]) -> Path:
     return Path(text)
 
 
-def _checked(items: Iterable[Any], ignore: Ignore) -> Iterator[tuple[str, torch.Tensor]]:
+def _checked(items: Iterable[Any], ignore: Ignore) -> Iterator[tuple[str, torch.Tensor | Shard]]:
+    """The items as plain names with plain tensors or single shards."""
     for count, item in enumerate(items, 1):
         limits.TENSORS.check(count, "The source")
         pair = item if type(item) is tuple else tuple(itertools.islice(item, 3)) if isinstance(item, _PAIRS) else ()
         if len(pair) != 2 or not isinstance(pair[0], str):
             raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
-        name, tensor = str.__str__(pair[0]), pair[1]  # a subclass may compare, hash or print in its own way
-        if type(tensor) in storage.PLAIN:
-            yield name, tensor
-        elif isinstance(tensor, torch.Tensor):
-            yield name, storage.without_hooks(dtensors.awaited(tensor))
+        name, value = str.__str__(pair[0]), pair[1]  # a subclass may compare, hash or print in its own way
+        if isinstance(value, torch.Tensor):
+            yield name, _plain(value)
+        elif isinstance(value, Shard) or _is_list_of_shards(value):
+            for shard in [value] if isinstance(value, Shard) else value:
+                yield name, Shard(_plain(shard.tensor), shard.shape, shard.offset)
         elif not ignore.tensor(name):
-            raise InputError(f"{name} is a {type(tensor).__name__}, not a torch.Tensor. Convert it, or leave it out.")
+            raise InputError(f"{name} is a {type(value).__name__}, not a torch.Tensor. Convert it, or leave it out.")
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if type(tensor) in storage.PLAIN else storage.without_hooks(dtensors.awaited(tensor))
 
 
 def first_fit(source: Stream, catalog: Catalog, replicas: Iterable[Crew], unfit: Mapping[bytes, str]) -> Fit:
@@ -159,7 +206,7 @@ def read(source: Stream, catalog: Catalog) -> Iterator[Named]:
         return iter(source.named)
     ignored = source.ignore.tensor
     if source.module is None:
-        return (Named(name, tensor) for name, tensor in source.tensors if not ignored(name))
+        return (Named.of(name, value) for name, value in source.tensors if not ignored(name))
     scales = (named for named in source.kv_scales if not ignored(named.name))
     return itertools.chain(read_module(source.module, source.tensors, catalog.names, source.ignore), scales)
 

@@ -50,6 +50,7 @@ class Outline(NamedTuple):
     sharing: bytes  # for each shard, the first one at the same address
     catalog: Catalog
     refused: frozenset[Catalog]
+    sharded: frozenset[str]  # as `Fit` has them
 
 
 class Table(Sequence[ServedShard]):
@@ -91,8 +92,9 @@ class Reader:
         if recipe and inventory and (bases := recipe.match(inventory)):
             for model, reason in recipe.refusals.items():
                 fit.refuse(model, InputError(reason))
+            fit.sharded = recipe.sharded
             shard = functools.partial(recipe.shard, bases)
-            return self._table(shard, recipe.addresses(bases), recipe.rows, catalog, recipe.refusals)
+            return self._table(shard, recipe.addresses(bases), recipe.rows, catalog, recipe.refusals, fit.sharded)
         return self._read_slowly(source, fit, inventory if _Guards else None)
 
     def _read_slowly(self, source: Stream, fit: Fit, inventory: Inventory | None) -> Table:
@@ -107,16 +109,16 @@ class Reader:
             raise
         shards = [shard for _, shard in found]
         rows = list(map(_row, shards))
-        if self._outline and rows == self._outline.rows:
-            rows = self._outline.rows  # so that later calls compare them by identity
+        if self._outline and (rows, fit.sharded) == (self._outline.rows, self._outline.sharded):
+            rows, fit.sharded = self._outline.rows, self._outline.sharded  # so that later calls compare by identity
         addresses = np.array([shard.tensor.data_ptr() for shard in shards], np.int64)
         self._recipe = None
         if inventory and _are_ordinary(seen, inventory):
-            recipe = _Recipe(inventory, seen, found, rows, refusals)
+            recipe = _Recipe(inventory, seen, found, rows, refusals, fit.sharded)
             bases = recipe.match(inventory)
             if bases and np.array_equal(recipe.addresses(bases), addresses):  # so each shard is a view, not a copy
                 self._recipe = recipe
-        return self._table(shards.__getitem__, addresses, rows, catalog, refusals)
+        return self._table(shards.__getitem__, addresses, rows, catalog, refusals, fit.sharded)
 
     def _table(
         self,
@@ -125,9 +127,10 @@ class Reader:
         rows: list[Row],
         catalog: Catalog,
         refusals: Refusals,
+        sharded: frozenset[str],
     ) -> Table:
         _, first, which = np.unique(addresses, return_index=True, return_inverse=True)
-        outline = Outline(rows, first[which].tobytes(), catalog, frozenset(refusals))
+        outline = Outline(rows, first[which].tobytes(), catalog, frozenset(refusals), sharded)
         if self._outline is None or outline != self._outline:
             self._outline = outline
         return Table(shard, addresses, self._outline)
@@ -162,9 +165,15 @@ class _Recipe:
     """How the shards lie in a source's tensors, and all that must stay the same for that to hold."""
 
     def __init__(
-        self, inventory: Inventory, seen: list[Named], found: list[Traced], rows: list[Row], refusals: Refusals
+        self,
+        inventory: Inventory,
+        seen: list[Named],
+        found: list[Traced],
+        rows: list[Row],
+        refusals: Refusals,
+        sharded: frozenset[str],
     ) -> None:
-        self.rows, self.refusals = rows, refusals
+        self.rows, self.refusals, self.sharded = rows, refusals, sharded
         self._form, self._kinds = inventory.form, list(map(type, inventory.values))
         self._owners, self._traits = list[int](), list[object]()
         if tree := inventory.tree:
@@ -182,16 +191,16 @@ class _Recipe:
         self._is_plain = [at in counted and kind in PLAIN for at, kind in enumerate(self._kinds)]
         self._is_sharded = [at in counted and kind not in PLAIN for at, kind in enumerate(self._kinds)]
 
-        tensors, sharded = self._pick(inventory.values)
-        self._guards = _Guards(*tensors, *sharded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._placements = _placements(sharded)
+        tensors, distributed = self._pick(inventory.values)
+        self._guards = _Guards(*tensors, *distributed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._placements = _placements(distributed)
         self._itemsizes = _each(attrgetter("itemsize"), tensors)
         self._reaches = _each(lambda tensor: reach(tensor) if tensor.numel() else 0, tensors)
         self._empty = np.flatnonzero(self._reaches == 0).tolist()
         bases = _Bases.of(tensors)
         self._needs_room = (self._reaches > 0) & self._has_room(bases)  # a buffer that is left out may have none
 
-        givens = [*compress(inventory.values, self._is_plain), *sharded]
+        givens = [*compress(inventory.values, self._is_plain), *distributed]
         numbers = {id(given): number for number, given in enumerate(givens)}
         self._origins = np.array([numbers[id(named.tensor)] for named, _ in found], np.intp)
         self._offsets = _each(torch.Tensor.storage_offset, [shard.tensor for _, shard in found])

@@ -1,6 +1,7 @@
 """Any tiling of a tensor over ranks, against any tiling of it over workers."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 import ckptsync
 from ckptsync.formats.block_fp8 import BlockFp8
 from ckptsync.formats.scheme import Scheme
-from ckptsync.publish.ranks.assignment import Holding, assign
+from ckptsync.publish.ranks.assignment import assign
+from ckptsync.publish.ranks.tiling import Holding
 from ckptsync.replica.mirror import Mirror
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.fit import Fit
@@ -31,6 +33,14 @@ def tilings(units):
     return st.tuples(*cuts).map(boxes)
 
 
+def ranges(cuts):
+    """As ZeRO-3 divides a tensor."""
+    spans = itertools.pairwise([0, *sorted(cuts), math.prod(SHAPE)])
+    return [
+        box for start, stop in spans for box, _ in ckptsync.Shard(torch.empty(stop - start), SHAPE, start).views("w")
+    ]
+
+
 def holding(box, dtype="float32"):
     return Holding("w", SHAPE, box, dtype, False, False)
 
@@ -43,7 +53,11 @@ def needs_of(slices):
     return Layout(tuple(own for box in slices for own in stored("w", SHAPE, box, SCHEME)))
 
 
-@given(shards=tilings((1, 1, 1)), slices=tilings((1, 8, 4)), copies=st.integers(1, 2))
+@given(
+    shards=tilings((1, 1, 1)) | st.sets(st.integers(1, 5549), max_size=2).map(ranges),
+    slices=tilings((1, 8, 4)),
+    copies=st.integers(1, 2),
+)
 def test_every_value_has_one_sender_who_holds_it_or_is_given_it(shards, slices, copies):
     layout, holdings = needs_of(slices), [[holding(box)] for box in shards * copies]
     plans = [assign(Fit(Catalog([layout])), holdings, rank) for rank in range(len(holdings))]
@@ -61,6 +75,12 @@ def test_every_value_has_one_sender_who_holds_it_or_is_given_it(shards, slices, 
             read[index(box)] += 1
     assert (sent == 1).all()
     assert (read == 1).all()
+
+
+def test_a_shard_that_ends_within_a_row_cuts_only_that_rows_blocks():
+    holdings = [[holding(box)] for box in ranges({20 * 37 + 10})]
+    plans = [assign(Fit(Catalog([needs_of(boxes([(), (), ()]))])), holdings, rank) for rank in range(len(holdings))]
+    assert {tile.box[:2] for plan in plans for tile in plan.tiles if tile.extent[2] < 37} == {((0, 1), (16, 24))}
 
 
 def test_each_rank_ends_up_with_its_share_even_where_every_block_is_cut():

@@ -28,8 +28,8 @@ from tests.support.modules import (
 )
 
 A, B = weights(1), weights(2)
-LAYOUTS = ["rows", "columns", "grid", "replicated rows", "copies", "disjoint"]
-LAYOUTS += [f"{layout}, one by one" for layout in ("rows", "copies", "disjoint")]
+LAYOUTS = ["rows", "columns", "grid", "replicated rows", "copies", "disjoint", "flat", "replicated stripes"]
+LAYOUTS += [f"{layout}, one by one" for layout in ("rows", "copies", "disjoint", "flat", "replicated stripes")]
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +145,38 @@ def test_copies_that_differ_are_refused_and_not_mixed(job):
     assert_holds(module, A)
     job.ranks.run(sharded.publish_each, [B, B | {"router_bias": A["router_bias"]}, B, B])
     assert_holds(module, B)  # a buffer comes from the first rank
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ((240, 300), r"only part of up.weight: none has \[225:240, 0:256\]"),
+        (
+            (200, 300),
+            r"up.weight has shards that overlap: \[150:225, 0:256\] on rank 2 and \[200:300, 0:256\] on rank 3",
+        ),
+        ((225, 300, torch.float16), "up.weight comes as both float32 on rank 0 and float16 on rank 3"),
+        ((225, 300, torch.float32, (304, 256)), r"up.weight has shape \[304, 256\]"),
+        ((250, 325), "up.weight has a Shard .* reaches outside"),
+    ],
+    ids=["gap", "overlap", "dtype", "shape", "outside"],
+)
+def test_one_ranks_misplaced_shard_is_refused_on_all(job, last, message):
+    def source(start, stop, dtype=torch.float32, shape=(300, 256)):
+        return B | {"up.weight": ckptsync.Shard(torch.ones(stop - start, 256, dtype=dtype), shape, (start, 0))}
+
+    module = job.open().join()
+    job.publish(A, "flat")
+    sources = [source(0, 75), source(75, 150), source(150, 225), source(*last)]
+    job.refused(message, sharded.publish_each, sources)
+    job.refused(message, sharded.publish_each, sources, partial=True)
+    assert_holds(module, A)
+
+
+def test_copies_of_a_shard_that_differ_are_refused(job):
+    job.open().join()
+    sources = [B | {"gain": sharded.flat_share(B["gain"] + (rank == 3), rank % 2, 2)} for rank in range(4)]
+    job.refused("gain differs between ranks 1 and 3", sharded.publish_each, sources)
 
 
 def test_copies_on_accelerators_differ_even_if_only_in_the_order_of_rows(job):

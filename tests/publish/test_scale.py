@@ -4,12 +4,16 @@ import collections
 from unittest import mock
 
 import pytest
+import torch
 
 import ckptsync
 from benchmarks import replicas, sharded
+from benchmarks.ranks import Ranks
 from benchmarks.workload import served_module
 from ckptsync.source import host_pass
+from tests.support import home_made
 from tests.support.modules import assert_holds, wait_until
+from tests.support.sharded import open_publisher
 
 FIXED_MIB = 256
 
@@ -22,6 +26,23 @@ def test_no_rank_takes_more_than_one_and_a_half_times_its_share_and_a_fixed_buff
     for rank in result["ranks"]:
         assert rank["FP8 share MiB"] > 2 * FIXED_MIB  # or holding the share twice would pass
         assert rank["FP8 share MiB"] < rank["extra MiB"] < 1.5 * rank["FP8 share MiB"] + FIXED_MIB
+
+
+@pytest.mark.long
+def test_no_rank_with_tensor_pipeline_and_expert_shards_takes_more_than_its_share_and_a_fixed_buffer():
+    shapes = home_made.large_shapes()
+    module = served_module({name: torch.empty(shape, dtype=torch.uint8) for name, shape in shapes.items()})
+    with Ranks(4) as ranks:
+        [share] = set(ranks.run(home_made.load_large))  # a byte for each value
+        most = share + (FIXED_MIB << 20)
+        with ckptsync.attach(module, ranks.run(open_publisher, "tcp://127.0.0.1:0")[0]):
+            reports = [ranks.run(home_made.step, changed)[0] for changed in (1.0, 0.001, 0.001, 1.0, 0.001)]
+        extra = ranks.run(home_made.extra_bytes)
+        print(f"FP8 share: {share >> 20} MiB. Peaks: {[own >> 20 for own in extra]} MiB.")
+        assert [report.encoding for report in reports] == ["fp8", "delta", "delta", "fp8", "delta"]
+        assert FIXED_MIB << 20 < share < min(extra) <= max(extra) < most
+        ranks.run(home_made.gather_the_large_tensor)
+        assert min(ranks.run(home_made.extra_bytes)) > most  # so gathering even one tensor would have shown
 
 
 def publish_and_count(count):

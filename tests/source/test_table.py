@@ -82,7 +82,7 @@ def test_fused_experts_are_read_the_quick_way(transposed):
 
 def test_ignored_values_and_kv_scales_are_read_the_quick_way():
     def arguments(scale):
-        return dict(ignore=["head.*"], kv_scales=[Named("k_scale", torch.tensor(scale), True, False)])
+        return dict(ignore=["head.*"], kv_scales=[Named("k_scale", torch.tensor(scale), buffer=True, persistent=False)])
 
     model = network()
     served = model.state_dict() | {"k_scale": torch.ones(1)}

@@ -179,10 +179,11 @@ def cost_of_known_calls():
     return {name: tuple(cost_of(call)["receiver", measure] for measure in MEASURES) for name, call in calls.items()}
 
 
-def cost_of_a_step(layers, blocks, room=1 << 30):
+def cost_of_a_step(layers, blocks, room=1 << 30, in_shards=False):
     """In a run's steady state. A layer has a matrix of so many FP8 blocks, and a bias in BF16.
 
     Whatever the model, a step changes 1,024 weights, the scales of 4 blocks and 32 biases, all spread evenly.
+    `in_shards` gives each matrix as two `Shard`s, which cut no block.
     """
     rows = 128 * blocks
     module = torch.nn.ModuleList(Fp8Linear((rows, 128)) for _ in range(layers))
@@ -193,13 +194,18 @@ def cost_of_a_step(layers, blocks, room=1 << 30):
     matrices[:, ::128, 0] = 2  # each block's largest, which can move a little without changing a code
     state = {f"{n}.weight": matrices[n] for n in range(layers)} | {f"{n}.bias": biases[n] for n in range(layers)}
 
+    source = dict(state)
+    for name in list(state)[:layers] if in_shards else ():
+        top, rest = state[name][:128], state[name][128:].view(-1)
+        source[name] = [ckptsync.Shard(top, (rows, 128), (0, 0)), ckptsync.Shard(rest, (rows, 128), top.numel())]
+
     reports, os.environ["CKPTSYNC_PUBLISHER_DEVICE_BYTES"] = [], str(room)
     with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(module, publisher.address):
         for step in range(3):
             matrices.view(1024, -1)[:, 1] *= -1
             matrices.view(4, -1)[:, 0] = 2 + step / 64
             biases.view(32, -1)[:, 0] *= -1
-            cost = cost_of(lambda: reports.append(publisher.publish(state)))
+            cost = cost_of(lambda: reports.append(publisher.publish(source)))
     assert (reports[-1].encoding, reports[-1].commit) == ("delta", "patch"), reports[-1]
     assert_holds(module, state)
     return cost

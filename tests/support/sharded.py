@@ -56,26 +56,42 @@ def _distributed(state, shape, dims):
     return {name: place(tensor) for name, tensor in state.items()}
 
 
+def flat_share(tensor, rank, size):
+    """As ZeRO-3 divides a tensor. The padding is NaN where it can be."""
+    length = -(-tensor.numel() // size)
+    padded = tensor.new_full((length * size,), torch.nan if tensor.is_floating_point() else -1)
+    padded[: tensor.numel()] = tensor.flatten()
+    return ckptsync.Shard(padded[rank * length : (rank + 1) * length].clone(), tensor.shape, rank * length)
+
+
+def _stripes(tensor, rank, size):
+    """Every `size`th run of 50 rows."""
+    if not tensor.dim():
+        return tensor
+    rest = [0] * (tensor.dim() - 1)
+    starts = range(50 * rank, len(tensor), 50 * size)
+    return [ckptsync.Shard(tensor[start : start + 50], tensor.shape, [start, *rest]) for start in starts]
+
+
 def held(state, layout):
     rank, size = dist.get_rank(), dist.get_world_size()
     own = {name: tensor for number, (name, tensor) in enumerate(state.items()) if number % size == rank}
     match layout:
         case "rows" | "columns":
             return _distributed(state, (size,), [("rows", "columns").index(layout)])
-        case "rows, one by one":
-            return iter(held(state, "rows").items())
         case "grid":
             return _distributed(state, (2, size // 2), [0, 1])
         case "replicated rows":
             return _distributed(state, (2, size // 2), [None, 0])
+        case "flat":
+            return {name: flat_share(tensor, rank, size) for name, tensor in state.items()}
+        case "replicated stripes":
+            return {name: _stripes(tensor, rank % 2, 2) for name, tensor in state.items()}
         case "copies":
             return state
-        case "copies, one by one":
-            return iter(state.items())
         case "disjoint":
             return own
-        case "disjoint, one by one":
-            return iter(own.items())
+    return iter(held(state, layout.removesuffix(", one by one")).items())
 
 
 def publish(state, layout="rows", **options):

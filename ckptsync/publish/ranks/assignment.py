@@ -15,31 +15,13 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from ckptsync.errors import InputError
 from ckptsync.formats.base import Box
+from ckptsync.publish.ranks.tiling import Holder, Holding, Tiling
 from ckptsync.source.fit import Fit
 from ckptsync.weights.boxes import cut
 from ckptsync.weights.slice import Slice, extent, overlap, whole
 
 ROUND_BYTES = 16 << 20  # about the most that a rank sends or receives in one exchange
-
-
-class Holding(NamedTuple):
-    """A shard, as the other ranks know it."""
-
-    name: str
-    shape: tuple[int, ...]
-    box: Box
-    dtype: str
-    encoded: (
-        bool  # its rank could not wait for the assignment, and has encoded all of it: a whole tensor, or whole blocks
-    )
-    buffer: bool
-
-
-class Holder(NamedTuple):
-    rank: int
-    shard: int  # its number among that rank's
 
 
 class Move(NamedTuple):
@@ -68,43 +50,17 @@ class Assignment:
     copies: list[list[Holder]] = field(default_factory=list)  # shards that must be equal
 
 
-class _Tiling:
-    """The shards of one tensor, as a grid."""
-
-    def __init__(self, shards: Sequence[tuple[Holder, Holding]]) -> None:
-        first = shards[0][1]
-        self.dtype = getattr(torch, first.dtype)
-        self.holders: dict[Box, list[Holder]] = defaultdict(list)
-        for holder, holding in shards:
-            if holding.dtype != first.dtype:
-                raise InputError(f"Ranks hold {first.name} as both {first.dtype} and {holding.dtype}. Choose one.")
-            self.holders[holding.box].append(holder)
-        self.edges = [
-            sorted({0, size, *(edge for box in self.holders for edge in box[dim])})
-            for dim, size in enumerate(first.shape)
-        ]
-        self._boxes = {cell: box for box in self.holders for cell in self._cells(box)}
-        held, size = sum(math.prod(extent(box)) for box in self.holders), math.prod(first.shape)
-        if len(self._boxes) < math.prod(len(edges) - 1 for edges in self.edges):
-            raise InputError(f"The ranks hold only part of {first.name}. Publish on every rank of its device mesh.")
-        if held > size:
-            raise InputError(f"Ranks hold {first.name} in shards that overlap. Shard every copy of it alike.")
-
-    def _cells(self, box: Box) -> Iterator[tuple[int, ...]]:
-        spans = zip(self.edges, box, strict=True)
-        return itertools.product(*(range(bisect.bisect(e, a) - 1, bisect.bisect_left(e, b)) for e, (a, b) in spans))
-
-    def shards_in(self, box: Box) -> list[Box]:
-        return list(dict.fromkeys(self._boxes[cell] for cell in self._cells(box)))
-
-
-def _parts(piece: Slice, tiling: _Tiling) -> Iterator[Slice]:
-    spans = []
-    for edges, (start, stop), unit in zip(tiling.edges, piece.box, piece.units, strict=True):
-        aligned = {at for edge in edges[1:-1] for at in (edge // unit * unit, -(-edge // unit) * unit)}
-        spans.append(list(itertools.pairwise([start, *sorted(at for at in aligned if start < at < stop), stop])))
-    for box in itertools.product(*spans):
-        yield from _flat(piece.narrowed(box))
+def _parts(piece: Slice, tiling: Tiling, dim: int = 0) -> Iterator[Slice]:
+    """Cuts a tile at the edges of the shards that it touches, or on both sides of a block that an edge cuts."""
+    shards = tiling.shards_in(piece.box)
+    if len(shards) == 1 or dim == len(piece.shape):
+        yield from _flat(piece)
+        return
+    (start, stop), unit = piece.box[dim], piece.units[dim]
+    edges = {edge for box in shards for edge in box[dim] if start < edge < stop}
+    cuts = {at for edge in edges for at in (edge // unit * unit, min(-(-edge // unit) * unit, stop))}
+    for span in itertools.pairwise(sorted({start, stop, *cuts})):
+        yield from _parts(piece.narrowed((*piece.box[:dim], span, *piece.box[dim + 1 :])), tiling, dim + 1)
 
 
 def _flat(piece: Slice) -> Iterator[Slice]:
@@ -136,7 +92,7 @@ def _lot(part: Slice, is_quantized: bool = False) -> int:
     return xxhash.xxh3_64_intdigest(key.encode(errors="replace"))
 
 
-def _join(part: Slice, tiling: _Tiling, shards: list[Box]) -> Join:
+def _join(part: Slice, tiling: Tiling, shards: list[Box]) -> Join:
     """The owner is drawn in proportion to what it holds of the part, so that each rank ends up with its share."""
     boxes = [box for shard in shards if (box := overlap(shard, part.box))]
     totals = list(itertools.accumulate(math.prod(extent(box)) for box in boxes))
@@ -168,7 +124,7 @@ def assign(fit: Fit, holdings: Sequence[Sequence[Holding]], rank: int) -> Assign
         shards = sorted(shard for name in names for shard in by_name[name])
         if not pieces and any(holding.box != whole(holding.shape) for _, holding in shards):
             continue
-        tiling = _Tiling(shards)
+        tiling = Tiling(shards)
         is_buffer = shards[0][1].buffer or any(piece.role == "buffer" for piece in pieces)
         for box, holders in tiling.holders.items():
             if is_buffer:  # DDP, too, lets the first rank's buffers prevail

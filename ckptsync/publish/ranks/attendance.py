@@ -13,8 +13,7 @@ from ckptsync.errors import InputError, SyncError
 from ckptsync.publish.ranks.group import WHO, Ranks
 from ckptsync.publish.request import Request
 from ckptsync.source.catalog import Catalog
-from ckptsync.source.dtensors import is_dtensor
-from ckptsync.source.read import Stream, shards
+from ckptsync.source.read import Stream, is_sharded, shards
 from ckptsync.weights.layout import Layout
 
 Crews = Callable[[Request], list[tuple[Layout, ...]]]  # waits for the replicas, and gives the layouts of each
@@ -73,7 +72,7 @@ class Attendance:
             source = source._replace(tensors=itertools.chain(first, source.tensors))
             if not first:
                 return "the source is empty", source
-            return "the source is sharded" if is_dtensor(first[0][1]) else None, source
+            return "the source is sharded" if is_sharded(first[0][1]) else None, source
 
         tensors = list(source.tensors)
         models = {frozenset(layout.key for layout in crew): crew for crew in crews(request)}

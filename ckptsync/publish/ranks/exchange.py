@@ -1,5 +1,6 @@
 """What ranks need of each other to quantize, over their process group: the edges of cut blocks, and statistics."""
 
+import itertools
 import math
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,11 +10,12 @@ import torch.distributed as dist
 
 from ckptsync.errors import ReplicaError
 from ckptsync.publish.ranks.assignment import Join, Move
-from ckptsync.publish.ranks.group import Ranks
-from ckptsync.source.shard import ServedShard
+from ckptsync.publish.ranks.group import Group, Ranks
+from ckptsync.source.shard import ServedShard, put_together
 from ckptsync.weights.slice import Slice, aligned, extent, index
 
 Shards = Callable[[int], ServedShard | None]  # by their number among this rank's holdings
+Take = Callable[[ServedShard, list[Slice]], None]
 Cargo = list[list[tuple[Join, Move]]]  # for each rank
 
 
@@ -57,10 +59,17 @@ def maximum(ranks: Ranks, values: torch.Tensor) -> torch.Tensor:
     return values.cpu()
 
 
-def exchange(
-    ranks: Ranks, rounds: list[list[Join]], shards: Shards, take: Callable[[ServedShard, list[Slice]], None]
-) -> None:
+def exchange(group: Group, rounds: list[list[Join]], shards: Shards, take: Take) -> None:
     """Passes each part that this rank owns to `take`. A rank that fails still sits through every round."""
+    if isinstance(group, Ranks):
+        _among_ranks(group, rounds, shards, take)
+        return
+    for join in itertools.chain.from_iterable(rounds):
+        own = [shards(move.source.shard) for move in join.moves]
+        take(put_together(join.part.box, [shard.merged() for shard in own if shard]), [join.part])
+
+
+def _among_ranks(ranks: Ranks, rounds: list[list[Join]], shards: Shards, take: Take) -> None:
     failure: Exception | None = None
     device = _device(ranks)
     for joins in rounds:
@@ -109,7 +118,5 @@ def _swap(ranks: Ranks, sent: _Hold, received: _Hold) -> None:
 
 def _assembled(join: Join, hold: _Hold) -> ServedShard:
     part = join.part
-    tensor = torch.empty(part.extent, dtype=join.dtype, device=hold.buffer.device)
-    for move in join.moves:
-        tensor[index(move.box, part.box)] = hold.slots[part, move]
-    return ServedShard(part.name, part.shape, part.box, tensor, lasting=False)
+    received = [ServedShard(part.name, part.shape, move.box, hold.slots[part, move], False) for move in join.moves]
+    return put_together(part.box, received)

@@ -1,15 +1,17 @@
-"""Real FSDP2 and DDP trainers on gloo publish into real vLLM."""
+"""Real FSDP2, DDP and home-made trainers on gloo publish into real vLLM."""
 
 import shutil
 
 import pytest
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 import ckptsync
 from benchmarks.ranks import Ranks
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from tests.support import sharded
+from tests.support import home_made, sharded
 from tests.support.engines import Setup, assert_same, observe, running
+from tests.support.models import make_model
 
 DENSE, MOE = Setup("dense", 2, relayout=True), Setup("moe", 2)
 long = pytest.mark.long
@@ -36,6 +38,24 @@ def test_the_engine_equals_a_cold_start_from_the_trainers_weights(zoo, setup, si
                 ranks.run(sharded.wrap, setup.kind, "AB".index(version), how)
                 ranks.run(sharded.publish_model)
                 assert_same(observe(llm), zoo.cold(setup, version))
+        assert llm.collective_rpc("addresses") == addresses
+
+
+@long
+def test_tensor_pipeline_and_expert_shards_without_dtensors_give_a_cold_start(zoo):
+    stacked = {version: make_model("moe", seed).state_dict() for seed, version in enumerate("AB")}
+    total = sum(tensor.numel() for tensor in stacked["A"].values())
+    with Ranks(4) as ranks, zoo.start(MOE, "dummy") as llm:
+        addresses = llm.collective_rpc("addresses")
+        with ckptsync.attach(llm, ranks.run(sharded.open_publisher, "tcp://127.0.0.1:0")[0]):
+            for version, publish in [("B", home_made.publish_one_by_one), ("A", sharded.publish_model)]:
+                assert max(ranks.run(home_made.load, stacked[version])) < 0.26 * total
+                ranks.run(publish)
+                assert_same(observe(llm), zoo.cold(MOE, version))
+            ranks.run(home_made.load, AutoModelForCausalLM.from_pretrained(zoo.bf16(MOE, "A+")).state_dict())
+            report = ranks.run(sharded.publish_model)[0]
+            assert (report.encoding, report.commit) == ("delta", "patch")
+            assert_same(observe(llm), zoo.cold(MOE, "A+"))
         assert llm.collective_rpc("addresses") == addresses
 
 
