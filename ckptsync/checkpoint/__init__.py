@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints on disk: reading them, and writing their block-FP8 form."""
+"""Hugging Face checkpoints: reading and checking their files, and writing their quantized form."""

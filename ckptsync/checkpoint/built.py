@@ -28,7 +28,7 @@ def _no_names(error: Exception) -> InputError:
 
 
 def headers_from_config(config: Any, trust_remote_code: bool) -> dict[str, torch.Tensor]:
-    """What `save_pretrained` would write for the maker's model of a transformers config, on the meta device."""
+    """The tensors that `save_pretrained` would write for a transformers config, on the meta device."""
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 

@@ -14,7 +14,7 @@ from ckptsync.checkpoint.documents import read_object
 from ckptsync.checkpoint.findings import Finding, error, warning
 from ckptsync.checkpoint.names import decoder_layer
 from ckptsync.checkpoint.repos import Folder, Repo
-from ckptsync.checkpoint.shards import INDEX, NUMBERED, Tensor, read_shards, siblings
+from ckptsync.checkpoint.shards import INDEX, NUMBERED, FileTensor, read_shards, siblings
 from ckptsync.errors import InputError, listed
 
 SINGLE = "model.safetensors"
@@ -42,6 +42,7 @@ class Choice(NamedTuple):
 
 
 def choose(repo: Repo, config: dict[str, Any]) -> Choice:
+    """The files that both loaders would take, or the reason why the folder is refused."""
     names = repo.names()
     if ADAPTER in names:
         message = f"{repo.locate('')} holds a peft adapter ({ADAPTER}), which transformers applies and vLLM does not."
@@ -64,6 +65,7 @@ def read_index(repo: Repo) -> dict[str, str]:
 
 
 def _unindexed(names: list[str]) -> list[str]:
+    """The safetensors files of a folder without an index, with any that their numbering implies."""
     found = [name for name in names if name.endswith(".safetensors") and not _TRAINER_STATE.match(name)]
     found = sorted(set(found) - set(_consolidated(names))) or found
     implied = set(found)
@@ -89,7 +91,8 @@ def _ambiguous(names: list[str], message: str, cure: str) -> Finding:
 
 
 def _disagreements(repo: Repo, names: list[str], files: list[str], named: Any) -> Iterator[Finding]:
-    indexed = INDEX in names
+    """The ways in which transformers would load other files than vLLM's `files`. `named` is the config's choice."""
+    indexed, pickled = INDEX in names, [name for name in _PICKLED if name in names]
     if not files:
         return
     if named:
@@ -103,11 +106,13 @@ def _disagreements(repo: Repo, names: list[str], files: list[str], named: Any) -
         else:
             cure = "None of those is there. Remove the index if an earlier save left it, or else fetch its shards."
             yield _ambiguous([SINGLE, INDEX], message, cure)
-    elif not indexed and SINGLE not in names and (pickled := [name for name in _PICKLED if name in names]):
+    elif not indexed and SINGLE not in names and pickled:
         message = f"transformers would load {pickled[0]}, and vLLM would load {listed(files, 2)}."
         yield _ambiguous([pickled[0], *files], message, "Remove the stale one.")
+    if indexed:
+        return
     stems: dict[str, str] = {}
-    for first, *_ in () if indexed else _numbered_sets([file for file in files if file in names]):
+    for first, *_ in _numbered_sets([file for file in files if file in names]):
         other = stems.setdefault(NUMBERED.sub(r"\1", first), first)
         if other != first:
             message = f"{other} and {first} are shards of two different saves, and no index says which counts."
@@ -115,25 +120,22 @@ def _disagreements(repo: Repo, names: list[str], files: list[str], named: Any) -
 
 
 def check_strays(choice: Choice) -> Iterator[Finding]:
-    """Files that only vLLM would add to model.safetensors."""
-    if (
-        not choice.weight_map
-        and SINGLE in choice.files
-        and (others := [file for file in choice.files if file != SINGLE])
-    ):
+    """Finds files beside model.safetensors that vLLM would load too, and transformers would not."""
+    others = [file for file in choice.files if file != SINGLE]
+    if others and SINGLE in choice.files and not choice.weight_map:
         message = f"transformers would load {SINGLE} alone, and vLLM would load {listed(others, 2)} too."
         yield _ambiguous(others, message, f"Move out what is no part of the model, or list every part in {INDEX}.")
 
 
-def check_consolidated(repo: Repo, choice: Choice, tensors: dict[str, Tensor]) -> Iterator[Finding]:
-    """Mistral ships a second copy under other names, which vLLM prefers. A sample shows whether it is the same."""
+def check_consolidated(repo: Repo, choice: Choice, tensors: dict[str, FileTensor]) -> Iterator[Finding]:
+    """Compares samples of the weights with Mistral's consolidated copy of them, which vLLM prefers."""
     if not (copies := [name for name in _consolidated(repo.names()) if name not in choice.files]):
         return
     ours = {_place(name): tensor for name, tensor in tensors.items()}
     pairs = [(each, ours.get(_place(name))) for name, each in read_shards(repo, copies, {})[0].items()]
     alike = [(a, b) for a, b in pairs if b and (a.dtype, a.shape) == (b.dtype, b.shape)]
 
-    def head(tensor: Tensor) -> bytes:
+    def head(tensor: FileTensor) -> bytes:
         return repo.read(tensor.file, tensor.start, min(tensor.stop, tensor.start + COMPARED_BYTES))
 
     for theirs, own in alike[:: len(alike) // COMPARED_TENSORS + 1]:
@@ -144,6 +146,7 @@ def check_consolidated(repo: Repo, choice: Choice, tensors: dict[str, Tensor]) -
 
 
 def _place(name: str) -> tuple[int | None, str]:
+    """A tensor's layer and its name within the layer, spelled alike for Mistral's format and that of transformers."""
     if (layer := decoder_layer(name)) is None:
         return None, name
     rest = name.partition("layers.")[2].partition(".")[2]
@@ -151,7 +154,7 @@ def _place(name: str) -> tuple[int | None, str]:
 
 
 def check_newer_copies(repo: Repo, choice: Choice) -> Iterator[Finding]:
-    """Weights that both loaders pass over, though they look like a later save."""
+    """Warns of weight files that both loaders pass over, though they look like a later save."""
     copies = [name for name in repo.names() if _COPY.fullmatch(name) and name not in choice.files]
     if not copies or not isinstance(repo, Folder):
         return

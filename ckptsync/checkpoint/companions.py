@@ -27,7 +27,7 @@ _IMPORTED_MODULE = re.compile(rb"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
 
 
 def companions_in(repo: Repo, config: dict[str, Any]) -> dict[str, bytes]:
-    """Without the config itself. Code is among them only if a config names it, or other such code imports it."""
+    """Reads those files of a repo, but for config.json. Code is taken only if a config or other such code names it."""
     sizes = {name: size for name in repo.names() if re.search(FILE_NAME, name) and (size := repo.size(name))}
     files, room = dict[str, bytes](), FILES_BYTES
     wanted = {name for name in sizes if _KNOWN.fullmatch(name)} | _code_in(CONFIG, json.dumps(config).encode())
@@ -42,6 +42,7 @@ def companions_in(repo: Repo, config: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _code_in(name: str, content: bytes) -> set[str]:
+    """The Python files that a config's auto_map names, or that a Python file imports from beside itself."""
     modules = []
     if name.endswith(".py"):
         modules = _IMPORTED_MODULE.findall(content)
@@ -51,7 +52,7 @@ def _code_in(name: str, content: bytes) -> set[str]:
 
 
 def companions_of_loaded(name: str, config: dict[str, Any]) -> dict[str, bytes]:
-    """Of a model that transformers has loaded from a folder, or from the Hub. It asks only the Hub's local cache."""
+    """Reads those files for a model that transformers loaded from `name`. Of the Hub it asks only the local cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if name and os.path.isfile(Path(name, CONFIG)):

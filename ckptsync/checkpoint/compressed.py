@@ -1,4 +1,4 @@
-"""Checkpoints as compressed-tensors has them: in the grouped formats, and in block FP8 for a loader that needs it."""
+"""Configs and tensors in the layout of compressed-tensors: grouped formats, and block FP8 for loaders that need it."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -29,7 +29,7 @@ _PACKINGS = {
 
 
 def _config(packing: str, weights: object, activations: object, unconverted: Iterable[str]) -> dict[str, Any]:
-    """vLLM looks a layer's experts up one by one, so a name that stands for all of them becomes a pattern."""
+    # vLLM looks a layer's experts up one by one, so a name that stands for all of them becomes a pattern.
     ignored = (rf"re:{re.escape(name)}\." if name.endswith(".experts") else name for name in sorted(unconverted))
     return {
         "quant_method": "compressed-tensors",
@@ -41,7 +41,7 @@ def _config(packing: str, weights: object, activations: object, unconverted: Ite
 
 
 def quantization_config(unconverted: Iterable[str], block: tuple[int, int]) -> dict[str, Any]:
-    """The entry of config.json, for block FP8."""
+    """The `quantization_config` for block FP8."""
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     weights = fp8 | {"strategy": "block", "block_structure": list(block), "dynamic": False}
     activations = fp8 | {"strategy": "group", "group_size": block[1], "dynamic": True}
@@ -49,7 +49,7 @@ def quantization_config(unconverted: Iterable[str], block: tuple[int, int]) -> d
 
 
 def grouped_config(unconverted: Iterable[str], form: Grouped) -> dict[str, Any]:
-    """The same for a grouped format. It asks for no activation scales that would have to be calibrated."""
+    """The `quantization_config` for a grouped format. It asks for no activation scales that need calibrating."""
     weights = {
         "num_bits": 8 if form.name == "mxfp8" else 4,
         "type": "int" if form.name == "int4" else "float",
@@ -58,14 +58,16 @@ def grouped_config(unconverted: Iterable[str], form: Grouped) -> dict[str, Any]:
         "group_size": form.group,
         "dynamic": False,
     }
-    weights |= {} if form.name == "int4" else {"scale_dtype": str(form.scale_dtype)}
+    if form.name != "int4":
+        weights["scale_dtype"] = str(form.scale_dtype)
     activations = weights | {"dynamic": True} if form.name == "mxfp8" else None
     return _config(_PACKINGS[form.name], weights, activations, unconverted)
 
 
 def stated_forms(stated: Any, headers: Mapping[str, torch.Tensor], rounding: Rounding) -> dict[str, Format]:
-    """By weight of an unquantized checkpoint, if a config states one grouped format for all that it does not list."""
-    if not isinstance(stated, dict) or len(groups := list((stated.get("config_groups") or {}).values())) != 1:
+    """The format of each weight of an unquantized checkpoint, if its config states a single grouped format."""
+    groups = list((stated.get("config_groups") or {}).values()) if isinstance(stated, dict) else []
+    if len(groups) != 1:
         return {}
     kind = next((GROUPED[name] for name, packing in _PACKINGS.items() if packing == stated.get("format")), None)
     weights = groups[0].get("weights") or {}
@@ -78,7 +80,7 @@ def stated_forms(stated: Any, headers: Mapping[str, torch.Tensor], rounding: Rou
 
 
 def grouped_headers(headers: Mapping[str, torch.Tensor], forms: Mapping[str, Format]) -> dict[str, torch.Tensor]:
-    """A checkpoint's tensors on the meta device, once the weights of `forms` are in those."""
+    """A checkpoint's tensors on the meta device, once each weight in `forms` is in its grouped format."""
     stored: dict[str, torch.Tensor] = {}
     for name, header in headers.items():
         form = forms.get(name)
@@ -89,11 +91,12 @@ def grouped_headers(headers: Mapping[str, torch.Tensor], forms: Mapping[str, For
 def stored_headers(
     headers: Mapping[str, torch.Tensor], weights: Collection[str], scheme: Scheme
 ) -> dict[str, torch.Tensor]:
-    """A checkpoint's tensors on the meta device, once `weights` are quantized."""
+    """A checkpoint's tensors on the meta device, once `weights` are in block FP8."""
     stored, rounded = dict(headers), getattr(torch, scheme.rounding)
-    for name in (name for name in headers if name in weights):
-        stored[name] = torch.empty_like(headers[name], dtype=FP8)
-        stored[name + SCALE_SUFFIX] = torch.empty(scheme.grid(headers[name].shape), dtype=rounded, device="meta")
+    for name, header in headers.items():
+        if name in weights:
+            stored[name] = torch.empty_like(header, dtype=FP8)
+            stored[name + SCALE_SUFFIX] = torch.empty(scheme.grid(header.shape), dtype=rounded, device="meta")
     return stored
 
 
@@ -104,6 +107,7 @@ def block_form(name: str, scheme: Scheme) -> ScaledFp8:
 
 
 def measure(form: Format, weight: torch.Tensor) -> torch.Tensor | None:
+    """The statistics of a whole weight, if its format has any. It refuses values that are not finite."""
     if (statistics := form.statistics(weight.shape)) is not None:
         form.measure(statistics, weight, (0, 0))
         if not is_finite(statistics):
@@ -112,7 +116,7 @@ def measure(form: Format, weight: torch.Tensor) -> torch.Tensor | None:
 
 
 def quantize(form: Format, weight: torch.Tensor, statistics: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    """The tensors of `form`, as a publisher makes them for such an engine."""
+    """Quantizes a whole weight into the tensors of `form`, as a publisher does."""
     if (tensors := form.encode(weight, (0, 0), statistics)) is None:
         refuse_non_finite(form.weight, weight, form.rounded_to)
     made = dict(zip(form.tensors, tensors or (), strict=False))

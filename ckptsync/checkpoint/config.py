@@ -1,4 +1,4 @@
-"""Where a parsed config.json says things."""
+"""Finding settings in a parsed config.json."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ MOST_FILES = 64
 
 
 def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
-    """The key and the value, from wherever vLLM looks for them."""
+    """The key and the value of the quantization settings, from wherever vLLM looks for them."""
     text = config.get("text_config")
     places = {
         "quantization_config": config.get("quantization_config"),
@@ -24,7 +24,7 @@ def locate_settings(config: dict[str, Any]) -> tuple[str, Any]:
 
 
 def language_part(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model nests it."""
+    """The part of a config that describes the language model, which a multimodal model nests."""
     for key in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(config.get(key), dict):
             config = config[key]
@@ -32,7 +32,7 @@ def language_part(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def stated_count(config: dict[str, Any], key: str) -> int:
-    """A size of the language model. One that is absent, null or no single count reads as 0."""
+    """A size of the language model. One that is absent, null or not a positive integer reads as 0."""
     value = language_part(config).get(key)
     return value if type(value) is int and value > 0 else 0
 

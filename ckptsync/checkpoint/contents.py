@@ -10,18 +10,18 @@ from ckptsync.checkpoint.documents import check_encoding
 from ckptsync.checkpoint.findings import Finding, error
 from ckptsync.checkpoint.names import decoder_layer
 from ckptsync.checkpoint.repos import Repo
-from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE, INDEX, Tensor, by_file, read_shards
+from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE, INDEX, FileTensor, by_file, read_shards
 from ckptsync.checkpoint.zeros import check_end
 
 
 class Contents(NamedTuple):
     files: list[str]
-    tensors: dict[str, Tensor]  # of the files that are whole
+    tensors: dict[str, FileTensor]  # of the files that are whole
     faults: list[Finding]
 
 
 def read_contents(repo: Repo, config: dict[str, Any], file: str | None = None) -> Contents:
-    """Of the whole folder, or of one `file` in it. It reads headers and a few probes."""
+    """Reads the headers of a whole folder, or of one `file` in it, and probes a few bytes for damage."""
     choice = Choice([file], {}) if file else choose(repo, config)
     if choice.refusal:
         return Contents([], {}, [choice.refusal])
@@ -38,7 +38,7 @@ def read_contents(repo: Repo, config: dict[str, Any], file: str | None = None) -
     return Contents(choice.files, tensors, faults)
 
 
-def _absent_layers(config: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[Finding]:
+def _absent_layers(config: dict[str, Any], tensors: dict[str, FileTensor]) -> Iterator[Finding]:
     if language_part(config).get("block_configs"):  # Nemotron's, in which a layer may be empty
         return
     depth = stated_depth(config)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from ckptsync.checkpoint import compressed
-from ckptsync.checkpoint.config import stated_rounding
+from ckptsync.checkpoint.config import CONFIG, stated_rounding
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
 from ckptsync.checkpoint.draft import check_vacant, draft_of, write_json
@@ -54,11 +54,13 @@ def quantize_checkpoint(
     scale: ScaleFormat = "float",
     keep: Sequence[str] = (),
     trust_remote_code: bool = False,
-    shard_bytes: int = SHARD_BYTES,
     say: Callable[[str], None] = lambda note: None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Scheme:
-    """`dst` appears whole or not at all. `say` hears what stays unquantized, and `progress` counts tensors."""
+    """Writes the checkpoint in `src` to `dst`, quantized. `dst` appears whole or not at all.
+
+    `say` is told what stays unquantized, and `progress` counts tensors.
+    """
     if (grouped := chosen(format, block, Quantized)) and scale != "float":
         raise InputError(f"The format {format} has no choice of scales. Leave --scale out.")
     if not src.is_dir():
@@ -83,7 +85,9 @@ def quantize_checkpoint(
         if recipe.is_compressed and scale != "float":
             raise InputError(f"vLLM takes {src} only as compressed-tensors, which has float scales. Leave --scale out.")
         config = config | {"quantization_config": recipe.stated(scheme, grouped)}
-        forms: dict[str, Format] = {n: compressed.block_form(n, scheme) for n in recipe.weights if recipe.is_compressed}
+        forms: dict[str, Format] = {}
+        if recipe.is_compressed:
+            forms = {name: compressed.block_form(name, scheme) for name in recipe.weights}
         if grouped:
             forms = {name: grouped.of(name, grouped.group, scheme.rounding) for name in recipe.weights}
             forms = joined(forms, functools.partial(fused_weights, blueprint, served))
@@ -94,13 +98,14 @@ def quantize_checkpoint(
     def source() -> Iterable[tuple[str, torch.Tensor]]:
         return split(((nested.get(name, name), t) for name, t in read_tensors(files)), find_stacks(headers))
 
-    with draft_of(dst := dst.resolve()) as draft:
+    dst = dst.resolve()
+    with draft_of(dst) as draft:
         for name in companions:
             if repo.size(name) is not None:
                 shutil.copyfile(src / name, draft / name)
-        write_json(draft / "config.json", config)
+        write_json(draft / CONFIG, config)
         tensors = _converted(source, recipe.weights, forms, scheme, lambda n: progress(n, len(shapes)))
-        _save_shards(tensors, draft, shard_bytes)
+        _save_shards(tensors, draft)
         draft.replace(dst)
     for note in notes:
         say(note)
@@ -110,6 +115,7 @@ def quantize_checkpoint(
 
 
 def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, shapes: Shapes, notes: list[str]) -> None:
+    """Refuses a recipe that quantizes nothing, or that vLLM was asked about and could not confirm."""
     absent = absent_experts(shapes)
     if absent and not recipe.unproven:
         raise InputError(f"{src} lacks {listed(absent, 3)}. Fetch or save the checkpoint again.")
@@ -130,7 +136,7 @@ def _check_proven(src: Path, config: dict[str, Any], recipe: Recipe, shapes: Sha
 
 
 def _check_loaded(src: Path, blueprint: Blueprint, stored: Headers, format: str) -> None:
-    """The layers were proven in block FP8, and a loader may know fewer formats."""
+    """Refuses a grouped format that vLLM's loader would not take. The recipe was proven only in block FP8."""
     if why_not_asked(blueprint.config):
         return
     found = review(blueprint, stored)
@@ -159,9 +165,14 @@ def _converted(
     scheme: Scheme,
     progress: Callable[[int], None],
 ) -> Iterator[dict[str, torch.Tensor]]:
-    """`weights` are in block FP8, unless they have `forms`. Fused ones may lie apart, so they are read twice."""
+    """The tensors to write for each tensor of `source`. `weights` become block FP8, unless `forms` has them.
+
+    Fused weights share their statistics and may lie in different files, so for those the source is read twice.
+    """
     fused = {name for name, form in forms.items() if form.fused}
-    shared = {n: compressed.measure(forms[n], tensor) for n, tensor in (source() if fused else ()) if n in fused}
+    shared = {}
+    if fused:
+        shared = {name: compressed.measure(forms[name], tensor) for name, tensor in source() if name in fused}
     for done, (name, tensor) in enumerate(source(), 1):
         if form := forms.get(name):
             parts = [own for other in form.fused if (own := shared[other]) is not None]
@@ -179,7 +190,8 @@ def _converted(
         progress(done)
 
 
-def _save_shards(groups: Iterable[dict[str, torch.Tensor]], folder: Path, shard_bytes: int) -> None:
+def _save_shards(groups: Iterable[dict[str, torch.Tensor]], folder: Path) -> None:
+    """Writes safetensors files and their index. The tensors of each group stay in one file."""
     shard: dict[str, torch.Tensor] = {}
     saved: list[list[str]] = []
     held = total = 0
@@ -191,7 +203,7 @@ def _save_shards(groups: Iterable[dict[str, torch.Tensor]], folder: Path, shard_
 
     for group in groups:
         size = sum(tensor.nbytes for tensor in group.values())
-        if shard and held + size > shard_bytes:
+        if shard and held + size > SHARD_BYTES:
             flush()
             held = 0
         shard.update(group)
@@ -201,7 +213,7 @@ def _save_shards(groups: Iterable[dict[str, torch.Tensor]], folder: Path, shard_
     weight_map = {}
     for number, names in enumerate(saved):
         file = (folder / str(number)).rename(folder / shard_name(number, len(saved)))
-        shutil.copymode(folder / "config.json", file)  # safetensors makes its files private
+        shutil.copymode(folder / CONFIG, file)  # safetensors makes its files private
         weight_map.update(dict.fromkeys(names, file.name))
     if len(saved) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

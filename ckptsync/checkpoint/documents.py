@@ -16,7 +16,7 @@ ENCODING = "json-encoding"
 
 
 def read_object(repo: Repo, name: str) -> dict[str, Any]:
-    """It takes any Unicode encoding, which transformers does not: see `check_encoding`."""
+    """Reads a JSON object. Unlike transformers it takes any Unicode encoding, which `check_encoding` reports."""
     path, size = repo.locate(name), repo.size(name)
     if size is None and repo.link(name):
         absent = missing(repo, name)
@@ -47,7 +47,7 @@ def check_encoding(repo: Repo, name: str) -> Iterator[Finding]:
 
 
 def read_config(repo: Repo, overrides: dict[str, Any], name: str = CONFIG) -> tuple[dict[str, Any], str | None]:
-    """The config as vLLM would see it, and the name of ModelOpt's side file if its quantization_config is from that."""
+    """The config as vLLM would see it, and the name of ModelOpt's side file if the settings came from there."""
     config = read_object(repo, name) | overrides
     side = MODELOPT_CONFIG if name == CONFIG else f"{Path(name).stem}.{MODELOPT_CONFIG}"
     if locate_settings(config)[1] is None and (repo.size(side) is not None or repo.link(side)):

@@ -23,7 +23,7 @@ def check_vacant(dst: Path) -> None:
 
 @contextmanager
 def draft_of(dst: Path) -> Iterator[Path]:
-    """A folder beside `dst`. Whatever the caller has not moved out of it by the end is removed."""
+    """Makes a temporary folder beside `dst`. Whatever the caller has not moved out of it by the end is removed."""
     draft = dst.with_name(f".{dst.name}.{os.getpid()}.partial")
     try:
         draft.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""A local checkpoint's files and tensors, for commands that use them. Whatever is wrong is raised."""
+"""Reading a local checkpoint's files and tensors. Unlike `contents`, it raises when something is wrong."""
 
 import io
 import logging
@@ -18,17 +18,15 @@ from ckptsync.checkpoint.contents import Contents, read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_object
 from ckptsync.checkpoint.findings import Finding, merged
 from ckptsync.checkpoint.repos import Folder
-from ckptsync.checkpoint.shards import DTYPES, FETCH_AGAIN, INCOMPLETE, Tensor, read_shards
+from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE, READABLE_DTYPES, FileTensor, read_shards
 from ckptsync.checkpoint.zeros import STRIDE, WIDE_STRIDE, Read, check_tensor
 from ckptsync.errors import InputError, UnsupportedError, printable
 
 Shapes = dict[str, tuple[int, ...]]
 
-LARGEST_COPY = (
-    4 << 30
-)  # of one tensor. A mapped file that is cut short meanwhile ends the process, so copies are safer.
+# Larger tensors are mapped. Copies are safer, since a mapped file that is cut short meanwhile ends the process.
+LARGEST_COPY = 4 << 30
 
-_DTYPES = DTYPES | {"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz}
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
 
 log = logging.getLogger("ckptsync")
@@ -39,7 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(path: Path) -> list[Path]:
-    """The files of a source: a safetensors file, or a folder of them. It may hold only a part of a model."""
+    """The checked files of a source: a safetensors file, or a folder of them. It may hold only part of a model."""
     if path.is_dir():
         config = read_json(path / CONFIG) if os.path.lexists(path / CONFIG) else {}
         return usable_files(path, read_contents(Folder(path), config), tolerated={ENCODING, INCOMPLETE})
@@ -49,7 +47,7 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def usable_files(folder: Path, contents: Contents, tolerated: Collection[str] = ()) -> list[Path]:
-    """Raises unless every error has one of the `tolerated` codes."""
+    """The paths of a checkpoint's files. It raises if there is an error whose code is not `tolerated`."""
     refuse(folder, (fault for fault in contents.faults if fault.code not in tolerated))
     if not contents.files:
         raise InputError(f"{folder} holds no .safetensors file. Save the model with save_pretrained().")
@@ -57,7 +55,7 @@ def usable_files(folder: Path, contents: Contents, tolerated: Collection[str] = 
 
 
 def refuse(folder: Path, faults: Iterable[Finding]) -> None:
-    """Raises the first error. If there is none, it logs the warnings."""
+    """Raises the first error among `faults`. If there is none, it logs the warnings."""
     for fault in merged(faults):
         if fault.code == UNMERGED:
             raise UnsupportedError(f"{fault.message} {fault.cure}")
@@ -66,22 +64,22 @@ def refuse(folder: Path, faults: Iterable[Finding]) -> None:
         log.warning("%s", printable(f"In {folder}, {fault.message} {fault.cure}"))
 
 
-def _tensors_of(file: Path) -> dict[str, Tensor]:
+def _tensors_of(file: Path) -> dict[str, FileTensor]:
     tensors, faults = read_shards(Folder(file.parent), [file.name], {})
     refuse(file.parent, faults)
     return tensors
 
 
-def as_meta(tensor: Tensor) -> torch.Tensor:
-    """The tensor of that header, on the meta device."""
+def as_meta(tensor: FileTensor) -> torch.Tensor:
+    """A tensor of the same shape and dtype, on the meta device."""
     if tensor.dtype == "F4" and tensor.shape:  # torch holds two values in an element
         shape = (*tensor.shape[:-1], tensor.shape[-1] // 2)
         return torch.empty(shape, dtype=torch.float4_e2m1fn_x2, device="meta")
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in READABLE_DTYPES:
         raise InputError(
             f"{tensor.name} in {tensor.file} is {tensor.dtype}, which torch lacks. Save it in another dtype."
         )
-    return torch.empty(tensor.shape, dtype=_DTYPES[tensor.dtype], device="meta")
+    return torch.empty(tensor.shape, dtype=READABLE_DTYPES[tensor.dtype], device="meta")
 
 
 def read_headers(files: Iterable[Path]) -> dict[str, torch.Tensor]:
@@ -94,16 +92,16 @@ def shapes_of(tensors: dict[str, torch.Tensor]) -> Shapes:
 
 
 class ShardReader:
-    """The values of one open safetensors file, which may be larger than memory.
+    """Reads tensors from one open safetensors file, which may be larger than memory.
 
-    The safetensors library maps a file in a way for which Linux reserves as much memory as the file is long.
+    The safetensors library is not used, since it maps a file so that Linux reserves as much memory as the file is long.
     """
 
     def __init__(self, opened: io.FileIO):
         self._opened = opened
         self._pages: mmap.mmap | None = None
 
-    def read(self, tensor: Tensor) -> torch.Tensor:
+    def read(self, tensor: FileTensor) -> torch.Tensor:
         """A copy in memory."""
         content = torch.empty(tensor.nbytes, dtype=torch.uint8)
         rest = content.numpy().data
@@ -114,7 +112,7 @@ class ShardReader:
             rest = rest[count:]
         return _typed(content, tensor)
 
-    def map(self, tensor: Tensor) -> torch.Tensor:
+    def map(self, tensor: FileTensor) -> torch.Tensor:
         """A view of the file, whose pages are read as they are touched. Writing to it leaves the file alone."""
         if not tensor.nbytes or tensor.start % as_meta(tensor).itemsize:
             return self.read(tensor)
@@ -129,7 +127,7 @@ class ShardReader:
         return _typed(content, tensor)
 
 
-def _typed(content: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+def _typed(content: torch.Tensor, tensor: FileTensor) -> torch.Tensor:
     like = as_meta(tensor)
     return content.view(like.dtype).view(like.shape) if tensor.nbytes else torch.empty_like(like, device="cpu")
 
@@ -152,10 +150,10 @@ def _probing(file: Path) -> Iterator[Read]:
 
 
 def read_tensors(files: Iterable[Path], mapped: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
-    """Reads one tensor at a time. With `mapped`, and of a huge tensor, only the parts that the caller touches are read.
+    """Yields one tensor at a time. With `mapped`, or for a huge tensor, only what the caller touches is read.
 
-    A tensor is searched for unwritten stretches once the caller has had it, when its bytes are in the page cache. So
-    nothing may be committed before the end.
+    Each tensor is searched for unwritten stretches after it has been yielded, when its bytes are in the page cache. So
+    the caller must commit nothing before the end.
     """
     for file in files:
         tensors = _tensors_of(file)

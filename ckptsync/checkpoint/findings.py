@@ -40,7 +40,7 @@ error, warning = partial(finding, "error"), partial(finding, "warning")
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each kind, errors first. Its message is about the first case, and it names them all."""
+    """Merges findings of one kind, and puts errors first. Each has the message of its first case, and all names."""
     kinds: dict[tuple[str, str, str], list[Finding]] = {}
     for each in findings:
         kinds.setdefault((each.severity, each.code, each.cure), []).append(each)

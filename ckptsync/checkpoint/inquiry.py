@@ -1,7 +1,7 @@
-"""Asking vLLM's own model, on the meta device, for a checkpoint's recipe and for what its loader makes of one.
+"""Asking vLLM's own model, on the meta device, which layers to quantize and what its loader makes of a checkpoint.
 
 A child process answers (`engines.vllm.survey`), so the caller imports no vLLM and starts no CUDA. Answers are kept in
-the user's cache folder. Where there is no vLLM, or it cannot build the model, `rules` give the recipe.
+the user's cache folder. Where there is no vLLM, or it cannot build the model, `rules` answer from the tensors' names.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ import xxhash
 
 from ckptsync import builds
 from ckptsync.checkpoint import rules
-from ckptsync.checkpoint.files import Shapes
+from ckptsync.checkpoint.files import Shapes, shapes_of
 from ckptsync.checkpoint.names import fused_by_name
 from ckptsync.checkpoint.recipe import BLOCK_SIDES, UNSHARDED, Block, Recipe, Sharding
 from ckptsync.checkpoint.stacks import find_stacks, split_headers
@@ -65,7 +65,7 @@ class Answer(msgspec.Struct, frozen=True):
 
 
 class Review(msgspec.Struct, frozen=True):
-    """What vLLM's loader makes of a checkpoint. Of experts that are alike it names only the first and the last."""
+    """What vLLM's loader makes of a checkpoint. Among experts that are alike, only the first and last are named."""
 
     unbuilt: str | None = None  # why nothing could be checked
     rejected: dict[str, str] = {}  # tensors on which it fails, and how
@@ -77,7 +77,7 @@ class Review(msgspec.Struct, frozen=True):
 
 
 class UnbuiltError(Exception):
-    """vLLM could not be asked. It says why, as a clause."""
+    """vLLM could not be asked. The message says why, as a clause."""
 
 
 def recipe_for(
@@ -89,54 +89,59 @@ def recipe_for(
     is_written: bool = True,
     grouped: Grouped | None = None,
 ) -> Recipe:
-    """For an unquantized checkpoint, whose stacks it names split. It refuses a `sharding` that cuts its blocks.
+    """Chooses which weights of an unquantized checkpoint become FP8, and refuses a `sharding` that cuts blocks.
 
-    `keep` has glob patterns of tensors to leave as they are. A recipe that `is_written` to files must be right, where
-    one for an engine need not be: the engine quantizes whatever its layers hold in FP8. A `grouped` format takes the
-    layers that block FP8 would, in square blocks as wide as its groups.
+    Stacks of experts are named as their split matrices. `keep` has glob patterns of tensors to leave as they are. A
+    `grouped` format takes the layers that block FP8 would, in square blocks as wide as its groups.
+
+    Without vLLM, a recipe that `is_written` to files is refused for a model that the rules do not understand. One for
+    an engine is not, since the engine quantizes whatever its layers hold in FP8.
     """
-    block, sides = ((grouped.group,) * 2, grouped.groups[::-1]) if grouped else (block, BLOCK_SIDES)
+    sides: tuple[int, ...] = BLOCK_SIDES
+    if grouped:
+        block, sides = (grouped.group, grouped.group), grouped.groups[::-1]
     served = split_headers(headers)
     kept = _kept(headers, served, keep)
-    spokesmen = _spokesmen(served, kept)
-    few = {name: served[name] for name in spokesmen.values()}
+    stand_ins = _stand_ins(served, kept)
+    few = {name: served[name] for name in stand_ins.values()}
     kept &= few.keys()
     try:
         recipe = _ask(Question("recipe", blueprint, _plain(few), block, tuple(sorted(kept)), sharding, sides), Recipe)
     except UnbuiltError as error:
-        shapes = {name: tuple(header.shape) for name, header in few.items()}
+        shapes = shapes_of(few)
         recipe = rules.by_names(shapes, block, kept, str(error))
         if is_written:
             rules.check_understood(blueprint.config, shapes, str(error))
         candidates = {name: shapes[name] for name in rules.known([*recipe.weights, *recipe.left])}
-        rules.check_sharding(blueprint.config, candidates, recipe.block, sharding, False)
-    weights = frozenset(name for name, spokesman in spokesmen.items() if spokesman in recipe.weights)
-    left = {name: recipe.left[spokesman] for name, spokesman in spokesmen.items() if spokesman in recipe.left}
+        rules.check_sharding(blueprint.config, candidates, recipe.block, sharding, is_quantized=False)
+    weights = frozenset(name for name, stand_in in stand_ins.items() if stand_in in recipe.weights)
+    left = {name: recipe.left[stand_in] for name, stand_in in stand_ins.items() if stand_in in recipe.left}
     is_compressed = recipe.is_compressed and not grouped
     return msgspec.structs.replace(recipe, weights=weights, left=left, is_compressed=is_compressed)
 
 
 def fused_weights(blueprint: Blueprint, headers: Headers, weights: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """For each of `weights` that vLLM holds in one matrix with others: all of them. `headers` are unquantized."""
-    spokesmen = _spokesmen(own := {name: header for name, header in headers.items() if name in weights})
-    few = {name: own[name] for name in spokesmen.values()}
+    """For each of `weights` that vLLM fuses with others, all weights of that matrix. `headers` are unquantized."""
+    own = {name: header for name, header in headers.items() if name in weights}
+    stand_ins = _stand_ins(own)
+    few = {name: own[name] for name in stand_ins.values()}
     try:
         found = _ask(Question("fused", blueprint, _plain(few)), dict[str, tuple[str, ...]])
     except UnbuiltError:
         return fused_by_name(weights)
     fused = {}
-    for name, spokesman in spokesmen.items():
-        if spokesman in found:
+    for name, stand_in in stand_ins.items():
+        if stand_in in found:
             expert = _EXPERT.search(name)
-            fused[name] = tuple(_EXPERT.sub(expert[0], other) if expert else other for other in found[spokesman])
+            fused[name] = tuple(_EXPERT.sub(expert[0], other) if expert else other for other in found[stand_in])
     return fused
 
 
 def list_for(blueprint: Blueprint, shapes: Shapes, weights: Collection[str]) -> list[str]:
-    """The modules that a config must list, for vLLM to hold just `weights` in FP8."""
+    """The modules that a config must list as unconverted, so that vLLM holds exactly `weights` in FP8."""
     headers = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes.items()}
     kept = shapes.keys() - weights
-    few = {name: headers[name] for name in _spokesmen(headers, kept).values()}
+    few = {name: headers[name] for name in _stand_ins(headers, kept).values()}
     try:
         return _ask(Question("list_for", blueprint, _plain(few), kept=tuple(sorted(kept & few.keys()))), list[str])
     except UnbuiltError as error:
@@ -145,33 +150,33 @@ def list_for(blueprint: Blueprint, shapes: Shapes, weights: Collection[str]) -> 
 
 
 def stated_weights(blueprint: Blueprint, headers: Headers) -> frozenset[str]:
-    """Those of an unquantized checkpoint that vLLM holds in FP8 under the `quantization_config` of `blueprint`."""
+    """The weights of an unquantized checkpoint that vLLM holds in FP8 under the blueprint's `quantization_config`."""
     served = split_headers(headers)
-    spokesmen = _spokesmen(served)
-    few = {name: served[name] for name in spokesmen.values()}
+    stand_ins = _stand_ins(served)
+    few = {name: served[name] for name in stand_ins.values()}
     try:
         weights = _ask(Question("stated_weights", blueprint, _plain(few)), set[str])
     except UnbuiltError:
-        weights = rules.stated_weights(blueprint.config, {name: tuple(header.shape) for name, header in few.items()})
-    return frozenset(name for name, spokesman in spokesmen.items() if spokesman in weights)
+        weights = rules.stated_weights(blueprint.config, shapes_of(few))
+    return frozenset(name for name, stand_in in stand_ins.items() if stand_in in weights)
 
 
 def check_stated_sharding(blueprint: Blueprint, headers: Headers, block: Block, sharding: Sharding) -> None:
     """Refuses a `sharding` that cuts the blocks of a model whose config states them."""
     served = split_headers(headers)
-    few = {name: served[name] for name in _spokesmen(served).values()}
+    few = {name: served[name] for name in _stand_ins(served).values()}
     if sharding != UNSHARDED:  # or else it is not worth the wait: an engine checks its fused layers as it starts
         with contextlib.suppress(UnbuiltError):
             return _ask(Question("stated_sharding", blueprint, _plain(few), block, sharding=sharding), None)
     shapes = {name: tuple(header.shape) for name, header in few.items() if header.dim() == 2}
-    weights = {name for name in shapes if name + SCALE_SUFFIX in shapes}
-    weights = weights or rules.stated_weights(blueprint.config, shapes)
-    rules.check_sharding(blueprint.config, {name: shapes[name] for name in weights}, block, sharding, True)
+    with_scales = {name for name in shapes if name + SCALE_SUFFIX in shapes}
+    weights = {name: shapes[name] for name in with_scales or rules.stated_weights(blueprint.config, shapes)}
+    rules.check_sharding(blueprint.config, weights, block, sharding, is_quantized=True)
 
 
 def review(blueprint: Blueprint, headers: Headers) -> Review:
-    """Gives the tensors to the loader just as they are, in whatever format the config states."""
-    few = {name: headers[name] for name in _spokesmen(headers).values()}
+    """What vLLM's loader makes of the tensors as they are, in whatever format the config states."""
+    few = {name: headers[name] for name in _stand_ins(headers).values()}
     try:
         found: Review = _ask(Question("review", blueprint, _plain(few)), Review)
     except UnbuiltError as error:
@@ -180,7 +185,7 @@ def review(blueprint: Blueprint, headers: Headers) -> Review:
 
 
 def absent_experts(names: Collection[str]) -> list[str]:
-    """The gaps in the numbers of a layer's experts, which their spokesmen would hide."""
+    """The tensors that are missing where the numbers of a layer's experts have gaps. Stand-ins would hide those."""
     numbers: dict[tuple[str, str], set[int]] = {}
     for name in names:
         if match := _EXPERT.search(name):
@@ -189,7 +194,7 @@ def absent_experts(names: Collection[str]) -> list[str]:
 
 
 def _kept(headers: Headers, served: Headers, patterns: Sequence[str]) -> set[str]:
-    """A pattern for a stack is one for all its matrices."""
+    """The served names that the `keep` patterns match. A pattern that matches a stack keeps all its matrices."""
     if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError(f"keep must be a list of patterns, such as ['*.down_proj.weight'], not {patterns!r:.80}.")
     stacks, kept = find_stacks(headers) if patterns else {}, set()
@@ -204,18 +209,22 @@ def _kept(headers: Headers, served: Headers, patterns: Sequence[str]) -> set[str
     return kept
 
 
-def _spokesmen(headers: Headers, kept: Collection[str] = ()) -> dict[str, str]:
-    """For each tensor, the one that is asked about. Of a layer's experts that are alike, only two speak."""
-    spokesmen, alike = {}, dict[object, list[tuple[int, str]]]()
+def _stand_ins(headers: Headers, kept: Collection[str] = ()) -> dict[str, str]:
+    """For each tensor, the one that vLLM is asked about in its place.
+
+    Among a layer's experts that are alike, the first stands in for all but the last. Any other tensor stands for
+    itself.
+    """
+    stand_ins, alike = {}, dict[object, list[tuple[int, str]]]()
     for name, header in headers.items():
-        spokesmen[name] = name
+        stand_ins[name] = name
         if match := _EXPERT.search(name):
             kind = name[: match.start()], name[match.end() :], header.shape, header.dtype, name in kept
             alike.setdefault(kind, []).append((int(match[0]), name))
     for experts in alike.values():
         experts.sort()
-        spokesmen.update((name, experts[0][1]) for _, name in experts[1:-1])
-    return spokesmen
+        stand_ins.update((name, experts[0][1]) for _, name in experts[1:-1])
+    return stand_ins
 
 
 def _plain(headers: Headers) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -229,7 +238,7 @@ _lasting: dict[tuple[int, bool], Child] | None = None
 
 @contextlib.contextmanager
 def keeping_child() -> Iterator[None]:
-    """For one thread that asks about many models: the child imports vLLM only once."""
+    """Keeps the child process between questions, so that it imports vLLM only once. It is not thread-safe."""
     global _lasting
     if _lasting is not None:  # a caller keeps it for longer
         yield
@@ -256,10 +265,9 @@ def _ask(question: Question, kind: Any) -> Any:
         raise UnbuiltError(reason)
     # vLLM has classes of its own for some models on a GPU. If those cannot be built, the portable ones answer.
     has_gpu = os.environ.get("CKPTSYNC_CPU") != "1" and bool(gpu_models())
-    for on_gpu in (True, False) if has_gpu else (False,):
-        answer = _remembered(question, on_gpu)
-        if not answer.unbuilt:
-            break
+    answer = _remembered(question, has_gpu)
+    if has_gpu and answer.unbuilt:
+        answer = _remembered(question, False)
     if answer.unbuilt:
         raise UnbuiltError(answer.unbuilt)
     if answer.refusal:
@@ -276,7 +284,7 @@ def _sources() -> list[str]:
 
 
 def _remembered(question: Question, on_gpu: bool) -> Answer:
-    """A model's own code may change, and a failure may pass, so those answers are not kept."""
+    """The answer from the cache, or else from the child. Failures are not kept, nor answers from a model's own code."""
     anywhere = msgspec.structs.replace(question, blueprint=msgspec.structs.replace(question.blueprint, folder=None))
     key = xxhash.xxh3_128_hexdigest(msgspec.json.encode([_sources(), on_gpu, anywhere], enc_hook=str, order="sorted"))
     file = builds.cache_folder() / "answers" / f"{key}.json"
@@ -294,7 +302,8 @@ def _answer(question: Question, on_gpu: bool) -> Answer:
     environment = dict(os.environ) | LOCAL | {"CKPTSYNC_CPU": "0", "HF_HUB_OFFLINE": "1", "CKPTSYNC_FROM": ""}
     environment |= {"VLLM_HAS_FLASHINFER_CUBIN": "1"}  # or vLLM asks NVIDIA's server for kernels
     environment |= {"VLLM_RELOAD_MODE": "direct"}  # or vLLM 0.34 traces no loader
-    environment |= {} if on_gpu else {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    if not on_gpu:
+        environment |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.NamedTemporaryFile(prefix="ckptsync-") as log:
         child = children.pop(key, None) or Child(["-m", "ckptsync.engines.vllm.survey"], Path(log.name), environment)
         try:

@@ -10,12 +10,12 @@ _INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 
 
 def is_input_scale(name: str) -> bool:
-    """A static activation scale. It comes from calibration, so no weight implies it."""
+    """Whether a name is that of a static activation scale, which comes from calibration and not from a weight."""
     return name.endswith(_INPUT_SCALES)
 
 
 def input_scales(tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """Those of quantized layers. Elsewhere such a name is a model's own parameter."""
+    """The static activation scales of quantized layers. In any other layer, such a name is an ordinary parameter."""
     if not (names := set(filter(is_input_scale, tensors))):
         return names
     modules = {weight.rpartition(".")[0] for weight in quantized_layers(tensors)}
@@ -27,7 +27,7 @@ def is_unquantized(dtype: torch.dtype) -> bool:
 
 
 def quantized_layers(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, ...]]:
-    """For the name of each weight when it is unquantized: its values, and then their scales and the like."""
+    """The tensors of each quantized weight, by its unquantized name: the values first, then scales and the like."""
     modules = defaultdict(list)
     for name in tensors:
         leaf = name.rpartition(".")[2]

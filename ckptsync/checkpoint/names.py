@@ -35,9 +35,9 @@ def decoder_layer(name: str) -> int | None:
 
 
 def nested_towers(names: Iterable[str], config: dict[str, Any]) -> dict[str, str]:
-    """The names that vLLM takes for the tensors of a CLIP or SigLIP tower, where a checkpoint has others.
+    """Maps the tensors of a CLIP or SigLIP tower to the names that vLLM takes, if the checkpoint has others.
 
-    transformers 5 drops a level of these names, and saves it again only in a model that it has loaded with it.
+    transformers 5 drops one level of these names, and saves it again only for a model that was loaded with it.
     """
     tower = config.get("vision_config")
     if not (isinstance(tower, dict) and tower.get("model_type") in _NESTED_TOWERS):
@@ -49,14 +49,15 @@ def nested_towers(names: Iterable[str], config: dict[str, Any]) -> dict[str, str
 
 
 def fused_by_name(weights: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """For each of these that vLLM usually stacks with others of them: all that it stacks, sorted."""
+    """For each of `weights` that vLLM usually fuses with others of them, all weights of that matrix, sorted."""
     fused = {}
     for weight in weights:
         module = weight.removesuffix(".weight")
         last = module.rpartition(".")[2]
         parts = next((parts for _, parts in FUSED if last in parts), ())
         stacked = (f"{module.removesuffix(last)}{part}.weight" for part in sorted(parts))
-        if len(own := tuple(name for name in stacked if name in weights)) > 1:
+        own = tuple(name for name in stacked if name in weights)
+        if len(own) > 1:
             fused[weight] = own
     return fused
 
@@ -65,6 +66,12 @@ def experts_of(module: str) -> str | None:
     """The set of routed experts that `module` belongs to, which vLLM holds as one layer."""
     parent, found, _ = module.partition(".experts.")
     return f"{parent}.experts" if found else None
+
+
+def holder_of(weight: str) -> str:
+    """The module in which vLLM most likely holds a weight: its set of experts, its fused layer, or its own."""
+    parent, _, projection = weight.removesuffix(".weight").rpartition(".")
+    return experts_of(weight) or f"{parent}.{FUSED_INTO.get(projection, projection)}".lstrip(".")
 
 
 class Patterns:
@@ -79,7 +86,7 @@ class Patterns:
         self._experts = {experts for name in self._names if (experts := experts_of(name))}
 
     def __contains__(self, module: str) -> bool:
-        """Whether an entry names the module or its fused layer. So `mlp.gate` is not `mlp.gate_proj`."""
+        """Whether an entry names the module or its fused layer. `mlp.gate` does not name `mlp.gate_proj`."""
         parent, _, last = module.rpartition(".")
         return self._has(module) or (last in FUSED_INTO and self._has(f"{parent}.{FUSED_INTO[last]}"))
 
@@ -115,5 +122,6 @@ def _spellings(module: str) -> Iterator[str]:
 
 
 def _runs(module: str) -> Iterator[str]:
+    """Every run of consecutive parts of a dotted name."""
     parts = module.split(".")
     return (".".join(parts[start:stop]) for stop in range(1, len(parts) + 1) for start in range(stop))

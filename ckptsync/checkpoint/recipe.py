@@ -7,13 +7,13 @@ Either way this module decides. The decision does not depend on how an engine is
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
 from ckptsync.checkpoint import compressed
 from ckptsync.checkpoint.files import Shapes
-from ckptsync.checkpoint.names import SHARDED_BY_COLUMNS, SHARDED_BY_ROWS, experts_of
+from ckptsync.checkpoint.names import experts_of
 from ckptsync.errors import InputError, listed
 from ckptsync.formats.grouped import Grouped
 from ckptsync.formats.scheme import Scheme
@@ -21,7 +21,6 @@ from ckptsync.formats.scheme import Scheme
 Block = tuple[int, int]
 
 BLOCK_SIDES = (128, 64, 32, 16, 8)
-FINEST_EXPERT_GRID = 32  # vLLM 0.35 repeats an expert's scales over a finer grid, down to this, to fit its shards
 
 # vLLM could quantize many of these, but the makers of models do not.
 _NEVER_FP8 = re.compile(
@@ -32,13 +31,18 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def is_candidate(name: str) -> bool:
-    """Whether a tensor lies in a numbered layer, and is no router, no embedding and in no tower."""
+    """Whether a tensor may be quantized: it is in a numbered layer, and is no router, embedding or part of a tower."""
     return bool(_NUMBER.search(name)) and not _NEVER_FP8.search(name)
 
 
 def pattern_of(name: str) -> str:
     """The glob for a tensor in every layer and expert."""
     return _NUMBER.sub("*", name)
+
+
+def listed_patterns(names: Iterable[str]) -> str:
+    """Many tensors for a message, as the first few of their globs."""
+    return listed(sorted(set(map(pattern_of, names))), 4)
 
 
 class Layer(NamedTuple):
@@ -50,20 +54,24 @@ class Layer(NamedTuple):
     columns: tuple[int, ...]  # a GPU's kernels take only whole blocks of these
 
     def fits(self, block: Block) -> bool:
+        """Whether the layer can be quantized in such blocks. Its last block may be short."""
         is_whole = not any(n % block[0] for n in self.rows) and not any(n % block[1] for n in self.columns)
         return is_whole and sum(self.rows) + self.last_rows >= block[0]
 
     def is_tiled(self, block: Block) -> bool:
+        """Whether the layer is made of whole blocks."""
         return self.fits(block) and not self.last_rows % block[0]
 
     def is_sliver(self) -> bool:
-        """Such as a gate with a row for each head. It is no share of the model, and sharding would cut its blocks."""
+        """Whether it is too small to gain from FP8, as a gate with a row for each head is. Ranks would cut it."""
         rows = min(self.rows or (self.last_rows,))
         is_short = rows < BLOCK_SIDES[0] or (rows == BLOCK_SIDES[0] and bool(self.rows))
         return is_short and len(self.rows) < 3 and 16 * rows <= self.columns[0]
 
 
 class Recipe(msgspec.Struct, frozen=True):
+    """Which weights of a model are quantized, in what blocks, and how a config says so."""
+
     block: Block
     weights: frozenset[str]  # in FP8
     unconverted: tuple[str, ...]  # the modules that the config must list, for vLLM to hold just those in FP8
@@ -72,7 +80,7 @@ class Recipe(msgspec.Struct, frozen=True):
     is_compressed: bool = False  # it is in the format of compressed-tensors
 
     def stated(self, scheme: Scheme, grouped: Grouped | None = None) -> dict[str, Any]:
-        """The `quantization_config`."""
+        """The `quantization_config` for this recipe."""
         if grouped:
             return compressed.grouped_config(self.unconverted, grouped)
         if self.is_compressed:
@@ -87,21 +95,23 @@ class Recipe(msgspec.Struct, frozen=True):
         total, notes = sum(map(math.prod, shapes.values())), []
         for reason, names in by_reason.items():
             share = sum(math.prod(shapes[name]) for name in names) / total
-            patterns = listed(sorted(set(map(pattern_of, names))), 4)
             amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
-            notes.append((share, f"{patterns} ({amount} of the model) stay unquantized: {reason}."))
-        return notes + [(1.0, compressed.NOTE)] * self.is_compressed
+            notes.append((share, f"{listed_patterns(names)} ({amount} of the model) stay unquantized: {reason}."))
+        if self.is_compressed:
+            notes.append((1.0, compressed.NOTE))
+        return notes
 
 
 def choose(
     layers: Sequence[Layer], wanted: Block | None, kept: Collection[str], offered: Sequence[int] = BLOCK_SIDES
 ) -> tuple[Block, list[Layer], dict[str, str]]:
-    """The block, the layers to quantize, and why the weights of the others are left, unless the user `kept` them.
+    """Returns the block, the layers to quantize, and a reason for each other weight that the user has not `kept`.
 
     The default block is 128x128, unless no layer at all is made of such blocks. A cure names only `offered` sides.
     """
     for layer in layers:
-        if 0 < len(own := [name for name in layer.weights if name in kept]) < len(layer.weights):
+        own = [name for name in layer.weights if name in kept]
+        if 0 < len(own) < len(layer.weights):
             other = next(name for name in layer.weights if name not in kept)
             raise InputError(f"vLLM fuses {own[0]} with {other}, so keep both or neither.")
     layers = [layer for layer in layers if layer.weights[0] not in kept]
@@ -123,7 +133,7 @@ def choose(
 
 
 def unconverted_modules(shapes: Shapes, weights: Collection[str]) -> set[str]:
-    """Those of the other matrices, as the checkpoint names them. One name stands for all experts of a layer."""
+    """The modules of the matrices outside `weights`, as the checkpoint names them. A layer's experts get one name."""
     others = (name for name, shape in shapes.items() if name not in weights and len(shape) in (2, 3))
     modules = (
         experts_of(name) or name.removesuffix(".weight")
@@ -135,7 +145,7 @@ def unconverted_modules(shapes: Shapes, weights: Collection[str]) -> set[str]:
 
 
 def quantization_config(unconverted: Iterable[str], scheme: Scheme) -> dict[str, Any]:
-    """The entry of config.json."""
+    """The `quantization_config` for block FP8."""
     config = {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -147,7 +157,7 @@ def quantization_config(unconverted: Iterable[str], scheme: Scheme) -> dict[str,
 
 
 def working_sides(sizes: Sequence[int]) -> str:
-    """The cure for a cut block."""
+    """A sentence that lists the block sizes which divide all of `sizes`."""
     return _list_sides([side for side in BLOCK_SIDES if all(size % side == 0 for size in sizes)])
 
 
@@ -170,49 +180,3 @@ class Sharding(NamedTuple):
 
 
 UNSHARDED = Sharding()
-
-
-class Edge(NamedTuple):
-    """The side of a matrix along which vLLM shards it, or else fuses it. Layers of one shape and kind share it."""
-
-    shape: tuple[int, ...]
-    dim: int
-    split: Literal["ranks", "kv heads", "experts", "shared experts", "nothing"]  # over what
-    fused: bool  # another part follows it
-
-    @classmethod
-    def of(cls, module: str, shape: tuple[int, ...], fused: bool) -> Self:
-        projection = module.rpartition(".")[2]
-        dim = int(projection in SHARDED_BY_COLUMNS)
-        if not dim and projection not in SHARDED_BY_ROWS:
-            return cls(shape, dim, "nothing", fused)
-        if experts_of(module):
-            return cls(shape, dim, "experts", fused)
-        if projection in ("k_proj", "v_proj"):
-            return cls(shape, dim, "kv heads", fused)
-        return cls(shape, dim, "shared experts" if ".shared_" in module else "ranks", fused)
-
-    @property
-    def size(self) -> int:
-        return self.shape[self.dim]
-
-    def piece(self, sharding: Sharding) -> int:
-        """How much of it one rank holds."""
-        tp = sharding.tensor_parallel
-        shards = {
-            "ranks": tp,
-            "kv heads": min(tp, sharding.kv_heads or tp),  # ranks share a kv head rather than split it
-            "experts": sharding.expert_shards,
-            "shared experts": 1 if sharding.expert_parallel and sharding.data_parallel > 1 else tp,
-        }
-        return self.size // shards.get(self.split, 1)
-
-    def cuts(self, block: tuple[int, int], sharding: Sharding) -> bool:
-        piece = self.piece(sharding)
-        return bool(piece % block[self.dim]) and (self.fused or piece != self.size)
-
-    def finer_side(self, block: tuple[int, int], sharding: Sharding) -> int | None:
-        """Of the grid over which vLLM repeats the scales of a block-FP8 expert to fit its shards, if it can."""
-        side = math.gcd(self.piece(sharding), block[0])
-        aligned = block[0] == block[1] and not any(size % block[0] for size in self.shape)
-        return side if self.split == "experts" and aligned and side >= FINEST_EXPERT_GRID else None

@@ -16,14 +16,16 @@ R = TypeVar("R")
 
 
 class Repo(Protocol):
+    """Read access to a checkpoint's files."""
+
     def names(self) -> list[str]:
-        """The files at the top, with links that lead nowhere and without hidden files."""
+        """The files at the top level. Broken links are among them, and hidden files are not."""
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """A file's size in bytes, or None if there is no such file."""
 
     def link(self, name: str) -> str | None:
-        """Where it leads, if it is a symbolic link."""
+        """The target of a symbolic link, or None for any other file."""
 
     def read(self, name: str, start: int, stop: int) -> bytes: ...
 
@@ -31,7 +33,7 @@ class Repo(Protocol):
         """The file as a message names it."""
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Does work that reads, in order, with as many threads as suit the repo."""
+        """Maps `work`, which reads files, over `items` in order, with as many threads as suit the repo."""
 
 
 class Folder:
@@ -68,7 +70,7 @@ class Folder:
 
 
 class HubRepo:
-    """Reads byte ranges, so nothing is downloaded whole or left in the cache."""
+    """A model on the Hub. It reads byte ranges, so nothing is downloaded whole or left in the cache."""
 
     def __init__(self, path: str):
         """`path` is OWNER/NAME[@REVISION], or a folder or file below it."""

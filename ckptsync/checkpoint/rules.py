@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ckptsync.checkpoint.config import locate_settings, stated_count
-from ckptsync.checkpoint.cuts import Side, check_cuts
+from ckptsync.checkpoint.cuts import Edge, Side, check_cuts
 from ckptsync.checkpoint.files import Shapes
-from ckptsync.checkpoint.names import FUSED, FUSED_INTO, PROJECTIONS, Patterns, decoder_layer, experts_of
-from ckptsync.checkpoint.recipe import Block, Edge, Layer, Recipe, Sharding, choose, is_candidate, unconverted_modules
+from ckptsync.checkpoint.names import FUSED, PROJECTIONS, Patterns, decoder_layer, holder_of
+from ckptsync.checkpoint.recipe import Block, Layer, Recipe, Sharding, choose, is_candidate, unconverted_modules
 from ckptsync.errors import UnsupportedError
 
 _KNOWN = PROJECTIONS | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "wq_b"}
@@ -28,11 +28,12 @@ _CHECKED = re.compile(
 
 
 def known(names: Iterable[str]) -> list[str]:
+    """Those of `names` that are weights of projections which the rules know."""
     return list(filter(_is_known, names))
 
 
 def by_names(shapes: Shapes, block: Block | None, kept: Collection[str], why: str) -> Recipe:
-    """`why` says why vLLM was not asked."""
+    """The recipe that the tensors' names suggest. `why` is the reason that vLLM was not asked."""
     matrices: Shapes = {name: shape for name, shape in shapes.items() if is_candidate(name) and len(shape) == 2}
     layers = [layer for layer in _layers(matrices) if all(map(_is_known, layer.weights))]
     block, chosen, left = choose(layers, block, kept)
@@ -43,13 +44,13 @@ def by_names(shapes: Shapes, block: Block | None, kept: Collection[str], why: st
 
 
 def list_for(shapes: Shapes, weights: Collection[str]) -> tuple[str, ...]:
-    """Each other matrix under its own name, and under that of its fused layer."""
-    wholes = {_holder(name) for name, shape in shapes.items() if len(shape) == 2 and name not in weights}
+    """The modules to list as unconverted: each matrix outside `weights`, under its own name and its fused layer's."""
+    wholes = {holder_of(name) for name, shape in shapes.items() if len(shape) == 2 and name not in weights}
     return tuple(sorted(unconverted_modules(shapes, weights) | wholes))
 
 
 def not_understood(config: dict[str, Any], shapes: Shapes) -> str | None:
-    """A tensor, if there is one, for which vLLM might not follow the list of `by_names`."""
+    """A matrix that vLLM might hold otherwise than `by_names` assumes, or None if there is none."""
     if _CHECKED.fullmatch(str(config.get("model_type"))):
         return None
     for name, shape in shapes.items():
@@ -72,7 +73,10 @@ def check_understood(config: dict[str, Any], shapes: Shapes, why: str) -> None:
 def check_sharding(
     config: dict[str, Any], weights: Shapes, block: Block, sharding: Sharding, is_quantized: bool
 ) -> None:
-    """Unless the model `is_quantized`, `weights` may include some that only smaller blocks would fit."""
+    """Refuses a `sharding` that cuts the blocks of `weights`.
+
+    Unless the model `is_quantized`, `weights` may include some that only smaller blocks would fit.
+    """
     heads, kv_heads = (stated_count(config, f"num_{kind}_heads") or None for kind in ("attention", "key_value"))
     layers = list(_layers(weights))
 
@@ -85,11 +89,10 @@ def check_sharding(
         for layer in layers:
             for name in layer.weights:
                 edge = Edge.of(_module(name), weights[name], name != layer.weights[-1])
-                if edge.fused or edge.piece(sharding) != edge.size:
+                held = edge.per_rank(sharding)
+                if edge.fused or held != edge.size:
                     experts = (edge.shape[0], edge.shape[1]) if edge.split == "experts" else None
-                    sides.append(
-                        Side(layer.weights, edge.dim, edge.piece(sharding), experts, None if is_quantized else layer)
-                    )
+                    sides.append(Side(layer.weights, edge.dim, held, experts, None if is_quantized else layer))
         return sides
 
     check_cuts(sides_at, block, sharding, is_quantized)
@@ -103,16 +106,10 @@ def _is_known(name: str) -> bool:
     return decoder_layer(name) is not None and name.endswith(".weight") and _module(name).rpartition(".")[2] in _KNOWN
 
 
-def _holder(name: str) -> str:
-    """The module in which vLLM most likely holds a weight."""
-    parent, _, projection = _module(name).rpartition(".")
-    return experts_of(name) or f"{parent}.{FUSED_INTO.get(projection, projection)}".lstrip(".")
-
-
 def _layers(matrices: Shapes) -> Iterator[Layer]:
     groups: dict[str, list[str]] = {}
     for name in sorted(matrices, key=lambda name: (_ORDER.get(_module(name).rpartition(".")[2], 3), name)):
-        groups.setdefault(_holder(name), []).append(name)
+        groups.setdefault(holder_of(name), []).append(name)
     for names in groups.values():
         rows = [matrices[name][0] for name in names]
         last = Edge.of(_module(names[-1]), matrices[names[-1]], fused=False)
@@ -126,4 +123,4 @@ def stated_weights(config: dict[str, Any], shapes: Shapes) -> set[str]:
     stated = locate_settings(config)[1]
     kept = Patterns(stated.get("ignored_layers") or stated.get("modules_to_not_convert") or ())
     matrices = (name for name, shape in shapes.items() if len(shape) == 2 and name.endswith(".weight"))
-    return {n for n in matrices if is_candidate(n) and _module(n) not in kept and _holder(n) not in kept}
+    return {n for n in matrices if is_candidate(n) and _module(n) not in kept and holder_of(n) not in kept}

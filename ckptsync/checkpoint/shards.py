@@ -1,4 +1,4 @@
-"""The headers of safetensors files, and files that are missing or cut short.
+"""The headers of safetensors files, which Hugging Face calls shards, and faults such as a file that is cut short.
 
 The safetensors library opens only whole, local files and gives no offsets, so headers are decoded here.
 """
@@ -7,6 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Annotated, Any, NamedTuple
 
@@ -29,12 +30,16 @@ DTYPES = {
     **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
     **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64, "C64": torch.complex64},
 }
+# These can be read from a file, but not kept in a store.
+READABLE_DTYPES = DTYPES | {"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz}
 
 NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Tensor(NamedTuple):
+class FileTensor(NamedTuple):
+    """A tensor as a file's header describes it. `start` and `stop` count bytes from the start of the file."""
+
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
@@ -59,18 +64,19 @@ class _Entry(msgspec.Struct):
 
 @functools.lru_cache(64)
 def bits(dtype: str) -> int:
+    """The width of a value, from the name that safetensors gives its dtype."""
     return int(match[1]) if (match := re.match(r"[A-Z]+(\d\d?)", dtype)) else 8
 
 
 def siblings(name: str, first: int = 1) -> list[str]:
-    """All the files of the numbered set that `name` belongs to. Some exporters count from zero."""
+    """All the files of the numbered set that `name` belongs to, counting from `first`: some exporters start at 0."""
     if not (match := NUMBERED.fullmatch(name)):
         return [name]
     return [f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(first, first + int(match[4]))]
 
 
-def by_file(tensors: dict[str, Tensor]) -> list[list[Tensor]]:
-    files: dict[str, list[Tensor]] = {}
+def by_file(tensors: dict[str, FileTensor]) -> list[list[FileTensor]]:
+    files: dict[str, list[FileTensor]] = {}
     for tensor in tensors.values():
         files.setdefault(tensor.file, []).append(tensor)
     return list(files.values())
@@ -92,9 +98,9 @@ def unreadable(name: str, why: object, cure: str = FETCH_AGAIN) -> Finding:
     return error("shard-unreadable", name, f"{name} cannot be read: {why}.", cure)
 
 
-def read_shards(repo: Repo, files: list[str], index: dict[str, Any]) -> tuple[dict[str, Tensor], list[Finding]]:
-    """Every tensor of the files that are whole. `index` is the weight map, or empty."""
-    tensors: dict[str, Tensor] = {}
+def read_shards(repo: Repo, files: list[str], index: dict[str, Any]) -> tuple[dict[str, FileTensor], list[Finding]]:
+    """The tensors of every sound file, and the faults of the others. `index` is the weight map, or empty."""
+    tensors: dict[str, FileTensor] = {}
     findings, whole = [], set()
     for file, content in zip(files, repo.map(lambda file: _read_shard(repo, file), files), strict=True):
         if isinstance(content, Finding):
@@ -113,7 +119,7 @@ def read_shards(repo: Repo, files: list[str], index: dict[str, Any]) -> tuple[di
     return tensors, findings
 
 
-def _read_shard(repo: Repo, file: str) -> list[Tensor] | Finding:
+def _read_shard(repo: Repo, file: str) -> list[FileTensor] | Finding:
     if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
         return unreadable(file, "it lies outside the checkpoint's folder", f"Correct {INDEX}.")
     if (size := repo.size(file)) is None:
@@ -131,7 +137,7 @@ def _read_shard(repo: Repo, file: str) -> list[Tensor] | Finding:
     if base > size:
         return truncated(file, size, base)
     try:
-        tensors = sorted(_decode(repo.read(file, 8, base), file, base), key=lambda tensor: tensor[-2:])
+        tensors = sorted(_decode(repo.read(file, 8, base), file, base), key=attrgetter("start", "stop"))
     except (ValueError, msgspec.MsgspecError, RecursionError) as why:
         return unreadable(file, f"its header is damaged ({why})")
     end = base
@@ -144,10 +150,10 @@ def _read_shard(repo: Repo, file: str) -> list[Tensor] | Finding:
     return tensors if size == end else truncated(file, size, end)
 
 
-def _decode(header: bytes, file: str, base: int) -> Iterator[Tensor]:
+def _decode(header: bytes, file: str, base: int) -> Iterator[FileTensor]:
     decoder = msgspec.json.Decoder(_Entry)
     for name, raw in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
         if name != "__metadata__":
             entry = decoder.decode(raw)
             start, stop = entry.data_offsets
-            yield Tensor(name, entry.dtype, entry.shape, file, base + start, base + stop)
+            yield FileTensor(name, entry.dtype, entry.shape, file, base + start, base + stop)

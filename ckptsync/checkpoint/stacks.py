@@ -1,7 +1,7 @@
 """Stacks: 3-D tensors that hold all experts of a layer. They are served and stored as a matrix for each expert.
 
-vLLM takes those matrices for every model that has such stacks, and with their block scales, which it does not for all
-of the stacks themselves. The matrices also lie as the live ones do, whichever way round the stack was.
+vLLM takes such matrices with their block scales for every model that has stacks, but it does not take every stack with
+scales. The matrices also lie as the live ones do, whichever way round the stack was.
 """
 
 import re
@@ -24,7 +24,7 @@ _PARTS = {
 _NAME = re.compile(rf"(.+)\.({'|'.join(_PARTS)})(?:\.weight)?({SCALE_SUFFIX})?")
 
 
-class Members(NamedTuple):
+class StackMembers(NamedTuple):
     """What a stack's name says of the matrices in it."""
 
     layer: str  # their names up to the expert's number
@@ -34,46 +34,48 @@ class Members(NamedTuple):
         return [f"{self.layer}.{expert}.{part}" for part in self.parts]
 
 
-class Stack(NamedTuple):
-    members: Members
+class SplitStack(NamedTuple):
+    """How a stack is split into matrices."""
+
+    members: StackMembers
     transposed: bool  # [expert, in, out] rather than [expert, out, in]
 
     def matrices(self, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-        """Views, each [out, in]."""
+        """Each matrix of the stack with its name, as a view of shape [out, in]."""
         for expert, whole in enumerate((tensor.mT if self.transposed else tensor).unbind()):
             yield from zip(self.members.names(expert), whole.chunk(len(self.members.parts)), strict=True)
 
 
-def members_of(name: str) -> Members | None:
-    """For a 3-D tensor, if it is named as stacks or their block scales are."""
+def members_of(name: str) -> StackMembers | None:
+    """The matrices in a 3-D tensor, if its name is that of a stack or of a stack's block scales."""
     if not (match := _NAME.fullmatch(name)):
         return None
     module, leaf, scale = match.groups("")
     layer = f"{module}.experts" if leaf.endswith("_linear") else module
-    return Members(layer, tuple(f"{part}.weight{scale}" for part in _PARTS[leaf]))
+    return StackMembers(layer, tuple(f"{part}.weight{scale}" for part in _PARTS[leaf]))
 
 
-def find_stacks(headers: Mapping[str, torch.Tensor]) -> dict[str, Stack]:
-    """Those of a checkpoint that are served split, by name.
+def find_stacks(headers: Mapping[str, torch.Tensor]) -> dict[str, SplitStack]:
+    """The stacks of a checkpoint that are served split, by name.
 
     A layer is split if it has a stack of gate and up, one of down, and nothing else but their block scales. Their
-    shapes then show which way round they are. Any other stays as it is, such as gpt-oss's, which is interleaved and
-    has biases.
+    shapes then show which way round they are. Any other stays as it is, such as gpt-oss's, which is interleaved and has
+    biases.
     """
-    layers: dict[str, dict[str, Members]] = {}
+    layers: dict[str, dict[str, StackMembers]] = {}
     for name, header in headers.items():
         if header.dim() == 3 and (members := members_of(name)) and members.layer.endswith(".experts"):
             layers.setdefault(members.layer, {})[name] = members
     known = {name for own in layers.values() for name in own}
     stems = tuple(name.removesuffix(".weight") for name in known if not name.endswith(SCALE_SUFFIX))
     others = [name for name in headers if name not in known and name.startswith(stems)]
-    stacks: dict[str, Stack] = {}
+    stacks: dict[str, SplitStack] = {}
     for own in layers.values():
         if any(other.startswith(name.removesuffix(".weight")) for other in others for name in own):
             continue
         transposed = _orientation({members.parts: headers[name].shape for name, members in own.items()})
         if transposed is not None:
-            stacks |= {name: Stack(members, transposed) for name, members in own.items()}
+            stacks |= {name: SplitStack(members, transposed) for name, members in own.items()}
     return stacks
 
 
@@ -96,9 +98,9 @@ def _orientation(shapes: Mapping[tuple[str, ...], Sequence[int]]) -> bool | None
 
 
 def split(
-    tensors: Iterable[tuple[str, torch.Tensor]], stacks: Mapping[str, Stack]
+    tensors: Iterable[tuple[str, torch.Tensor]], stacks: Mapping[str, SplitStack]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """With the matrices of each stack in its place. They are views, which need not be contiguous."""
+    """Yields the tensors, with each stack replaced by its matrices. Those are views, and need not be contiguous."""
     for name, tensor in tensors:
         if name in stacks:
             yield from stacks[name].matrices(tensor)

@@ -15,7 +15,7 @@ def stated_quantization(config: dict[str, Any]) -> Any:
 
 
 def why_not_syncable(config: dict[str, Any]) -> str | None:
-    """The cause and the cure, or None. It counts even if sources must be in the model's own format.
+    """Why ckptsync cannot sync a model, and the cure. None if it can, even if only from quantized sources.
 
     `config` is a parsed config.json, with the content of any hf_quant_config.json as its "quantization_config".
     """
@@ -37,11 +37,10 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def _is_rotated(stated: dict[str, Any]) -> bool:
-    algorithms = stated.get("algo_config") if isinstance(stated.get("algo_config"), list) else ()  # Quark's
-    names = (_object(algorithm).get("name") for algorithm in algorithms or ())
-    return bool(_object(stated.get("transform_config")).get("config_groups")) or any(
-        name in ("rotation", "quarot") for name in names
-    )
+    algorithms = stated.get("algo_config")  # Quark's
+    if isinstance(algorithms, list) and any(_object(each).get("name") in ("rotation", "quarot") for each in algorithms):
+        return True
+    return bool(_object(stated.get("transform_config")).get("config_groups"))
 
 
 def _obstacles(config: dict[str, Any], stated: dict[str, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ckptsync.checkpoint.findings import Finding, error
 from ckptsync.checkpoint.names import PROJECTIONS, SHARDED_BY_COLUMNS, experts_of
-from ckptsync.checkpoint.shards import FETCH_AGAIN, Tensor, bits
+from ckptsync.checkpoint.shards import FETCH_AGAIN, FileTensor, bits
 
 ALLOW = "CKPTSYNC_ALLOW_ZEROS"
 PROBE_BYTES = 256
@@ -27,8 +27,8 @@ Read = Callable[[int, int], bytes]  # a file's bytes, from start to stop
 _VITAL = (PROJECTIONS - SHARDED_BY_COLUMNS) | {"embed_tokens", "lm_head"}
 
 
-def check_end(read: Read, tensors: list[Tensor]) -> Iterator[Finding]:
-    """One probe for the usual case, a transfer that stopped early. `tensors` are a file's, in its order."""
+def check_end(read: Read, tensors: list[FileTensor]) -> Iterator[Finding]:
+    """Probes the end of a file for zeros, as a transfer that stopped early leaves it. `tensors` are in file order."""
     matrices = list(filter(_is_searched, tensors))
     for tensor in reversed(matrices):
         if not _is_zero(read(tensor.stop - PROBE_BYTES, tensor.stop)):
@@ -46,8 +46,8 @@ def check_end(read: Read, tensors: list[Tensor]) -> Iterator[Finding]:
         yield _zeroed(matrices[0], matrices[0].start, matrices[0].stop)
 
 
-def check_tensor(read: Read, tensor: Tensor, file_bytes: int, stride: int) -> Iterator[Finding]:
-    """Finds a stretch anywhere in the tensor, if it is longer than `stride`."""
+def check_tensor(read: Read, tensor: FileTensor, file_bytes: int, stride: int) -> Iterator[Finding]:
+    """Finds an unwritten stretch anywhere in the tensor, if the stretch is longer than `stride`."""
     if not _is_searched(tensor):
         return
     stride = max(PROBE_BYTES, min(stride, file_bytes // LEAST_PROBES))
@@ -61,7 +61,7 @@ def check_tensor(read: Read, tensor: Tensor, file_bytes: int, stride: int) -> It
                 return
 
 
-def _is_searched(tensor: Tensor) -> bool:
+def _is_searched(tensor: FileTensor) -> bool:
     is_weight = tensor.name.endswith(("weight", "weight_packed", "_blocks", "_proj")) and "lora_" not in tensor.name
     is_matrix = len(tensor.shape) > 1 and tensor.nbytes >= PROBE_BYTES
     return is_weight and is_matrix and os.environ.get(ALLOW) != "1"
@@ -71,13 +71,13 @@ def _is_zero(content: bytes) -> bool:
     return content == bytes(len(content))
 
 
-def _looks_blank(read: Read, tensor: Tensor) -> bool:
+def _looks_blank(read: Read, tensor: FileTensor) -> bool:
     """Whether every probe of a large tensor finds zeros. That spares reading the whole of a file never written."""
     probes = range(tensor.start, tensor.stop - PROBE_BYTES, STRIDE)
     return tensor.nbytes > SCAN_BYTES and all(_is_zero(read(probe, probe + PROBE_BYTES)) for probe in probes)
 
 
-def _stretch(read: Read, tensor: Tensor, position: int) -> tuple[int, int]:
+def _stretch(read: Read, tensor: FileTensor, position: int) -> tuple[int, int]:
     """Where the zeros around `position` start and stop, within the tensor."""
     start = stop = position
     step = PROBE_BYTES
@@ -97,7 +97,8 @@ def _stretch(read: Read, tensor: Tensor, position: int) -> tuple[int, int]:
     return start, stop
 
 
-def _is_damage(read: Read, tensor: Tensor, start: int, stop: int) -> bool:
+def _is_damage(read: Read, tensor: FileTensor, start: int, stop: int) -> bool:
+    """Whether the zeros from `start` to `stop` are damage, by the rules at the top of this module."""
     size, module = tensor.nbytes, tensor.name.rpartition(".")[0]
     if 2 * (stop - start) > size and module.rpartition(".")[2] in _VITAL and not experts_of(module):
         return True
@@ -123,7 +124,7 @@ def _is_dense(content: bytes, width: int) -> bool:
     return bool(np.frombuffer(content, "u1").reshape(-1, width).any(axis=1).mean() > 0.9)
 
 
-def _zeroed(tensor: Tensor, start: int, stop: int) -> Finding:
+def _zeroed(tensor: FileTensor, start: int, stop: int) -> Finding:
     message = (
         f"{tensor.file} is filled with zeros, as an unfinished download or copy leaves a file: {stop - start:,} bytes "
         f"of {tensor.name}, from byte {start:,} of the file."

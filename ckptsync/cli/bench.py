@@ -43,7 +43,8 @@ def bench(
         raise InputError(f"--chart must be a file in a folder that can be written to, not {chart}.")
     if chart and "standard" not in agenda.workloads:
         raise InputError("--chart draws the standard workload. Add it to --workloads.")
-    for package in ("vllm", "matplotlib") if chart else ("vllm",):
+    packages = ["vllm", "matplotlib"] if chart else ["vllm"]
+    for package in packages:
         if importlib.util.find_spec(package) is None:
             raise InputError(f"The benchmark needs {package}. Install ckptsync[bench].")
 
@@ -63,7 +64,7 @@ def bench(
 
 
 def _chosen(flag: str, text: str, known: Iterable[str]) -> list[str]:
-    """In the order of `known`, which is the order of the run."""
+    """Parses a comma-separated list, and puts it in the order of `known`, which is the order of the run."""
     names = {name.strip() for name in text.split(",")}
     if unknown := names.difference(known):
         raise InputError(f"{flag} takes some of {','.join(known)}, not {min(unknown)!r}.")

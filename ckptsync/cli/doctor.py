@@ -64,7 +64,7 @@ def doctor(
 
 
 def _fix(subject: Subject, diagnosis: Diagnosis, dst: Path, options: Options, as_json: bool) -> Diagnosis:
-    """The diagnosis of the copy, or of the input if none was written."""
+    """Runs `--fix` and reports on it. Returns the diagnosis of the copy, or of the input if none was written."""
     try:
         with cleaning_up_on_sigterm(), progress_bar("Repairing") as progress:
             repaired = fix(subject, diagnosis, dst, replace(options, progress=progress))
@@ -74,11 +74,8 @@ def _fix(subject: Subject, diagnosis: Diagnosis, dst: Path, options: Options, as
             return diagnosis
         raise typer.Exit(FAULTY) from None
     if repaired:
-        lines = [
-            *(f"repair: {cost}" for cost in repaired.costs),
-            "",
-            _report(f"Wrote {dst}", repaired.diagnosis, options.deep),
-        ]
+        lines = [f"repair: {cost}" for cost in repaired.costs]
+        lines += ["", _report(f"Wrote {dst}", repaired.diagnosis, options.deep)]
     else:
         lines = [f"There is nothing to repair, so {dst} was not written."]
     print(printable("\n".join(["", *lines])), file=sys.stderr if as_json else sys.stdout)
@@ -87,10 +84,9 @@ def _fix(subject: Subject, diagnosis: Diagnosis, dst: Path, options: Options, as
 
 def _report(title: str, diagnosis: Diagnosis, deep: bool) -> str:
     quant, summary, reason = diagnosis.quant, diagnosis.quant.as_json(), diagnosis.why_not_syncable
+    precisions = "; ".join(map(str, quant.precisions))
     facts = {
-        "weights": f"{'; '.join(map(str, quant.precisions))} ({quant.method})"
-        if quant.precisions
-        else summary["weights"],
+        "weights": f"{precisions} ({quant.method})" if precisions else summary["weights"],
         "activations": summary["activations"],
         "kv cache": quant.kv_cache or "none",
         "read": diagnosis.read,
@@ -117,7 +113,7 @@ def _described(finding: Finding) -> str:
 
 
 def check_first(path: Path, options: Options, tolerated: Collection[str]) -> None:
-    """Prints the findings whose codes are not `tolerated`, and raises if one is an error."""
+    """Runs the checks for another command. It prints findings that are not `tolerated`, and raises on an error."""
     findings = [each for each in examine(find(str(path.absolute())), options).findings if each.code not in tolerated]
     for finding in findings:
         say(_described(finding))

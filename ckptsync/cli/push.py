@@ -31,7 +31,7 @@ IGNORE_HELP = "Pattern of tensors to leave out, or config.KEY for a key that may
 
 
 class _Bar(Progress):
-    """It asks for (done, total) whenever it is drawn, so the caller is free to block."""
+    """A progress bar that asks `state` for (done, total) whenever it is drawn, so the caller is free to block."""
 
     def __init__(self, title: str, state: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
         self._state = state
@@ -40,8 +40,9 @@ class _Bar(Progress):
 
     def get_renderables(self) -> Iterable[RenderableType]:
         done, total = self._state()
-        for task in self.task_ids if total else ():
-            self.update(task, completed=done, total=total)
+        if total:
+            for task in self.task_ids:
+                self.update(task, completed=done, total=total)
         return super().get_renderables()
 
     def finish(self) -> None:
@@ -91,7 +92,7 @@ def push(
 
 
 def _store(publisher: Publisher, publish: Callable[[], Report]) -> Report:
-    """A publisher's first version is written whole, and then once more as its anchor."""
+    """Publishes to a store, with a bar for each of its two copies: the version, and then its anchor."""
     storer = publisher._storer
     assert storer
 

@@ -1,4 +1,4 @@
-"""`ckptsync selftest`, and the same for `serve` on a build of vLLM that needs it."""
+"""`ckptsync selftest`, and the self-test that `serve` runs first on a build of vLLM that has not passed one."""
 
 import os
 from typing import Annotated, Any
@@ -35,7 +35,7 @@ def prepare_for_vllm() -> None:
 
 
 def selftest_if_needed() -> None:
-    """Also after an earlier failure, whose cause may have been a full GPU."""
+    """Runs the self-test unless this build may run. A failed one is run again: its cause may have been a full GPU."""
     if may_run():
         return
     say(f"this build of vLLM {installed_version()} has not passed the self-test yet, so that runs first")

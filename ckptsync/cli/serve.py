@@ -93,7 +93,7 @@ def _check(model: str, args: dict[str, Any]) -> None:
 
 
 def _split_flags(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The flags of vLLM's that bear on the settings, as engine arguments, and all others untouched."""
+    """Splits vLLM's flags into those that bear on the settings, as engine arguments, and all others."""
     parser = argparse.ArgumentParser(prog="ckptsync serve", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     parser.add_argument("--tensor-parallel-size", "-tp", type=int)
     parser.add_argument("--data-parallel-size", "-dp", type=int)
@@ -125,7 +125,10 @@ def _as_flags(args: dict[str, Any]) -> list[str]:
 
 
 def _plugins() -> str:
-    """Endpoint plugins load only if VLLM_PLUGINS names them, and setting it turns off all that it does not name."""
+    """The value for VLLM_PLUGINS: ckptsync's, and every plugin that would have loaded anyway.
+
+    Endpoint plugins load only if that variable names them, and setting it turns off all that it does not name.
+    """
     if "VLLM_PLUGINS" in os.environ:
         names = os.environ["VLLM_PLUGINS"].split(",")
     else:

@@ -24,7 +24,7 @@ WATCH_S = 1.0
 POLL_S = 0.1
 ANSWER_S = 10.0
 
-Asking = Callable[[bool], Status]  # of whether to start a check
+Asking = Callable[[bool], Status]  # its argument says whether to start a check of the live bytes
 
 
 def status(
@@ -53,6 +53,7 @@ def status(
 
 
 def _answers(ask: Asking, verify: bool, timeout: float) -> Iterator[Status]:
+    """Yields the status once every second. With `verify`, the first one waits for the replicas' checks."""
     latest, deadline = ask(verify), time.monotonic() + timeout
     while verify and any(replica.checking for replica in latest.replicas) and time.monotonic() < deadline:
         time.sleep(POLL_S)
@@ -105,8 +106,10 @@ def _json(latest: Status) -> str:
 
 def _view(latest: Status, verify: bool) -> Group:
     table, notes = Table(box=None, pad_edge=False), []
-    for title in ("replica", "state", "version", "lag", "commit", "pause", "sync", "age", *["verified"] * verify):
+    for title in ("replica", "state", "version", "lag", "commit", "pause", "sync", "age"):
         table.add_column(title, overflow="fold")
+    if verify:
+        table.add_column("verified", overflow="fold")
     for replica in latest.replicas:
         cells: list[object] = [replica.name, replica.state, replica.version, replica.lag]
         if last := replica.last:
@@ -118,8 +121,10 @@ def _view(latest: Status, verify: bool) -> Group:
         if verify:
             cells.append("no answer" if not check else "NO" if check.problem else f"yes, as {check.version}")
         table.add_row(*map(cell, cells))
-        notes += [cell(f"{replica.name}, not verified: {check.problem}")] if check and check.problem else []
-        notes += [cell(f"{replica.name}, last error: {replica.error}")] if replica.error else []
+        if check and check.problem:
+            notes.append(cell(f"{replica.name}, not verified: {check.problem}"))
+        if replica.error:
+            notes.append(cell(f"{replica.name}, last error: {replica.error}"))
     newest = "Nothing is published yet" if latest.version is None else f"Newest version: {latest.version}"
     heading = cell(f"{newest}. {sum(replica.is_connected for replica in latest.replicas)} replica(s) connected.")
-    return Group(heading, *[table] * bool(latest.replicas), *notes)
+    return Group(heading, table, *notes) if latest.replicas else Group(heading)

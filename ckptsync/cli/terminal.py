@@ -26,7 +26,7 @@ def say(text: str) -> None:
 
 
 def output() -> Console:
-    """For tables on stdout."""
+    """A console for tables on stdout."""
     out = Console(markup=False, emoji=False, highlight=False)
     if not out.is_terminal:
         out.width = 200
@@ -39,7 +39,7 @@ def cell(value: object) -> Text:
 
 @contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of (done, total)."""
+    """Shows a progress bar, and yields the function of (done, total) that moves it."""
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
@@ -47,7 +47,7 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
 
 @contextmanager
 def cleaning_up_on_sigterm() -> Iterator[None]:
-    """By default that signal skips every `finally`, which would leave drafts and child processes behind."""
+    """Turns SIGTERM into SystemExit. By default it skips every `finally`, and leaves drafts and children behind."""
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         yield

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Annotated, NamedTuple
 
 import typer
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.filesize import decimal
 
 from ckptsync.cli.terminal import cell, progress_bar, say
@@ -22,7 +22,7 @@ TITLES = ("version", "published (UTC)", "as", "written", "anchor")
 LAST_HELP = f"List only the newest N. Default: {SHOWN} in the table, and all in JSON."
 
 
-class Row(NamedTuple):
+class VersionRow(NamedTuple):
     number: int
     version: Label | None = None
     time: str | None = None
@@ -53,8 +53,8 @@ def versions(
         say(f"these are the newest {count:,} of {len(numbers):,} versions; --last {len(numbers)} lists all")
 
 
-def _read(chain: Chain, numbers: list[int]) -> list[Row]:
-    anchors, rows = set(chain.anchors()), list[Row]()
+def _read(chain: Chain, numbers: list[int]) -> list[VersionRow]:
+    anchors, rows = set(chain.anchors()), list[VersionRow]()
     size = min(len(numbers) // REQUESTS + 1, RUN)
     runs = [numbers[start : start + size] for start in range(0, len(numbers), size)]
     with progress_bar("Reading") as progress:
@@ -64,28 +64,25 @@ def _read(chain: Chain, numbers: list[int]) -> list[Row]:
     return rows
 
 
-def _row(chain: Chain, number: int, is_anchored: bool) -> Row | None:
-    """None if a clean-up has just deleted it."""
+def _row(chain: Chain, number: int, is_anchored: bool) -> VersionRow | None:
+    """Reads the row of one version, or None if a clean-up has just deleted it."""
     anchor = chain.bucket.locate(anchor_folder(number)) if is_anchored else None
     try:
         record = chain.look_up(number)
     except DamageError:
-        return Row(number, anchor=anchor)
+        return VersionRow(number, anchor=anchor)
     if record is None:
         return None
     manifest = record.manifest
     time, kind = datetime.fromtimestamp(manifest.stamp / 1e9, UTC).isoformat(), "delta" if manifest.parent else "whole"
-    return Row(number, manifest.label, time, kind, manifest.written, manifest.digest, anchor)
+    return VersionRow(number, manifest.label, time, kind, manifest.written, manifest.digest, anchor)
 
 
-def _table(rows: list[Row]) -> str:
-    """Plain lines: rich would take minutes over a long chain, and would break an anchor's address in two."""
+def _table(rows: list[VersionRow]) -> str:
+    """Lays rows out as plain lines. rich's table takes minutes over a long chain, and breaks an anchor's address."""
     lines: list[tuple[str, ...]] = [TITLES]
     for row in rows:
         time, written = row.time and row.time[:19].replace("T", " "), row.bytes and decimal(row.bytes)
         lines.append(tuple(cell(value).plain for value in (row.version, time, row.kind, written, row.anchor)))
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    padded = (
-        [text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True)] for line in lines
-    )
-    return "\n".join("  ".join(line).rstrip() for line in padded)
+    return "\n".join("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)

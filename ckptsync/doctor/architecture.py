@@ -8,16 +8,16 @@ from ckptsync.checkpoint.files import as_meta
 from ckptsync.checkpoint.findings import Finding, error, warning
 from ckptsync.checkpoint.inquiry import Blueprint, Headers, Review, check_stated_sharding, review
 from ckptsync.checkpoint.names import FUSED_INTO, decoder_layer, experts_of, nested_towers
-from ckptsync.checkpoint.recipe import Block, Sharding, pattern_of
+from ckptsync.checkpoint.recipe import Block, Sharding, listed_patterns
 from ckptsync.checkpoint.repos import Folder
-from ckptsync.checkpoint.shards import INCOMPLETE
+from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE
 from ckptsync.checkpoint.stacks import find_stacks, members_of
 from ckptsync.doctor import blocks
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.layers import FLOATS
-from ckptsync.errors import InputError, listed
+from ckptsync.doctor.layers import FLOAT_NAMES
+from ckptsync.errors import InputError
 
-# Faults that the rules of `tensors` infer from names alone. Where vLLM takes the layer, they are none.
+# Faults that `tensors` infers from names alone. They are dropped for a layer that vLLM loads without complaint.
 _INFERRED = ("weight-not-quantized", "tensor-name")
 _NEVER_LOADED = re.compile(r"\.(inv_freq|cos_cached|sin_cached|g_idx|\w*(scale|zero_point))$")
 _OWN_CONFIG = "Use the config.json that was saved with these tensors."
@@ -26,11 +26,12 @@ _REWRITE = "`ckptsync quantize` writes the BF16 model anew, under names and in s
 
 class Comparison(NamedTuple):
     review: Review
-    unchecked: list[str]
-    cut: Finding | None = None  # by the sharding, of a layer that only vLLM knows to shard
+    unchecked: list[str]  # a sentence for each thing that could not be compared
+    cut: Finding | None = None  # a block that the sharding cuts, in a layer whose sharding only vLLM knows
 
 
 def ask_vllm(checkpoint: Checkpoint, sharding: Sharding, trust_remote_code: bool) -> Comparison:
+    """Compares a checkpoint with vLLM's own model, and notes what could not be compared."""
     repo, quant = checkpoint.subject.repo, checkpoint.quant
     blueprint = Blueprint(checkpoint.config, str(repo.path) if isinstance(repo, Folder) else None, trust_remote_code)
     obstacle = _obstacle(checkpoint)
@@ -43,18 +44,19 @@ def ask_vllm(checkpoint: Checkpoint, sharding: Sharding, trust_remote_code: bool
         cure = " If vLLM needs the model's own code, give its folder and --trust-remote-code." if has_code else ""
         unchecked.append(f"The tensors were not compared with what the architecture needs: {found.unbuilt}.{cure}")
     if found.untraceable:
-        names = _patterns(found.untraceable)
+        names = listed_patterns(found.untraceable)
         unchecked.append(f"vLLM's loader needs the values of {names}, so their layers were not compared in full.")
     if sharding.tensor_parallel > 1 and (unknown := blocks.of_unknown_sharding(checkpoint)):
         block = quant.default.block if quant.method == "fp8" and quant.default and not quant.rules else None
         if block and not found.unbuilt:
             cut = _cut(blueprint, headers, block, sharding)
         else:
-            unchecked.append(f"Whether {sharding.tensor_parallel} ranks cut the blocks of {_patterns(unknown)}.")
+            unchecked.append(f"Whether {sharding.tensor_parallel} ranks cut the blocks of {listed_patterns(unknown)}.")
     return Comparison(found, unchecked, cut)
 
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:
+    """Why vLLM cannot be asked about the checkpoint, or None."""
     tensors = checkpoint.tensors.values()
     if not tensors:
         return "no tensors were read"
@@ -72,10 +74,6 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _patterns(names: list[str]) -> str:
-    return listed(sorted(set(map(pattern_of, names))), 4)
-
-
 def _cut(blueprint: Blueprint, headers: Headers, block: Block, sharding: Sharding) -> Finding | None:
     try:
         check_stated_sharding(blueprint, headers, block, sharding)
@@ -86,7 +84,7 @@ def _cut(blueprint: Blueprint, headers: Headers, block: Block, sharding: Shardin
 
 
 def check_architecture(checkpoint: Checkpoint, found: Review, by_rules: list[Finding]) -> Iterator[Finding]:
-    """vLLM's findings together with those `by_rules`. Where both have one for a layer, the rules say more."""
+    """Merges vLLM's findings with those `by_rules`. Where both have one for a layer, the rules' says more and stays."""
     if found.unbuilt:
         yield from by_rules
         return
@@ -104,7 +102,7 @@ def check_architecture(checkpoint: Checkpoint, found: Review, by_rules: list[Fin
 
 
 def _layer_of(tensor: str) -> tuple[int | None, str]:
-    """The same for a checkpoint's tensor and for the parameter of vLLM's that it fills, as far as names tell."""
+    """A key that a checkpoint's tensor shares with the vLLM parameter that it fills, as far as their names tell."""
     module = tensor.rpartition(".")[0].rpartition(".")[2]
     is_expert = experts_of(tensor) or ("_linear." in tensor and members_of(tensor))
     return decoder_layer(tensor), "experts" if is_expert else FUSED_INTO.get(module, module)
@@ -137,7 +135,7 @@ def _faults(checkpoint: Checkpoint, found: Review) -> Iterator[Finding]:
 
 def _mislabelled(checkpoint: Checkpoint, name: str) -> Finding:
     quant, dtype = checkpoint.quant, checkpoint.tensors[name].dtype
-    if dtype in FLOATS:
+    if dtype in FLOAT_NAMES:
         message = f"{name} is {dtype}, but vLLM holds it in FP8, and would serve it cast and unscaled."
         cure = f"Add its layer to {quant.key}.{quant.ignore_key}, under the name that vLLM gives it. {_REWRITE}"
         return error("weight-not-quantized", name, message, cure)
@@ -151,7 +149,7 @@ def _mislabelled(checkpoint: Checkpoint, name: str) -> Finding:
 
 def _unfilled(parameter: str) -> Finding:
     message = f"vLLM needs {parameter}, and the tensors for it are absent or too small."
-    cure = f"Download or save the checkpoint again. {_OWN_CONFIG}"
+    cure = f"{FETCH_AGAIN} {_OWN_CONFIG}"
     if parameter.endswith("lm_head.weight"):
         cure = 'If the head is tied to the embedding, set "tie_word_embeddings": true. Otherwise save the model again.'
     elif re.search(r"(weight|input)_\w*scale\w*$", parameter):

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ckptsync.checkpoint.cuts import KEEP_EXPERTS_WHOLE, Edge, keep_flags, working_sizes
 from ckptsync.checkpoint.files import as_meta
 from ckptsync.checkpoint.findings import Finding, error, finding
-from ckptsync.checkpoint.names import FUSED_INTO, PROJECTIONS, experts_of
-from ckptsync.checkpoint.recipe import BLOCK_SIDES, Block, Edge, Sharding, pattern_of
+from ckptsync.checkpoint.names import PROJECTIONS, experts_of, holder_of
+from ckptsync.checkpoint.recipe import BLOCK_SIDES, Block, Sharding, pattern_of
 from ckptsync.checkpoint.stacks import find_stacks
 from ckptsync.doctor.checkpoint import Checkpoint
 from ckptsync.doctor.fused import fused_parts
-from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.layers import StoredLayer
 
 CODE = "block-cut"
 MAX_TP = 128
@@ -22,15 +23,15 @@ _LEAVE_ODD_LAYERS = (
 
 
 class _Blocked(NamedTuple):
-    """Matrices that are cut alike. A group is a block of one row."""
+    """What decides whether a matrix is cut: its edge and its block. A group counts as a block of one row."""
 
     edge: Edge
     block: Block
 
 
 def check_blocks(checkpoint: Checkpoint, sharding: Sharding) -> Iterator[Finding]:
-    heads, tp = checkpoint.dimensions("num_attention_heads"), sharding.tensor_parallel
-    sharding = sharding._replace(kv_heads=checkpoint.dimensions("num_key_value_heads") or None)
+    heads, tp = checkpoint.dimensions.count("num_attention_heads"), sharding.tensor_parallel
+    sharding = sharding._replace(kv_heads=checkpoint.dimensions.count("num_key_value_heads") or None)
     kinds = _kinds(checkpoint)
 
     def is_uncut(other: Sharding) -> bool:
@@ -43,24 +44,24 @@ def check_blocks(checkpoint: Checkpoint, sharding: Sharding) -> Iterator[Finding
         and _shares_kv_heads(checkpoint, size)
         and is_uncut(sharding._replace(tensor_parallel=size))
     ]
-    ways = [f"Tensor-parallel sizes that work: {', '.join(map(str, sizes))}."] if sizes else []
+    ways = [working_sizes(sizes)] if sizes else []
     if heads % tp or not _shares_kv_heads(checkpoint, tp):
         key = "num_attention_heads" if heads % tp else "num_key_value_heads"
-        message = f"{key} is {checkpoint.dimensions(key)}, which {tp} ranks cannot share evenly."
+        message = f"{key} is {checkpoint.dimensions.count(key)}, which {tp} ranks cannot share evenly."
         yield error("tp-size", key, message, ways[0] if ways else "Choose a size that divides it.")
         return
     if is_uncut(sharding._replace(expert_parallel=True)):
-        ways.append("With --enable-expert-parallel, vLLM keeps experts whole, and this size works.")
+        ways.append(KEEP_EXPERTS_WHOLE)
 
     for (edge, block), names in kinds.items():
         if not edge.cuts(block, sharding):
             continue
-        piece, unit = edge.piece(sharding), ("rows", "columns")[edge.dim]
+        held, unit = edge.per_rank(sharding), ("rows", "columns")[edge.dim]
         finer = checkpoint.quant.method == "fp8" and edge.finer_side(block, sharding)
         if edge.cuts(block, Sharding()):
             cause, cure = f"has {edge.size} {unit} and another part follows it in a fused layer", _LEAVE_ODD_LAYERS
         else:
-            cause = f"has {edge.size} {unit}, or {piece} on each of {edge.size // max(piece, 1)} ranks"
+            cause = f"has {edge.size} {unit}, or {held} on each of {edge.size // max(held, 1)} ranks"
             cure = " ".join(ways if finer and ways else [*ways, _from_bf16(kinds, sharding)])
         effect = (
             f"vLLM copes by repeating the scales over {finer}x{finer} blocks, which only its Triton kernels take"
@@ -73,7 +74,7 @@ def check_blocks(checkpoint: Checkpoint, sharding: Sharding) -> Iterator[Finding
 
 
 def _from_bf16(kinds: dict[_Blocked, list[str]], sharding: Sharding) -> str:
-    """The flags under which ckptsync's own blocks are not cut. They change the weights, so all replicas need them."""
+    """The cure of serving the BF16 model, with flags that leave no block cut. All replicas need the same flags."""
 
     def cut_by(side: int) -> list[str]:
         block = side, side
@@ -86,21 +87,15 @@ def _from_bf16(kinds: dict[_Blocked, list[str]], sharding: Sharding) -> str:
         return "Or serve the BF16 model with `ckptsync serve`, whose 128x128 blocks work at this size."
     flags = [f"--block {side}" for side in BLOCK_SIDES if not cut_by(side)][:1]
     patterns = {pattern_of(name) for names in kinds.values() for name in names}
-    layers = {_fused_name(pattern_of(name)) for name in cut}
-    kept = sorted(pattern for pattern in patterns if _fused_name(pattern) in layers)
+    layers = {holder_of(pattern_of(name)) for name in cut}
+    kept = sorted(pattern for pattern in patterns if holder_of(pattern) in layers)
     if len(kept) < len(patterns):
-        flags.insert(0, " ".join(f"--keep '{pattern}'" for pattern in kept))
+        flags.insert(0, keep_flags(kept))
     return f"Or serve the BF16 model, and give every replica {', or '.join([*flags, '--format bf16'])}."
 
 
-def _fused_name(weight: str) -> str:
-    """vLLM holds the parts of a fused layer in one format, as it does all experts of a layer."""
-    parent, _, projection = weight.removesuffix(".weight").rpartition(".")
-    return experts_of(weight) or f"{parent}.{FUSED_INTO.get(projection, projection)}"
-
-
 def of_unknown_sharding(checkpoint: Checkpoint) -> list[str]:
-    """The weights in blocks or groups of which the names and shapes do not tell how vLLM shards them."""
+    """The weights that have blocks or groups, and whose names and shapes do not tell how vLLM shards them."""
     known = {name for names in _kinds(checkpoint).values() for name in names}
     unknown = []
     for layer in filter(_has_blocks, checkpoint.layers.values()):
@@ -116,17 +111,16 @@ def of_unknown_sharding(checkpoint: Checkpoint) -> list[str]:
 
 
 def _shares_kv_heads(checkpoint: Checkpoint, ranks: int) -> bool:
-    heads = 0 if checkpoint.dimensions("kv_lora_rank") else checkpoint.dimensions("num_key_value_heads")
+    heads = 0 if checkpoint.dimensions.count("kv_lora_rank") else checkpoint.dimensions.count("num_key_value_heads")
     return heads % ranks == 0 or ranks % heads == 0
 
 
 def _kinds(checkpoint: Checkpoint) -> dict[_Blocked, list[str]]:
-    """The names of the weights of each."""
+    """The names of the weights that have blocks or groups, sorted into those that are cut alike."""
     layers = {name: layer for name, layer in checkpoint.layers.items() if _has_blocks(layer)}
     followed = {part.name for parts in fused_parts(layers) for part in parts[:-1]}
-    stacked = {
-        w.name: as_meta(w) for own in layers.values() if (w := own.weight) and len(w.shape) == 3 and own.stored == "fp8"
-    }
+    weights = (layer.weight for layer in layers.values() if layer.weight and layer.stored == "fp8")
+    stacked = {weight.name: as_meta(weight) for weight in weights if len(weight.shape) == 3}
     stacks = find_stacks(stacked)
     kinds: dict[_Blocked, list[str]] = {}
     for name, layer in layers.items():
@@ -145,7 +139,7 @@ def _kinds(checkpoint: Checkpoint) -> dict[_Blocked, list[str]]:
     return kinds
 
 
-def _has_blocks(layer: Layer) -> bool:
+def _has_blocks(layer: StoredLayer) -> bool:
     if not layer.served or layer.ignored or layer.own_layout or not layer.weight or not layer.precision:
         return False
     return layer.stored != "float" and bool(layer.precision.block or layer.precision.group)

@@ -12,8 +12,8 @@ from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import check_encoding, read_config, read_object
 from ckptsync.checkpoint.findings import Finding, error, warning
 from ckptsync.checkpoint.repos import Folder, HubRepo, Repo
-from ckptsync.checkpoint.shards import INDEX, Tensor, siblings
-from ckptsync.doctor.layers import Dimensions, Layer, gather, implied
+from ckptsync.checkpoint.shards import INDEX, FileTensor, siblings
+from ckptsync.doctor.layers import Dimensions, StoredLayer, gather, implied
 from ckptsync.doctor.quantization import BadSetting, Quantization, read_quantization
 from ckptsync.errors import InputError
 
@@ -39,22 +39,25 @@ class Subject:
 
 @dataclass
 class Checkpoint:
+    """A checkpoint's config and headers, parsed for the checks."""
+
     subject: Subject
     config: dict[str, Any]  # with ModelOpt's side file as its quantization_config, if it has none of its own
     from_side_file: bool
     quant: Quantization
     dimensions: Dimensions
-    tensors: dict[str, Tensor]
-    layers: dict[str, Layer]
+    tensors: dict[str, FileTensor]
+    layers: dict[str, StoredLayer]
     faults: list[Finding]  # met while reading
 
     @property
     def whole(self) -> bool:
-        """Whether the absence of a tensor means anything."""
+        """Whether all files were read, so that a tensor which was not found is really missing."""
         return bool(self.tensors) and not any(fault.code.startswith("shard-") for fault in self.faults)
 
 
 def find(path: str) -> Subject:
+    """Works out which files a folder, a file or a Hub id stands for."""
     repo: Repo
     if os.path.isdir(path):
         repo, file = Folder(Path(path)), None
@@ -104,15 +107,13 @@ def read_checkpoint(subject: Subject, overrides: dict[str, Any], weights: bool =
     from_side_file = side is not None
     tensors, faults = _read_weights(subject, config) if weights else ({}, [])
     for name in {subject.config, side}:
-        faults += check_encoding(subject.repo, name) if name else ()
+        if name:
+            faults += check_encoding(subject.repo, name)
+    quant = Quantization("unknown")
     try:
-        quant = (
-            read_quantization(config, MODELOPT_CONFIG if from_side_file else None)
-            if subject.config
-            else Quantization("unknown")
-        )
+        if subject.config:
+            quant = read_quantization(config, MODELOPT_CONFIG if from_side_file else None)
     except BadSetting as why:
-        quant = Quantization("unknown")
         message = f"{why.key} is not valid. {str(why).rstrip('.')}."
         faults.append(error("config-invalid", why.key, message, "Correct the key, or export the model again."))
     dimensions = Dimensions(config)
@@ -123,23 +124,23 @@ def read_checkpoint(subject: Subject, overrides: dict[str, Any], weights: bool =
 def _read_config(subject: Subject, overrides: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     if not subject.config:
         return {}, None
-    if subject.file and not (content := read_object(subject.repo, subject.file)).keys() & _MODEL_KEYS:
+    content = read_object(subject.repo, subject.file) if subject.file else {}
+    if subject.file and _MODEL_KEYS.isdisjoint(content):
         if "quantization" in content:  # the side file itself
             return {"quantization_config": content}, subject.file
         raise InputError(f"{subject.repo.locate(subject.file)} is not a model's config: it has no model_type.")
     return read_config(subject.repo, overrides, subject.config)
 
 
-def _read_weights(subject: Subject, config: dict[str, Any]) -> tuple[dict[str, Tensor], list[Finding]]:
+def _read_weights(subject: Subject, config: dict[str, Any]) -> tuple[dict[str, FileTensor], list[Finding]]:
     if subject.file and subject.config:
         return {}, []
     repo = subject.repo
     files, tensors, faults = read_contents(repo, config, subject.file)
     if not files and not faults:
         message = f"{repo.locate('')} holds no safetensors file, so only its config was checked."
-        return {}, [
-            warning("no-weights", repo.locate(""), message, "Download the weights, or save them as safetensors.")
-        ]
+        cure = "Download the weights, or save them as safetensors."
+        return {}, [warning("no-weights", repo.locate(""), message, cure)]
     if subject.file and faults and faults[0].code == "shard-unreadable":
         raise InputError(f"{faults[0].message.replace(subject.file, repo.locate(subject.file), 1)} {faults[0].cure}")
     if not subject.config and not subject.file:

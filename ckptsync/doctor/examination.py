@@ -24,11 +24,11 @@ class Options:
     sharding: Sharding = UNSHARDED
     kv_cache_dtype: str = "auto"
     deep: bool = False
-    compare: bool = False  # the tensors with vLLM's own model. A sync has a live one to go by.
+    compare: bool = False  # compare the tensors with vLLM's own model. A sync need not: it has a live one.
     trust_remote_code: bool = False
     weights: bool = True  # or else only the config is read
     overrides: dict[str, Any] = field(default_factory=dict)  # of the config's keys
-    ignored: Callable[[str], bool] = lambda name: False  # a sync will leave it out, so its faults do not count
+    ignored: Callable[[str], bool] = lambda name: False  # names that a sync leaves out, whose faults do not count
     progress: Progress = lambda done, total: None
 
 
@@ -36,7 +36,7 @@ class Options:
 class Diagnosis:
     quant: Quantization
     findings: list[Finding]
-    read: str  # how much of the checkpoint
+    read: str  # how much of the checkpoint was read, as a phrase
     why_not_syncable: str | None
     unchecked: list[str]  # a sentence for each thing that could not be checked
 
@@ -46,7 +46,7 @@ class Diagnosis:
 
 
 def examine(subject: Subject, options: Options) -> Diagnosis:
-    """Raises InputError if there is nothing readable to examine."""
+    """Runs every check. It raises InputError if there is nothing readable to examine."""
     if subject.gguf:
         from ckptsync.doctor.gguf_files import check_model, read_model
 
@@ -54,9 +54,8 @@ def examine(subject: Subject, options: Options) -> Diagnosis:
         findings = merged(check_model(model, options.deep, options.progress))
         read = f"{'the values' if options.deep else 'the headers'} of {len(model.tensors):,} tensors"
         unchecked = ["The tensors of a GGUF file are not compared with what the architecture needs."]
-        return Diagnosis(
-            model.quant, findings, read, "It does not read GGUF. Serve the safetensors checkpoint.", unchecked
-        )
+        reason = "It does not read GGUF. Serve the safetensors checkpoint."
+        return Diagnosis(model.quant, findings, read, reason, unchecked)
 
     checkpoint = read_checkpoint(subject, options.overrides, options.weights)
     scales, total = read_scales(checkpoint, options.deep, options.progress)
@@ -65,8 +64,7 @@ def examine(subject: Subject, options: Options) -> Diagnosis:
         comparison = ask_vllm(checkpoint, options.sharding, options.trust_remote_code)
     found = _findings(checkpoint, scales, comparison, options)
     findings = merged(each for each in found if not all(map(options.ignored, each.names)))
-    count, sampled = len(checkpoint.tensors), len(scales) < total and not options.deep
-    unchecked = list(comparison.unchecked)
+    count, unchecked = len(checkpoint.tensors), list(comparison.unchecked)
     if len(scales) < total:
         unchecked.append(f"The values of {total - len(scales):,} scales were not read.")
     if not count:
@@ -75,7 +73,8 @@ def examine(subject: Subject, options: Options) -> Diagnosis:
         read = f"the values of {count:,} tensors"
     else:
         read = f"the headers of {count:,} tensors, and the values of {len(scales):,} scales"
-        read += f" out of {total:,} (--deep reads all)" * sampled
+        if len(scales) < total:
+            read += f" out of {total:,} (--deep reads all)"
     unknown = checkpoint.quant.method == "unknown"
     reason = "That takes a valid config.json to tell." if unknown else why_not_syncable(checkpoint.config)
     return Diagnosis(checkpoint.quant, findings, read, reason, unchecked)

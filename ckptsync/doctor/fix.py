@@ -21,7 +21,7 @@ from ckptsync.checkpoint.shards import INDEX, read_shards
 from ckptsync.doctor import fused
 from ckptsync.doctor.checkpoint import Checkpoint, Subject, find, read_checkpoint
 from ckptsync.doctor.examination import Diagnosis, Options, examine
-from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.layers import StoredLayer
 from ckptsync.doctor.repairs import Remedy, find_remedy, scale_grid
 from ckptsync.errors import InputError, SyncError, describe
 
@@ -47,20 +47,23 @@ def check_destination(subject: Subject, dst: Path) -> None:
 
 
 def fix(subject: Subject, diagnosis: Diagnosis, dst: Path, options: Options) -> Repaired | None:
-    """None if there is nothing to repair. For a lone file, a `dst` with the same suffix is a file, not a folder."""
+    """Writes a repaired copy to `dst`. Returns None, and writes nothing, if there is nothing to repair.
+
+    If the subject is a single file and `dst` has the same suffix, `dst` becomes a file and not a folder.
+    """
     check_destination(subject, dst)
     costs, cured, write = _gguf_repairs(subject) if subject.gguf else _repairs(subject, diagnosis, options)
     _refuse([each for each in diagnosis.findings if each.code not in cured], "cannot be repaired")
     if not costs:
         return None
-    lone = (
-        subject.file and len(subject.gguf) <= 1 and dst.suffix == Path(subject.file).suffix != "" and not dst.is_dir()
-    )
+    suffix = Path(subject.file or "").suffix
+    is_lone_file = bool(suffix) and dst.suffix == suffix and len(subject.gguf) <= 1 and not dst.is_dir()
     with draft_of(dst.resolve()) as draft:
         write(draft)
-        after = examine(find(str(draft / (subject.file or ""))), options)
+        written = draft / (subject.file or "")
+        after = examine(find(str(written)), options)
         _refuse(after.findings, "would remain after the repairs")
-        (draft / subject.file if subject.file and lone else draft).replace(dst.resolve())
+        (written if is_lone_file else draft).replace(dst.resolve())
     return Repaired(costs, after)
 
 
@@ -104,8 +107,10 @@ def _repairs(subject: Subject, diagnosis: Diagnosis, options: Options) -> _Repai
 
 
 def _copy_companions(subject: Subject, draft: Path, skip: Collection[str]) -> None:
-    """The tokenizer, the model's code and the like. Other copies of the weights stay behind, being unrepaired."""
-    for folder, folders, files in () if subject.file else os.walk(subject.folder):
+    """Copies the tokenizer, the model's code and the like. Other copies of the weights are unrepaired, and stay."""
+    if subject.file:
+        return
+    for folder, folders, files in os.walk(subject.folder):
         folders[:] = [name for name in folders if name[0] != "."]
         inside = Path(folder).relative_to(subject.folder)
         (draft / inside).mkdir(exist_ok=True)
@@ -164,7 +169,7 @@ def _load(checkpoint: Checkpoint, name: str) -> torch.Tensor:
         return shard.read(tensor)
 
 
-def _dequantized(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
+def _dequantized(checkpoint: Checkpoint, layer: StoredLayer) -> torch.Tensor:
     assert layer.weight
     assert layer.scale
     if layer.stored == "fp8":
@@ -183,8 +188,8 @@ def _dequantized(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
     return weight
 
 
-def _decompressed(checkpoint: Checkpoint, layer: Layer) -> torch.Tensor:
-    """A packed compressed-tensors weight, through that library."""
+def _decompressed(checkpoint: Checkpoint, layer: StoredLayer) -> torch.Tensor:
+    """Unpacks a compressed-tensors weight with that library."""
     from compressed_tensors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ckptsync.checkpoint.config import MAX_LAYERS, language_part, stated_count, stated_depth
 from ckptsync.checkpoint.names import decoder_layer
-from ckptsync.checkpoint.shards import Tensor
+from ckptsync.checkpoint.shards import FileTensor
 from ckptsync.doctor.quantization import Precision, Quantization
 
-FLOATS = {"BF16", "F16", "F32", "F64"}
+FLOAT_NAMES = {"BF16", "F16", "F32", "F64"}
 
 _ROLES = {
     **dict.fromkeys(["weight", "weight_packed", "qweight", "blocks"], "weight"),
@@ -27,12 +27,14 @@ _OWN_LAYOUTS = (("mimo_v2", ".self_attn."), ("deepseek_v4", ".shared_experts."))
 
 
 @dataclass(slots=True)
-class Layer:
+class StoredLayer:
+    """One matrix of a checkpoint: its weight, its scales, and what the config says of it."""
+
     name: str
-    weight: Tensor | None = None
-    scale: Tensor | None = None
-    global_scale: Tensor | None = None
-    input_scale: Tensor | None = None
+    weight: FileTensor | None = None
+    scale: FileTensor | None = None
+    global_scale: FileTensor | None = None
+    input_scale: FileTensor | None = None
     precision: Precision | None = None  # what the config gives it, unless it is ignored
     ignored: bool = False
     own_layout: bool = False  # its model's loader cuts the scales by rules of its own
@@ -46,7 +48,9 @@ class Layer:
     def stored(self) -> str:
         """The kind of its values: "float", "fp8" or "packed"."""
         assert self.weight
-        return "float" if self.weight.dtype in FLOATS else "fp8" if self.weight.dtype.startswith("F8_") else "packed"
+        if self.weight.dtype in FLOAT_NAMES:
+            return "float"
+        return "fp8" if self.weight.dtype.startswith("F8_") else "packed"
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -65,12 +69,13 @@ class Layer:
 
 
 class Dimensions:
-    """The language model's part of a config. A key that is absent or not a count reads as 0."""
+    """The sizes that a config states for the language model."""
 
     def __init__(self, config: dict[str, Any]):
         self.config, self.depth = language_part(config), stated_depth(config)
 
-    def __call__(self, *keys: str) -> int:
+    def count(self, *keys: str) -> int:
+        """The value of the first of `keys` that states a positive count, or 0."""
         return next(filter(None, (stated_count(self.config, key) for key in keys)), 0)
 
     def kind(self, key: str, layer: int) -> Any:
@@ -79,12 +84,14 @@ class Dimensions:
         return kinds[layer] if isinstance(kinds, list) and layer < len(kinds) else None
 
     def serves(self, name: str) -> bool:
+        """Whether a name lies in a layer of the language model proper."""
         number = decoder_layer(name)
         return number is not None and number < (self.depth or MAX_LAYERS) and ".cross_attn." not in name
 
 
-def gather(tensors: dict[str, Tensor], quant: Quantization, dimensions: Dimensions) -> dict[str, Layer]:
-    layers: dict[str, Layer] = {}
+def gather(tensors: dict[str, FileTensor], quant: Quantization, dimensions: Dimensions) -> dict[str, StoredLayer]:
+    """Sorts a checkpoint's tensors into layers, by the names of their modules."""
+    layers: dict[str, StoredLayer] = {}
     for name, tensor in tensors.items():
         module, _, last = name.rpartition(".")
         if last not in _ROLES and (stacked := _STACKED.fullmatch(name)):
@@ -93,7 +100,7 @@ def gather(tensors: dict[str, Tensor], quant: Quantization, dimensions: Dimensio
             parent, _, leaf = module.rpartition(".")
             module = f"{parent}.experts.{_GRANITE_STACKS[leaf]}"
         if role := _ROLES.get(last):
-            setattr(layers.get(module) or layers.setdefault(module, Layer(module)), role, tensor)
+            setattr(layers.setdefault(module, StoredLayer(module)), role, tensor)
     for layer in layers.values():
         bare = layer.scale and not layer.scale.name.endswith(("weight_scale", "scale_inv"))
         if bare and (not layer.weight or layer.stored == "float"):  # norms and routers have a `scale` of their own
@@ -103,11 +110,11 @@ def gather(tensors: dict[str, Tensor], quant: Quantization, dimensions: Dimensio
     return {layer.name: _described(layer, quant, dimensions) for layer in matrices}
 
 
-def _is_stack(weight: Tensor | None) -> bool:
+def _is_stack(weight: FileTensor | None) -> bool:
     return weight is not None and len(weight.shape) == 3
 
 
-def _described(layer: Layer, quant: Quantization, dimensions: Dimensions) -> Layer:
+def _described(layer: StoredLayer, quant: Quantization, dimensions: Dimensions) -> StoredLayer:
     layer.precision, layer.ignored = quant.precision_of(layer.name), layer.name in quant.ignore
     layer.served = dimensions.serves(layer.name)
     model = str(dimensions.config.get("model_type"))
@@ -115,13 +122,13 @@ def _described(layer: Layer, quant: Quantization, dimensions: Dimensions) -> Lay
     return layer
 
 
-def implied(quant: Quantization, dimensions: Dimensions) -> dict[str, Layer]:
-    """For a config without weights: the quantized projections that the usual architectures have."""
+def implied(quant: Quantization, dimensions: Dimensions) -> dict[str, StoredLayer]:
+    """The quantized projections that the usual architectures have, for a config that comes without weights."""
     layers, lists_shared = {}, any(re.search(r"shared?_expert(?!_gate)", entry) for entry in quant.ignore.entries)
     for number in range(dimensions.depth):
         for module, shape in _usual_shapes(dimensions, number):
             name = f"model.layers.{number}.{module}"
-            layer = _described(Layer(name, Tensor(f"{name}.weight", "F8_E4M3", shape)), quant, dimensions)
+            layer = _described(StoredLayer(name, FileTensor(f"{name}.weight", "F8_E4M3", shape)), quant, dimensions)
             # The names are a guess.
             layer.ignored = quant.ignore.may_mean(name) or (lists_shared and ".shared_" in name)
             if layer.precision and all(shape):
@@ -129,8 +136,10 @@ def implied(quant: Quantization, dimensions: Dimensions) -> dict[str, Layer]:
     return layers
 
 
-def _usual_shapes(get: Dimensions, number: int) -> Iterator[tuple[str, tuple[int, int]]]:
-    hidden, heads, config = get("hidden_size"), get("num_attention_heads"), get.config
+def _usual_shapes(dimensions: Dimensions, number: int) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The projections of the layer with that number. One that the model lacks has a size of 0."""
+    get, config = dimensions.count, dimensions.config
+    hidden, heads = get("hidden_size"), get("num_attention_heads")
     if heads and get("kv_lora_rank"):
         rope, nope, rank = get("qk_rope_head_dim"), get("qk_nope_head_dim"), get("q_lora_rank")
         yield "self_attn.q_a_proj", (rank, hidden)
@@ -138,7 +147,7 @@ def _usual_shapes(get: Dimensions, number: int) -> Iterator[tuple[str, tuple[int
         yield "self_attn.kv_a_proj_with_mqa", (get("kv_lora_rank") + rope, hidden)
         yield "self_attn.kv_b_proj", (heads * (nope + get("v_head_dim")), get("kv_lora_rank"))
         yield "self_attn.o_proj", (hidden, heads * get("v_head_dim"))
-    elif heads and get.kind("layer_types", number) in (None, "full_attention", "sliding_attention"):
+    elif heads and dimensions.kind("layer_types", number) in (None, "full_attention", "sliding_attention"):
         size = get("head_dim") or hidden // heads
         yield "self_attn.q_proj", (heads * size, hidden)
         yield "self_attn.o_proj", (hidden, heads * size)
@@ -147,7 +156,7 @@ def _usual_shapes(get: Dimensions, number: int) -> Iterator[tuple[str, tuple[int
                 yield f"self_attn.{part}_proj", ((get("num_key_value_heads") or heads) * size, hidden)
 
     dense_layers = config.get("mlp_only_layers")
-    dense = number < get("first_k_dense_replace") or get.kind("mlp_layer_types", number) == "dense"
+    dense = number < get("first_k_dense_replace") or dimensions.kind("mlp_layer_types", number) == "dense"
     dense = dense or (isinstance(dense_layers, list) and number in dense_layers)
     widths = {"mlp": get("intermediate_size")}
     if not dense and get("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts") > 1:
@@ -159,6 +168,7 @@ def _usual_shapes(get: Dimensions, number: int) -> Iterator[tuple[str, tuple[int
         }
     gated = "relu2" not in (config.get("hidden_act"), config.get("mlp_hidden_act"))
     for module, width in widths.items():
-        yield f"{module}.gate_proj", (width * gated, hidden)
+        if gated:
+            yield f"{module}.gate_proj", (width, hidden)
         yield f"{module}.up_proj", (width, hidden)
         yield f"{module}.down_proj", (hidden, width)

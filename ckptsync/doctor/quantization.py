@@ -11,6 +11,9 @@ import msgspec
 from ckptsync.checkpoint.config import locate_settings
 from ckptsync.checkpoint.names import Patterns, experts_of
 
+# The methods whose tensors the checks can compare with the config.
+KNOWN_METHODS = {"fp8", "compressed-tensors", "modelopt", "quark", "mxfp4", "fbgemm_fp8"}
+
 _Side = Annotated[int, msgspec.Meta(gt=0)]
 _Block = tuple[_Side, _Side]
 
@@ -27,34 +30,41 @@ class Precision:
     ue8m0: bool = False
 
     def __str__(self) -> str:
-        size = f" {self.block[0]}x{self.block[1]}" if self.block else f" {self.group}" if self.group else ""
-        return self.weights + (f", {self.granularity}{size}" if self.granularity else "") + ", ue8m0" * self.ue8m0
+        parts = [self.weights]
+        if self.granularity:
+            size = f"{self.block[0]}x{self.block[1]}" if self.block else self.group
+            parts.append(f"{self.granularity} {size}" if size else self.granularity)
+        if self.ue8m0:
+            parts.append("ue8m0")
+        return ", ".join(parts)
 
 
-class Rule(NamedTuple):
+class PrecisionRule(NamedTuple):
     targets: Patterns
     precision: Precision
 
 
 @dataclass
 class Quantization:
+    """A config's quantization settings, in the same terms for every exporter."""
+
     method: str = "none"
     key: str = "quantization_config"  # where the settings are
     settings: dict[str, Any] = field(default_factory=dict)
     default: Precision | None = None
-    rules: list[Rule] = field(default_factory=list)  # these come before the default
+    rules: list[PrecisionRule] = field(default_factory=list)  # these come before the default
     ignore: Patterns = field(default_factory=Patterns)
     ignore_key: str = "modules_to_not_convert"
     kv_cache: str | None = None
 
     @property
     def precisions(self) -> list[Precision]:
-        """The main one first, whatever the order of the keys."""
+        """Every precision in use, the default first, in an order that does not depend on the config's."""
         others = sorted({rule.precision for rule in self.rules} - {self.default}, key=repr)
         return [self.default, *others] if self.default else others
 
     def precision_of(self, module: str) -> Precision | None:
-        """Before the ignore list has its say."""
+        """The precision that the rules give a module, even if the ignore list names it."""
         experts = experts_of(module)
         matches = (rule for rule in self.rules if module in rule.targets or (experts and experts in rule.targets))
         return next((rule.precision for rule in matches), self.default)
@@ -77,14 +87,23 @@ class BadSetting(Exception):
 
 
 def read_quantization(config: dict[str, Any], name: str | None = None) -> Quantization:
-    """`name` is what messages call the settings, if not by their key."""
+    """Parses a config's quantization settings. Messages call them `name`, if given, and else by their key."""
     key, settings = locate_settings(config)
     if settings is None:
         return Quantization()
     quant = Quantization(key=name or key, settings=settings)
     try:
         quant.method = _method(msgspec.convert(settings, dict[str, Any]))
-        _READERS.get(quant.method, _read_other)(quant, config)
+        if quant.method == "fp8":
+            _read_fp8(quant, config)
+        elif quant.method == "compressed-tensors":
+            _read_compressed_tensors(quant)
+        elif quant.method == "modelopt":
+            _read_modelopt(quant)
+        elif quant.method == "quark":
+            _read_quark(quant)
+        else:
+            _read_other(quant)
     except msgspec.ValidationError as why:
         text, _, inner = str(why).partition(" - at `$")
         raise BadSetting(quant.key + inner.rstrip("`"), text) from why
@@ -123,7 +142,7 @@ def _read_fp8(quant: Quantization, config: dict[str, Any]) -> None:
     experts = settings.get("store_dtype") or settings.get("expert_dtype") or config.get("expert_dtype")
     experts = settings.get("moe_quant_algo") or experts or ("fp4" if config.get("model_type") == "deepseek_v4" else "")
     if name := {"fp4": "mxfp4", "mxfp4": "mxfp4", "nvfp4": "nvfp4"}.get(str(experts).lower()):
-        quant.rules = [Rule(Patterns(["*.experts"]), _grouped(name, activations))]
+        quant.rules = [PrecisionRule(Patterns(["*.experts"]), _grouped(name, activations))]
 
 
 def _grouped(weights: str, activations: str) -> Precision:
@@ -142,7 +161,7 @@ class _CompressedTensors(msgspec.Struct):
     kv_cache_scheme: dict[str, Any] | None = None
 
 
-def _read_compressed_tensors(quant: Quantization, config: dict[str, Any]) -> None:
+def _read_compressed_tensors(quant: Quantization) -> None:
     stated = msgspec.convert(quant.settings, _CompressedTensors)
     quant.ignore, quant.ignore_key = Patterns(stated.ignore or ()), "ignore"
     for name, group in (stated.config_groups or {}).items():
@@ -151,7 +170,7 @@ def _read_compressed_tensors(quant: Quantization, config: dict[str, Any]) -> Non
         key = f"{quant.key}.config_groups.{name}"
         weights = _arguments(f"{key}.weights", group.weights)
         inputs = group.input_activations and _arguments(f"{key}.input_activations", group.input_activations)
-        kind = f"{'int' if weights.type == 'int' else 'fp'}{weights.num_bits}"
+        kind = _number_kind(weights)
         if weights.type == "float" and weights.strategy in ("group", "tensor_group"):
             kind = {32: "mx", 16: "nv"}.get(weights.group_size, "") + kind
         precision = Precision(
@@ -161,12 +180,15 @@ def _read_compressed_tensors(quant: Quantization, config: dict[str, Any]) -> Non
             weights.group_size if weights.strategy in ("group", "tensor_group") else None,
             "none" if not inputs else "dynamic" if inputs.dynamic is True else "static",  # "local" has a static scale
         )
-        quant.rules.append(Rule(Patterns(target for target in group.targets if target != "Linear"), precision))
+        quant.rules.append(PrecisionRule(Patterns(target for target in group.targets if target != "Linear"), precision))
         if "Linear" in group.targets:
             quant.default = precision
     if stated.kv_cache_scheme:
-        kv = _arguments(f"{quant.key}.kv_cache_scheme", stated.kv_cache_scheme)
-        quant.kv_cache = f"{'int' if kv.type == 'int' else 'fp'}{kv.num_bits}"
+        quant.kv_cache = _number_kind(_arguments(f"{quant.key}.kv_cache_scheme", stated.kv_cache_scheme))
+
+
+def _number_kind(arguments: Any) -> str:
+    return f"{'int' if arguments.type == 'int' else 'fp'}{arguments.num_bits}"
 
 
 class _UsualArguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -197,7 +219,7 @@ class _UsualArguments(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def _arguments(key: str, stated: dict[str, Any]) -> Any:
-    """The library judges all but the usual forms, as it does in vLLM. Importing it takes seconds and 200 MB."""
+    """Parses QuantizationArgs. Only unusual forms go to compressed-tensors, whose import takes seconds and 200 MB."""
     with contextlib.suppress(msgspec.ValidationError):
         return msgspec.convert(stated, _UsualArguments)
     from compressed_tensors.quantization import QuantizationArgs
@@ -239,21 +261,21 @@ _MODELOPT = {
 }
 
 
-def _read_modelopt(quant: Quantization, config: dict[str, Any]) -> None:
+def _read_modelopt(quant: Quantization) -> None:
     if "quantization" in quant.settings:
         quant.key, quant.settings = f"{quant.key}.quantization", quant.settings["quantization"]
         if not isinstance(quant.settings, dict):
             raise BadSetting(quant.key, "Expected `object`")
     stated = msgspec.convert(quant.settings, _ModelOpt)
     quant.ignore_key = "exclude_modules" if stated.ignore is None else "ignore"
-    quant.ignore = Patterns(getattr(stated, quant.ignore_key) or ())
+    quant.ignore = Patterns((stated.exclude_modules or ()) if stated.ignore is None else stated.ignore)
     kv = stated.kv_cache_scheme or stated.kv_cache_quant_algo
     quant.kv_cache = f"fp{kv.num_bits:g}" if isinstance(kv, _Bits) else kv.lower() if kv else None
 
     modules: dict[Precision, list[str]] = {}
     for module, algorithm in (stated.quantized_layers or {}).items():
         modules.setdefault(_modelopt_precision(algorithm), []).append(module)
-    quant.rules = [Rule(Patterns(names), precision) for precision, names in modules.items()]
+    quant.rules = [PrecisionRule(Patterns(names), precision) for precision, names in modules.items()]
     if not modules:
         if not stated.quant_algo:
             raise BadSetting(f"{quant.key}.quant_algo", "It is missing")
@@ -292,7 +314,7 @@ class _Quark(msgspec.Struct):
     exclude: list[str] | None = None
 
 
-def _read_quark(quant: Quantization, config: dict[str, Any]) -> None:
+def _read_quark(quant: Quantization) -> None:
     stated = msgspec.convert(quant.settings, _Quark)
     quant.ignore, quant.ignore_key = Patterns(stated.exclude or ()), "exclude"
     quant.default = _quark_precision(stated.global_quant_config)
@@ -303,7 +325,9 @@ def _read_quark(quant: Quantization, config: dict[str, Any]) -> None:
             precisions[pattern] = precision
         if isinstance(layer.output_tensors, _QuarkSpec) and pattern in cached:
             quant.kv_cache = layer.output_tensors.dtype.partition("_")[0]
-    quant.rules = [Rule(Patterns(run), precision) for precision, run in groupby(precisions, precisions.__getitem__)]
+    quant.rules = [
+        PrecisionRule(Patterns(run), precision) for precision, run in groupby(precisions, precisions.__getitem__)
+    ]
 
 
 def _quark_precision(layer: _QuarkLayer) -> Precision | None:
@@ -316,9 +340,8 @@ def _quark_precision(layer: _QuarkLayer) -> Precision | None:
     if kind.startswith("fp") and group:
         kind = {32: "mx", 16: "nv"}.get(group, "") + kind
     activations = "none" if not inputs else "dynamic" if inputs.is_dynamic else "static"
-    return Precision(
-        kind, granularity or None, weight.block_size if granularity == "block" else None, group, activations
-    )
+    block = weight.block_size if granularity == "block" else None
+    return Precision(kind, granularity or None, block, group, activations)
 
 
 class _Other(msgspec.Struct):
@@ -329,11 +352,11 @@ class _Other(msgspec.Struct):
     modules_to_not_convert: list[str] | None = None
 
 
-def _read_other(quant: Quantization, config: dict[str, Any]) -> None:
+def _read_other(quant: Quantization) -> None:
     settings, stated = quant.settings, msgspec.convert(quant.settings, _Other)
     quant.ignore = Patterns(stated.modules_to_not_convert or ())
     if quant.method == "mxfp4":
-        quant.rules = [Rule(Patterns(["*.experts"]), _grouped("mxfp4", "none"))]
+        quant.rules = [PrecisionRule(Patterns(["*.experts"]), _grouped("mxfp4", "none"))]
     elif quant.method == "mxfp8":
         quant.default = _grouped("mxfp8", "dynamic")
     elif quant.method == "fbgemm_fp8":
@@ -348,12 +371,3 @@ def _read_other(quant: Quantization, config: dict[str, Any]) -> None:
         raise BadSetting(f"{quant.key}.quant_method", "It is missing")
     else:
         quant.default = Precision(quant.method)
-
-
-_READERS = {
-    "fp8": _read_fp8,
-    "compressed-tensors": _read_compressed_tensors,
-    "modelopt": _read_modelopt,
-    "quark": _read_quark,
-}
-KNOWN_METHODS = {*_READERS, "mxfp4", "fbgemm_fp8"}  # whose tensors the checks can hold against the config

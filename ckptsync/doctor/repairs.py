@@ -13,25 +13,28 @@ from ckptsync.checkpoint.findings import Finding
 from ckptsync.checkpoint.names import experts_of
 from ckptsync.doctor import fused
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.layers import StoredLayer
 from ckptsync.doctor.quantization import Quantization, read_quantization
 from ckptsync.doctor.scales import kv_scales
 from ckptsync.doctor.settings import orphan_groups
+from ckptsync.formats.scheme import grid_of
 
 _WITH_KV_SCALES = re.compile(r"\.(q_scale|prob_scale|prob_output_scale|[qkv]_zero_point|[qkv]_proj\.output_\w+)$")
 
 
 @dataclass
 class Remedy:
+    """The changes that `--fix` makes: the new configs, and the tensors to drop or dequantize."""
+
     config: dict[str, Any]
     side_config: dict[str, Any] | None
     dropped: set[str] = field(default_factory=set)
-    widened: dict[str, Layer] = field(default_factory=dict)  # by the name of its weight
+    widened: dict[str, StoredLayer] = field(default_factory=dict)  # by the name of its weight
     costs: list[str] = field(default_factory=list)  # one for each repair
     cured: set[str] = field(default_factory=set)  # codes
 
     def quants(self) -> Iterator[Quantization]:
-        """Their settings are the remedy's own, to be edited in place. ModelOpt states them twice."""
+        """The quantization settings in each of the remedy's configs, to be edited in place. ModelOpt has two."""
         for config in (self.config, {"quantization_config": self.side_config}):
             if locate_settings(config)[1]:
                 yield read_quantization(config)
@@ -88,7 +91,7 @@ def _drop_kv_scheme(checkpoint: Checkpoint, remedy: Remedy) -> str:
 
 
 def _widen_fused_layers(checkpoint: Checkpoint, remedy: Remedy) -> str | None:
-    """The quantized parts become floats. Quantizing the others instead would add error."""
+    """Dequantizes the quantized parts of each mixed layer. Quantizing the other parts instead would add error."""
     parts = [part for layer in fused.mixed_layers(checkpoint) for part in layer]
     quantized = [part for part in parts if part.stored != "float"]
     if not checkpoint.tensors or not all(_can_widen(checkpoint, part) for part in parts):
@@ -106,7 +109,7 @@ def _widen_fused_layers(checkpoint: Checkpoint, remedy: Remedy) -> str | None:
         growth += 2 * math.prod(part.shape or part.weight.shape) - part.weight.nbytes
         remedy.dropped |= {each.name for each in (part.scale, part.global_scale, part.input_scale) if each}
         extras = ("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_point")
-        remedy.dropped |= {name for extra in extras if (name := f"{part.name}.{extra}") in checkpoint.tensors}
+        remedy.dropped |= {f"{part.name}.{extra}" for extra in extras} & checkpoint.tensors.keys()
     return (
         f"Dequantized {len(quantized):,} part(s) of fused layers, and listed those layers in "
         f"{checkpoint.quant.ignore_key}. They take {growth / 1e6:,.1f} MB more and run at 16-bit speed. They keep "
@@ -114,7 +117,7 @@ def _widen_fused_layers(checkpoint: Checkpoint, remedy: Remedy) -> str | None:
     )
 
 
-def _can_widen(checkpoint: Checkpoint, part: Layer) -> bool:
+def _can_widen(checkpoint: Checkpoint, part: StoredLayer) -> bool:
     method, precision = checkpoint.quant.method, part.precision
     if method not in ("fp8", "compressed-tensors", "modelopt", "quark", "fbgemm_fp8"):
         return False
@@ -127,13 +130,13 @@ def _can_widen(checkpoint: Checkpoint, part: Layer) -> bool:
     return precision.weights == "fp8" and part.scale.numel == math.prod(scale_grid(part)[0])
 
 
-def scale_grid(layer: Layer) -> tuple[tuple[int, int], tuple[int, int]]:
-    """For an FP8 matrix: the shape of its scales, and how much of it each one covers."""
+def scale_grid(layer: StoredLayer) -> tuple[tuple[int, ...], tuple[int, int]]:
+    """The shape of an FP8 matrix's scales, and the block that each of them covers."""
     assert layer.precision
     assert layer.shape
     rows, columns = layer.shape
     block = layer.precision.block or (1 if layer.precision.granularity == "channel" else max(rows, 1), max(columns, 1))
-    return (-(-rows // block[0]), -(-columns // block[1])), block
+    return grid_of(layer.shape, block), block
 
 
 def _make_activations_dynamic(checkpoint: Checkpoint, remedy: Remedy) -> str | None:
@@ -162,7 +165,8 @@ def _make_activations_dynamic(checkpoint: Checkpoint, remedy: Remedy) -> str | N
         if not _restate_modelopt(checkpoint, remedy):
             return None
         note = " ModelOpt's FP8 has no dynamic form, so the config now says quant_method fp8."
-        note += " An FP8 kv cache now takes --kv-cache-dtype fp8." * bool(quant.kv_cache)
+        if quant.kv_cache:
+            note += " An FP8 kv cache now takes --kv-cache-dtype fp8."
     scales = [
         layer.input_scale.name for layer in checkpoint.layers.values() if layer.input_scale and layer.stored == "fp8"
     ]
@@ -172,11 +176,13 @@ def _make_activations_dynamic(checkpoint: Checkpoint, remedy: Remedy) -> str | N
 
 
 def _restate_modelopt(checkpoint: Checkpoint, remedy: Remedy) -> bool:
-    """Its per-tensor FP8 has the same tensors as `quant_method: fp8`, which quantizes only within layers."""
+    """Rewrites ModelOpt's per-tensor FP8 as `quant_method: fp8`, which has the same tensors. Returns if it could.
+
+    It cannot if a quantized matrix lies outside the language model's layers, where that method quantizes nothing.
+    """
     layers = [layer for layer in checkpoint.layers.values() if layer.weight]
-    quantized = {each.name for each in layers if each.stored != "float"} - {
-        each.name for each in remedy.widened.values()
-    }
+    widened = {each.name for each in remedy.widened.values()}
+    quantized = {each.name for each in layers if each.stored != "float"} - widened
     if checkpoint.quant.rules or any(not each.served or not each.shape for each in layers if each.name in quantized):
         return False
     ignored = sorted({layer.name for layer in layers} - quantized | {"lm_head"})

@@ -10,11 +10,12 @@ import numpy as np
 from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding, Severity, error, finding, warning
 from ckptsync.checkpoint.names import PROJECTIONS, SHARDED_BY_COLUMNS, decoder_layer, experts_of
 from ckptsync.checkpoint.repos import HubRepo
-from ckptsync.checkpoint.shards import Tensor
+from ckptsync.checkpoint.shards import FileTensor
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.layers import StoredLayer
 from ckptsync.doctor.quantization import KNOWN_METHODS
 from ckptsync.doctor.values import Progress, decode, ranges
+from ckptsync.formats.scheme import grid_of
 
 # A 4-bit model's scales take up to a tenth of its size, so past these amounts only a sample is read.
 SAMPLE_BYTES = 1 << 30
@@ -44,19 +45,19 @@ _CURES = {
 Ranges = dict[str, tuple[float, float]]
 
 
-def kv_scales(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
+def kv_scales(checkpoint: Checkpoint) -> dict[str, dict[str, FileTensor]]:
     """For each attention module, its scales for "k" and "v", or one for "kv"."""
-    found: dict[str, dict[str, Tensor]] = {}
+    found: dict[str, dict[str, FileTensor]] = {}
     for name, tensor in checkpoint.tensors.items():
-        if name.endswith(("k_scale", "v_scale", "output_scale", "_cache.scale")) and (
-            match := _KV_SCALE.fullmatch(name)
-        ):
+        if not name.endswith(("k_scale", "v_scale", "output_scale", "_cache.scale")):  # far quicker than the pattern
+            continue
+        if match := _KV_SCALE.fullmatch(name):
             found.setdefault(match[1], {})[match[2] or match[3] or match[4]] = tensor
     return found
 
 
 def read_scales(checkpoint: Checkpoint, everything: bool, progress: Progress) -> tuple[Ranges, int]:
-    """The ranges of those that were read, and how many there are in all."""
+    """Reads the scales, or a sample of the large ones. Returns their ranges, and how many scales there are in all."""
     repo, layers = checkpoint.subject.repo, checkpoint.layers.values()
     scales = [each for layer in layers for each in (layer.scale, layer.global_scale, layer.input_scale) if each]
     scales += [tensor for pair in kv_scales(checkpoint).values() for tensor in pair.values()]
@@ -68,25 +69,27 @@ def read_scales(checkpoint: Checkpoint, everything: bool, progress: Progress) ->
 
 
 def _flaw(low: float, high: float) -> tuple[str, str] | None:
-    """The end of a code, and a phrase."""
+    """What is wrong with a scale of that range, if anything: the end of a finding's code, and a phrase."""
     if not math.isfinite(low) or not math.isfinite(high):
         return "not-finite", f"is not finite ({low if math.isfinite(high) else high})"
     if low < 0:
         return "negative", f"is negative ({low:.3g})"
-    return ("zero", "is zero" if high == 0 else "has zeros") if low == 0 else None
+    if low == 0:
+        return "zero", "is zero" if high == 0 else "has zeros"
+    return None
 
 
 def _outliers(kind: str, peaks: dict[str, float], suspect: float, small: bool, worst: Severity) -> Iterator[Finding]:
-    """Scales far from the median of their like. `small` is whether a small one counts."""
+    """Finds scales that are `suspect` times above the median of `peaks`, or with `small` that far below it too."""
     if not peaks:
         return
     usual = statistics.median_low(peaks.values())
     for name, peak in peaks.items():
-        if (ratio := max(peak / usual, usual / peak * small)) >= suspect:
+        ratio = max(peak / usual, usual / peak) if small else peak / usual
+        if ratio >= suspect:
             message = f"{name} is an outlier: {peak:.3g}, where others of its kind are near {usual:.3g}."
-            yield finding(
-                worst if ratio >= RUINOUS_RATIO else "warning", f"{kind}-scale-outlier", name, message, _CURES[kind]
-            )
+            severity = worst if ratio >= RUINOUS_RATIO else "warning"
+            yield finding(severity, f"{kind}-scale-outlier", name, message, _CURES[kind])
 
 
 def _implausible(kind: str, name: str, value: float, severity: Severity) -> Finding:
@@ -121,14 +124,14 @@ def check_weight_scales(checkpoint: Checkpoint, found: Ranges) -> Iterator[Findi
         yield from _outliers("weight", group, SUSPECT_RATIO, not routed, "error")
 
 
-def _zeros_under_zeros(checkpoint: Checkpoint, layer: Layer) -> bool:
+def _zeros_under_zeros(checkpoint: Checkpoint, layer: StoredLayer) -> bool:
     """Whether the scales of zero belong to blocks that are empty, which is sound."""
     weight, scale, repo = layer.weight, layer.scale, checkpoint.subject.repo
     if not weight or not scale or not layer.precision or len(weight.shape) != 2 or layer.stored != "fp8":
         return False
-    (rows, columns), precision = weight.shape, layer.precision
+    columns, precision = weight.shape[1], layer.precision
     height, width = precision.block or (1, precision.group or max(columns, 1))
-    grid = -(-rows // height), -(-columns // width)
+    grid = grid_of(weight.shape, (height, width))
     if scale.numel != math.prod(grid):
         return False
     zero = decode(scale.dtype, repo.read(scale.file, scale.start, scale.stop)).reshape(grid) == 0
@@ -147,20 +150,16 @@ def check_input_scales(checkpoint: Checkpoint, found: Ranges) -> Iterator[Findin
     # vLLM gives all the experts of a layer their greatest input scale.
     shared: dict[tuple[str | None, bool], float] = {}
     for layer in layers:
-        if layer.input_scale and (key := _sharers(layer))[0]:
+        if layer.input_scale and experts_of(layer.name):
+            key = _sharers(layer)
             shared[key] = max(shared.get(key, 0.0), found.get(layer.input_scale.name, (0, 0))[1])
 
     peaks: dict[tuple[bool, bool], dict[str, float]] = {}
     for layer in layers:
         scale, precision, (routed, unnormed) = layer.input_scale, layer.precision, _sharers(layer)
         if not scale:
-            if (
-                precision
-                and precision.activations == "static"
-                and layer.served
-                and not layer.ignored
-                and checkpoint.whole
-            ):
+            is_static = precision and precision.activations == "static"
+            if is_static and layer.served and not layer.ignored and checkpoint.whole:
                 yield from _missing_input_scale(checkpoint, layer)
             continue
         if precision and precision.activations != "static":
@@ -191,16 +190,17 @@ def check_input_scales(checkpoint: Checkpoint, found: Ranges) -> Iterator[Findin
         yield from _outliers("input", group, suspect, not experts, "warning" if unnormed else "error")
 
 
-def _sharers(layer: Layer) -> tuple[str | None, bool]:
-    """Its set of experts, and whether its input comes from elsewhere than a norm."""
+def _sharers(layer: StoredLayer) -> tuple[str | None, bool]:
+    """Which layers share an input scale with this one: its set of experts, and whether no norm comes before it."""
     return experts_of(layer.name), layer.projection in SHARDED_BY_COLUMNS or layer.projection == "out_proj"
 
 
-def _missing_input_scale(checkpoint: Checkpoint, layer: Layer) -> Iterator[Finding]:
+def _missing_input_scale(checkpoint: Checkpoint, layer: StoredLayer) -> Iterator[Finding]:
     assert layer.precision
     if layer.projection in PROJECTIONS:
         nvfp4 = layer.precision.weights == "nvfp4"
-        name = f"{layer.name}.input_{'global_' * (nvfp4 and checkpoint.quant.method == 'compressed-tensors')}scale"
+        is_global = nvfp4 and checkpoint.quant.method == "compressed-tensors"
+        name = f"{layer.name}.input_global_scale" if is_global else f"{layer.name}.input_scale"
         if f"{name}_2" not in checkpoint.tensors:  # Quark's name for a second stage
             message = f"{name} is missing, though the config's activations are static."
             yield error("input-scale-missing", name, message, _CURES["input"])
@@ -244,16 +244,13 @@ def check_kv_scales(checkpoint: Checkpoint, found: Ranges, kv_cache_dtype: str) 
 
 
 def _attention_modules(checkpoint: Checkpoint) -> dict[str, bool]:
-    """Those that have a kv cache, and whether each is MLA. Linear attention has projections of the same names."""
+    """The attention modules that have a kv cache, and whether each is MLA. Linear attention has no cache."""
     linear = {name.rpartition(".")[0] for name in checkpoint.tensors if name.endswith((".A_log", ".dt_bias"))}
     modules = {}
     for name, layer in checkpoint.layers.items():
         if layer.served and layer.projection in ("k_proj", "qkv_proj", "kv_b_proj"):
             module, number = name.rpartition(".")[0], decoder_layer(name) or 0
-            kinds = (
-                checkpoint.dimensions.kind("layer_types", number),
-                checkpoint.dimensions.kind("attn_type_list", number),
-            )
-            if module not in linear and kinds[0] != "linear_attention" and kinds[1] != 0 and "index" not in module:
+            is_linear = module in linear or checkpoint.dimensions.kind("layer_types", number) == "linear_attention"
+            if not is_linear and checkpoint.dimensions.kind("attn_type_list", number) != 0 and "index" not in module:
                 modules[module] = layer.projection == "kv_b_proj"
     return modules

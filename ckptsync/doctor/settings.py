@@ -43,6 +43,7 @@ def check_settings(quant: Quantization, kv_cache_dtype: str) -> Iterator[Finding
 
 
 def orphan_groups(quant: Quantization) -> list[str]:
+    """The entries of Quark's kv_cache_group for which no layer has kv cache settings."""
     if quant.method != "quark":
         return []
     layers = quant.settings.get("layer_quant_config") or {}
@@ -52,7 +53,7 @@ def orphan_groups(quant: Quantization) -> list[str]:
 
 
 def _rotation(quant: Quantization) -> str | None:
-    """The key that tells of one."""
+    """The key of the settings that tells of a rotation folded into the weights, or None."""
     if _mentions(quant.settings.get("transform_config"), "location", ("weight_input", "weight_output")):
         return "transform_config"
     return "algo_config" if _mentions(quant.settings.get("algo_config"), "name", ("rotation", "quarot")) else None

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from ckptsync.checkpoint.findings import EXPORT_AGAIN, Finding, error
 from ckptsync.checkpoint.names import PROJECTIONS, experts_of
-from ckptsync.checkpoint.shards import FETCH_AGAIN
+from ckptsync.checkpoint.shards import FETCH_AGAIN, INCOMPLETE
 from ckptsync.doctor.checkpoint import Checkpoint
-from ckptsync.doctor.layers import Layer
+from ckptsync.doctor.layers import StoredLayer
 from ckptsync.doctor.quantization import KNOWN_METHODS, Precision, Quantization
+from ckptsync.formats.scheme import grid_of
 
 _FP8 = ("F8_E4M3", "F8_E4M3FNUZ")
 _DTYPES = {
@@ -24,20 +25,22 @@ _MATCH = "Use the config that was exported with these tensors, or quantize the o
 
 
 def check_tensors(checkpoint: Checkpoint, reported: set[str]) -> Iterator[Finding]:
-    """`reported` has the layers that another check has explained."""
-    for layer in checkpoint.layers.values() if checkpoint.tensors else ():
+    """Compares each layer with the config, except the layers that another check has `reported`."""
+    if not checkpoint.tensors:
+        return
+    for layer in checkpoint.layers.values():
         if layer.name not in reported and (fault := _contradiction(checkpoint, layer) or _absence(checkpoint, layer)):
             yield fault
 
 
-def _absence(checkpoint: Checkpoint, layer: Layer) -> Finding | None:
+def _absence(checkpoint: Checkpoint, layer: StoredLayer) -> Finding | None:
     if not checkpoint.whole or "embed" in layer.name:  # the shards of a large table share a scale
         return None
     if not layer.weight:
         assert layer.scale
         if layer.projection not in PROJECTIONS:
             return None
-        return error("tensor-missing", f"{layer.name}.weight", f"{layer.scale.name} has no weight.", FETCH_AGAIN)
+        return error(INCOMPLETE, f"{layer.name}.weight", f"{layer.scale.name} has no weight.", FETCH_AGAIN)
     method, precision, name = checkpoint.quant.method, layer.precision, layer.weight.name
     if method in KNOWN_METHODS:
         scaled = precision and layer.stored != "float" and (layer.served or layer.stored == "fp8")
@@ -58,7 +61,7 @@ def _scale_name(quant: Quantization, precision: Precision) -> str:
     return "weight_scale_inv" if quant.method == "fp8" and precision.block else "weight_scale"
 
 
-def _contradiction(checkpoint: Checkpoint, layer: Layer) -> Finding | None:
+def _contradiction(checkpoint: Checkpoint, layer: StoredLayer) -> Finding | None:
     quant, weight, precision = checkpoint.quant, layer.weight, layer.precision
     if not weight or not layer.served:
         return None
@@ -93,7 +96,7 @@ def _contradiction(checkpoint: Checkpoint, layer: Layer) -> Finding | None:
     return _wrong_grid(layer, precision)
 
 
-def _misnamed(checkpoint: Checkpoint, layer: Layer, precision: Precision) -> Finding | None:
+def _misnamed(checkpoint: Checkpoint, layer: StoredLayer, precision: Precision) -> Finding | None:
     quant, weight, scale = checkpoint.quant, layer.weight, layer.scale
     assert weight
     found, wanted = weight.name.rpartition(".")[2], "weight"
@@ -115,7 +118,7 @@ def _misnamed(checkpoint: Checkpoint, layer: Layer, precision: Precision) -> Fin
     return error("tensor-name", tensor.name, message, _MATCH)
 
 
-def _wrong_grid(layer: Layer, precision: Precision) -> Finding | None:
+def _wrong_grid(layer: StoredLayer, precision: Precision) -> Finding | None:
     weight, scale = layer.weight, layer.scale
     if not weight or not scale or layer.own_layout or not (grids := _grids(layer, precision)):
         return None
@@ -136,8 +139,8 @@ def _wrong_grid(layer: Layer, precision: Precision) -> Finding | None:
     return error("scale-grid", scale.name, message, _MATCH)
 
 
-def _grids(layer: Layer, precision: Precision) -> list[tuple[int, ...]]:
-    """The shapes that its scales may have, dimensions of 1 aside. Empty if that is not certain."""
+def _grids(layer: StoredLayer, precision: Precision) -> list[tuple[int, ...]]:
+    """The shapes that a layer's scales may have, dimensions of 1 aside. Empty if that is not certain."""
     assert layer.weight
     stack = layer.weight.shape[:-2]
     if layer.weight.name.endswith("_blocks"):
@@ -149,9 +152,10 @@ def _grids(layer: Layer, precision: Precision) -> list[tuple[int, ...]]:
     if precision.granularity == "tensor":
         return [stack, (*stack, 2), ()] if stack else [()]
     grids: list[tuple[int, ...]] = []
+    block = precision.block or (precision.group and (1, precision.group))
     for rows, columns in shapes:
-        if block := precision.block or (precision.group and (1, precision.group)):
-            grid = -(-rows // block[0]), -(-columns // block[1])
+        if block:
+            grid = grid_of((rows, columns), block)
             grids += [(*stack, *grid), (*stack, *grid[::-1])] if stack else [grid]
         elif precision.granularity == "channel":
             grids.append((*stack, rows, 1))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import torch
 from ckptsync.checkpoint.findings import Finding, error, warning
 from ckptsync.checkpoint.names import PROJECTIONS
 from ckptsync.checkpoint.repos import Folder, Repo
-from ckptsync.checkpoint.shards import FETCH_AGAIN, Tensor, by_file
+from ckptsync.checkpoint.shards import FETCH_AGAIN, READABLE_DTYPES, FileTensor, by_file
 from ckptsync.checkpoint.zeros import STRIDE, WIDE_STRIDE, check_tensor
 from ckptsync.doctor.checkpoint import Checkpoint
 
@@ -19,14 +20,8 @@ GAP_BYTES = 4 << 10  # tensors this close are read together
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes to read
 
-_BYTE_FLOATS = {
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "U8": torch.float8_e8m0fnu,  # as MX formats store their scales
-}
+_BYTE_FLOATS = {name: dtype for name, dtype in READABLE_DTYPES.items() if name.startswith("F8_")}
+_BYTE_FLOATS["U8"] = torch.float8_e8m0fnu  # as MX formats store their scales
 # The type that holds the bits, and the least magnitude that is not finite.
 _NOT_FINITE = {
     "F64": ("<u8", 0x7FF << 52),
@@ -52,36 +47,44 @@ def decode(dtype: str, content: bytes | memoryview) -> np.ndarray:
     return np.frombuffer(content, {"F64": "<f8", "F32": "<f4", "F16": "<f2"}[dtype])
 
 
-def read_pieces(repo: Repo, tensors: Iterable[Tensor], progress: Progress) -> Iterator[tuple[Tensor, memoryview]]:
-    """Each tensor's bytes, in one piece or in several."""
-    runs: list[list[tuple[Tensor, int, int]]] = []
+class _Span(NamedTuple):
+    """Bytes of one tensor, counted from the start of its file."""
+
+    tensor: FileTensor
+    start: int
+    stop: int
+
+    def can_join(self, run: list["_Span"]) -> bool:
+        """Whether one read can take the spans of `run` and this one."""
+        is_near = self.start - run[-1].stop <= GAP_BYTES and self.stop - run[0].start <= RUN_BYTES
+        return is_near and self.tensor.file == run[0].tensor.file
+
+
+def _read_all(repo: Repo, tensors: Iterable[FileTensor], progress: Progress) -> Iterator[tuple[FileTensor, memoryview]]:
+    """Yields each tensor's bytes, those of a large one in several parts. Neighbours are read together."""
+    runs: list[list[_Span]] = []
     for tensor in sorted(tensors, key=lambda tensor: (tensor.file, tensor.start)):
         for start in range(tensor.start, tensor.stop, RUN_BYTES):
-            stop, run = min(start + RUN_BYTES, tensor.stop), runs[-1] if runs else None
-            if (
-                run
-                and run[0][0].file == tensor.file
-                and start - run[-1][2] <= GAP_BYTES
-                and stop - run[0][1] <= RUN_BYTES
-            ):
-                run.append((tensor, start, stop))
+            span = _Span(tensor, start, min(start + RUN_BYTES, tensor.stop))
+            if runs and span.can_join(runs[-1]):
+                runs[-1].append(span)
             else:
-                runs.append([(tensor, start, stop)])
-    done, total = 0, sum(run[-1][2] - run[0][1] for run in runs)
-    contents = repo.map(lambda run: repo.read(run[0][0].file, run[0][1], run[-1][2]), runs)
+                runs.append([span])
+    done, total = 0, sum(run[-1].stop - run[0].start for run in runs)
+    contents = repo.map(lambda run: repo.read(run[0].tensor.file, run[0].start, run[-1].stop), runs)
     for run, content in zip(runs, contents, strict=True):
         for tensor, start, stop in run:
-            yield tensor, memoryview(content)[start - run[0][1] : stop - run[0][1]]
+            yield tensor, memoryview(content)[start - run[0].start : stop - run[0].start]
         done += len(content)
         progress(done, total)
 
 
-def ranges(repo: Repo, tensors: Iterable[Tensor], progress: Progress) -> dict[str, tuple[float, float]]:
+def ranges(repo: Repo, tensors: Iterable[FileTensor], progress: Progress) -> dict[str, tuple[float, float]]:
     """The least and the greatest value of each tensor. Both are NaN if any value is."""
     found: dict[str, tuple[float, float]] = {}
     with np.errstate(invalid="ignore"):
-        for tensor, piece in read_pieces(repo, (each for each in tensors if each.dtype in DECODABLE), progress):
-            values = decode(tensor.dtype, piece)
+        for tensor, content in _read_all(repo, (each for each in tensors if each.dtype in DECODABLE), progress):
+            values = decode(tensor.dtype, content)
             low, high = float(values.min()), float(values.max())
             if (before := found.get(tensor.name)) and not math.isnan(high):
                 low, high = min(before[0], low), max(before[1], high)  # these keep a NaN that comes first
@@ -90,12 +93,12 @@ def ranges(repo: Repo, tensors: Iterable[Tensor], progress: Progress) -> dict[st
 
 
 def check_stretches(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """The first unwritten stretch of each file, as a sync would find it."""
+    """Finds the first unwritten stretch of each file, as a sync would."""
     repo = checkpoint.subject.repo
     stride = STRIDE if isinstance(repo, Folder) else WIDE_STRIDE
     known = {fault.names[0] for fault in checkpoint.faults}
 
-    def search(tensors: list[Tensor]) -> Finding | None:
+    def search(tensors: list[FileTensor]) -> Finding | None:
         read, size = functools.partial(repo.read, tensors[0].file), tensors[-1].stop
         return next((found for tensor in tensors for found in check_tensor(read, tensor, size, stride)), None)
 
@@ -104,11 +107,11 @@ def check_stretches(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def check_values(checkpoint: Checkpoint, skip: set[str], progress: Progress) -> Iterator[Finding]:
-    """Reads every tensor that is not in `skip`."""
+    """Reads every tensor that is not in `skip`, and finds those that are not finite, or all zeros."""
     tensors = [tensor for name, tensor in checkpoint.tensors.items() if name not in skip]
     peaks: dict[str, int] = {}
-    for tensor, piece in read_pieces(checkpoint.subject.repo, tensors, progress):
-        words = np.frombuffer(piece, _NOT_FINITE.get(tensor.dtype, ("u1",))[0])
+    for tensor, content in _read_all(checkpoint.subject.repo, tensors, progress):
+        words = np.frombuffer(content, _NOT_FINITE.get(tensor.dtype, ("u1",))[0])
         if tensor.dtype in _NOT_FINITE:
             words = words & (np.iinfo(words.dtype).max >> 1)
         peaks[tensor.name] = max(peaks.get(tensor.name, 0), int(words.max()))

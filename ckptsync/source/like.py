@@ -23,7 +23,7 @@ from ckptsync.checkpoint.inquiry import Blueprint, list_for
 from ckptsync.checkpoint.layers import quantized_layers
 from ckptsync.checkpoint.recipe import BLOCK_SIDES, quantization_config
 from ckptsync.checkpoint.repos import Folder, HubRepo, Repo
-from ckptsync.checkpoint.shards import ABSENT, DTYPES, LFS_PULL, Tensor
+from ckptsync.checkpoint.shards import ABSENT, DTYPES, LFS_PULL, FileTensor
 from ckptsync.checkpoint.syncable import stated_quantization, why_not_syncable
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.formats.checks import is_power_of_two
@@ -244,7 +244,7 @@ def _of_repo(name: str) -> Like:
     return Like(layout, _with_config(companions_in(repo, config), config), dict(zip(given, values, strict=True)))
 
 
-def _scale(repo: Repo, tensor: Tensor, piece: Slice) -> bytes:
+def _scale(repo: Repo, tensor: FileTensor, piece: Slice) -> bytes:
     data = bytearray(repo.read(tensor.file, tensor.start, tensor.stop))
     values = torch.frombuffer(data, dtype=DTYPES[tensor.dtype]).float()
     if values.nbytes != piece.nbytes:

@@ -39,9 +39,10 @@ def everything(folder):
 
 
 @pytest.mark.parametrize("shard_bytes", [1 << 30, 200_000])
-def test_projections_are_quantized_and_all_else_is_kept(src, tmp_path, shard_bytes):
+def test_projections_are_quantized_and_all_else_is_kept(src, tmp_path, monkeypatch, shard_bytes):
+    monkeypatch.setattr(convert, "SHARD_BYTES", shard_bytes)
     scheme = Scheme((64, 128), "ue8m0")
-    quantize_checkpoint(src, tmp_path / "dst", block=scheme.block, scale="ue8m0", shard_bytes=shard_bytes)
+    quantize_checkpoint(src, tmp_path / "dst", block=scheme.block, scale="ue8m0")
     expected = tensors_of(src)
     for name in [name for name in expected if name.endswith("_proj.weight")]:
         expected[name], expected[f"{name}_scale_inv"] = reference.quantize(expected[name], scheme)
@@ -137,11 +138,12 @@ def test_the_command_never_overwrites_and_says_so_in_one_plain_line(src, tmp_pat
 PEAK_GROWTH = """
 import re, sys, torch, ckptsync
 from pathlib import Path
-from ckptsync.checkpoint.convert import quantize_checkpoint
+from ckptsync.checkpoint import convert
 peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 ckptsync.quantize(torch.ones(1024, 1024).bfloat16())
 before = peak()
-quantize_checkpoint(Path(sys.argv[1]), Path(sys.argv[2]), shard_bytes=16 << 20)
+convert.SHARD_BYTES = 16 << 20
+convert.quantize_checkpoint(Path(sys.argv[1]), Path(sys.argv[2]))
 print(peak() - before)
 """
 
