@@ -54,8 +54,8 @@ def examine(subject: Subject, options: Options) -> Diagnosis:
         findings = merged(check_model(model, options.deep, options.progress))
         read = f"{'the values' if options.deep else 'the headers'} of {len(model.tensors):,} tensors"
         unchecked = ["The tensors of a GGUF file are not compared with what the architecture needs."]
-        reason = "It does not read GGUF. Serve the safetensors checkpoint."
-        return Diagnosis(model.quant, findings, read, reason, unchecked)
+        no_sync = "It does not read GGUF. Serve the safetensors checkpoint."
+        return Diagnosis(model.quant, findings, read, no_sync, unchecked)
 
     checkpoint = read_checkpoint(subject, options.overrides, options.weights)
     scales, total = read_scales(checkpoint, options.deep, options.progress)

@@ -22,7 +22,10 @@ _MERGE_FIRST = "Publish copy.deepcopy(model).merge_and_unload(), or the folder t
 
 
 class Adapters:
-    """Paths and keys are free of torch's wrappers, and each path ends in a dot."""
+    """The LoRA to merge into each weight of a peft model, and the tensors that are peft's own.
+
+    The paths of `modules` and the keys of `state` are free of torch's wrappers, and each path ends in a dot.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module], state: Mapping[str, Any], served: Collection[str]) -> None:
         self._modules, self._state = modules, state
@@ -43,28 +46,31 @@ class Adapters:
                 self._choose_copy(path, module)
             if "BaseTunerLayer" in family and f"{path}base_layer.weight" not in served:
                 self._read_layer(path, module, own_class(type(module)))
-                disabled += [path[:-1]] if module.disable_adapters else []
+                if module.disable_adapters:
+                    disabled.append(path[:-1])
         self._refuse_tied()
         if disabled:
             log.warning(f"Adapters are disabled in {disabled[0]}, so its base weights are published without them.")
 
     def hides(self, key: str) -> bool:
-        """Whether it belongs to an adapter, or to a copy of a module that is not in use."""
+        """Whether a key belongs to an adapter, or to a copy of a module that is not in use."""
         return bool(self._hidden) and not self._hidden.isdisjoint(_ancestors(key))
 
     def renamed(self, key: str) -> str:
-        """For a wrapped module whose original is in use."""
+        """A key without peft's `original_module.`, if that original is the copy in use."""
         if self._originals and not self._originals.isdisjoint(_ancestors(key)):
             return key.replace("original_module.", "")
         return key
 
     def _choose_copy(self, path: str, wrapper: Any) -> None:
+        """Hides all copies of a module in `modules_to_save`, but for the one that the forward pass uses."""
         copies = {name: f"{path}modules_to_save.{name}." for name in wrapper.modules_to_save}
         active = [] if wrapper.disable_adapters else wrapper.active_adapters
         original = f"{path}original_module."
         used = next((copies[name] for name in active if name in copies), original)
         self._hidden |= {original, *copies.values()} - {used}
-        self._originals |= {original} & {used}
+        if used == original:
+            self._originals.add(original)
 
     def _read_layer(self, path: str, layer: Any, kind: str) -> None:
         if kind not in _MERGEABLE:
@@ -117,7 +123,7 @@ class Adapters:
         self.pending[key].append(adapter)
 
     def _refuse_tied(self) -> None:
-        """The trainer applies the adapter to one use of the tensor, whereas merging it would change both."""
+        """Refuses an adapter on a tied tensor. The trainer applies it to one use, and merging would change both."""
         if not self.pending:
             return
         used = {key: id(tensor) for key, tensor in self._state.items() if not self.hides(key)}
@@ -132,7 +138,7 @@ class Adapters:
 
 
 def unmerged(path: str, layer: Any) -> list[str]:
-    """The adapters that the layer's forward pass adds to its base."""
+    """The names of the adapters that the layer's forward pass adds to its base weight."""
     active = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.scaling]
     merged = list(layer.merged_adapters)
     if merged and (layer.disable_adapters or not set(active) <= set(merged)):
@@ -140,17 +146,20 @@ def unmerged(path: str, layer: Any) -> list[str]:
             f"{path[:-1]} has the adapters {merged} merged but {active} active, so its forward pass and "
             "merge_and_unload() disagree. Call unmerge_adapter() first."
         )
-    for name in (names := [] if merged else active):
-        if (variant := getattr(layer, "lora_variant", {}).get(name)) or layer.use_dora.get(name):
+    if merged:
+        return []
+    for name in active:
+        variant = getattr(layer, "lora_variant", {}).get(name)
+        if variant or layer.use_dora.get(name):
             raise UnsupportedError(
                 f"{path[:-1]} uses {type(variant).__name__ if variant else 'DoRA'}, which ckptsync cannot merge "
                 f"exactly. {_MERGE_FIRST}"
             )
-    return names
+    return active
 
 
 def own_class(cls: type) -> str:
-    """In full, past any that FSDP2 has derived from it."""
+    """The full name of a module's class, or of the class that FSDP2 derived it from."""
     own = cls.__bases__[-1] if cls.__bases__[0].__name__ == "FSDPModule" else cls
     return f"{own.__module__}.{own.__name__}"
 
@@ -164,7 +173,7 @@ def _ancestors(key: str) -> Iterator[str]:
 
 
 def refuse_factor(name: str) -> None:
-    """For a name that the served model does not have."""
+    """Refuses a name that the served model lacks, if it is that of a LoRA factor."""
     if _FACTOR.search(name):
         raise UnsupportedError(
             f"{name} is a LoRA factor, and a tensor alone does not tell its scaling or whether it is active. "

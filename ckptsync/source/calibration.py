@@ -29,19 +29,21 @@ _OBSERVER = "_ckptsync_kv"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
-class Reading(NamedTuple):
+class ScaleReading(NamedTuple):
     peak: float  # since the last publish; 0 if no forward pass has run
     scale: float  # as last published; 0 if none was
 
 
-Readings = dict[str, Reading]  # by the scale's name in the source
+Readings = dict[str, ScaleReading]  # by the scale's name in the source
 
 
 class _Observer:
+    """Records the peaks of Q, K and V in one attention layer."""
+
     alive: ClassVar[weakref.WeakSet["_Observer"]] = weakref.WeakSet()  # without any, no module need be searched
 
     def __new__(cls) -> Self:
-        """Copies of a model get their observers through here too."""
+        """Registers every observer as alive, also those that come from copying a model."""
         self = super().__new__(cls)
         cls.alive.add(self)
         return self
@@ -51,7 +53,7 @@ class _Observer:
         self.warning: str | None = None
 
     def see(self, *tensors: torch.Tensor) -> None:
-        """It leaves the peaks on the device, so a forward pass never waits for it."""
+        """Raises the peaks to cover Q, K and V. They stay on the device, so a forward pass never waits for it."""
         ends = torch.stack([end.float() for tensor in tensors for end in tensor.detach().aminmax()])
         peaks = ends.abs().view(-1, 2).amax(1).nan_to_num(0, 0)  # an overflow is the trainer's to skip
         self.peaks = torch.maximum(self.peaks.to(peaks.device), peaks)
@@ -95,7 +97,10 @@ def _attention_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _listen_to(interface: Any) -> None:
-    """No module hook sees K after the rotary embedding, but every attention function of transformers 5 is given it."""
+    """Wraps transformers' attention functions, to show observers Q, K and V.
+
+    A module hook would not do, since none sees K after the rotary embedding.
+    """
     if "get_interface" in vars(interface):
         return
     if not (lookup := getattr(interface, "get_interface", None)):
@@ -114,7 +119,10 @@ def _attend(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def next_scale(peak: float, scale: float) -> float:
-    """Powers of two are exact in the BF16 that vLLM's loader holds them in."""
+    """The scale to publish for `peak`: the old one if it still fits, or else a power of two.
+
+    Powers of two are exact in BF16, in which vLLM's loader holds these scales.
+    """
     if not peak or LEAST_USE * FP8_MAX * scale <= peak <= FP8_MAX * scale:
         return scale
     return 2.0 ** math.ceil(math.log2(HEADROOM * peak / FP8_MAX))
@@ -128,18 +136,18 @@ class Calibration:
         if model is not None and _Observer.alive:
             self._observers = Tree(model).having(_OBSERVER)
         self.readings: Readings = {
-            path + kind: Reading(peak, scale)
+            path + kind: ScaleReading(peak, scale)
             for (path, observer), peaks in zip(self._observers.items(), self._peaks(), strict=True)
             for kind, peak, scale in zip(SCALES, peaks, observer.scales, strict=True)
         }
 
     def _peaks(self) -> list[list[float]]:
-        """It waits for a device once, not once for each layer."""
+        """Every observer's peaks, brought to the host in one copy."""
         peaks = [observer.peaks for observer in self._observers.values()]
         return torch.stack([one.to(peaks[0].device) for one in peaks]).tolist() if peaks else []
 
     def scales(self, ranks: Sequence[Readings], catalog: Catalog) -> list[Named]:
-        """What to send, given the readings of every rank that publishes. All of them come to the same values."""
+        """The scales to send, from the readings of every rank that publishes. All ranks come to the same values."""
         if not self._observers or not catalog.layouts:
             return []
         if warning := _why_not(self.readings, catalog):
@@ -151,9 +159,11 @@ class Calibration:
         result, changed = [], 0
         for path, observer in self._observers.items():
             for at, kind in enumerate(SCALES):
-                peak, scale = map(max, zip(*(rank[path + kind] for rank in ranks if path + kind in rank), strict=True))
-                observer.scales[at] = next_scale(peak, scale)
-                changed += observer.scales[at] != scale
+                readings = [rank[path + kind] for rank in ranks if path + kind in rank]
+                scale = max(reading.scale for reading in readings)
+                observer.scales[at] = next_scale(max(reading.peak for reading in readings), scale)
+                if observer.scales[at] != scale:
+                    changed += 1
             observer.peaks = torch.zeros_like(observer.peaks)
             if all(observer.scales):  # vLLM takes K's and V's only together
                 pairs = zip(SCALES, observer.scales, strict=True)
@@ -164,6 +174,7 @@ class Calibration:
 
 
 def _why_not(names: Iterable[str], catalog: Catalog) -> str | None:
+    """Why the replicas cannot take the scales `names`, or None."""
     if any(layout.kv_scales_fixed for layout in catalog.layouts.values()):
         return (
             "A replica's CUDA graphs hold its kv scales by value. Start it with cudagraph_mode PIECEWISE, or with "

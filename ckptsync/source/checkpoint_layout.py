@@ -31,7 +31,7 @@ _SERVED_IN_FP32 = re.compile(r"\.(e_score_correction_bias|expert_bias|router_bia
 
 
 def checkpoint_layout(blueprint: Blueprint, checkpoint: State) -> tuple[Layout, dict[str, Any]]:
-    """An unquantized one gets the format that `ckptsync quantize` would give it. Also returns the config for that."""
+    """The layout of a checkpoint, and its config. An unquantized one is described as `ckptsync quantize` writes it."""
     config, given = blueprint.config, split_headers(checkpoint)
     unserved = _unserved(config, given)
     aliases = _aliases(config, [name for name in given if name not in unserved])
@@ -52,7 +52,7 @@ def checkpoint_layout(blueprint: Blueprint, checkpoint: State) -> tuple[Layout, 
 
 
 def check_config_suffices(config: dict[str, Any]) -> None:
-    """Where there are no quantized weights to go by."""
+    """Refuses a config whose format could be told only from quantized weights, for a model that has none."""
     if (stated := stated_quantization(config)) and not _stated_block(stated):
         raise InputError(
             "Its config states a format other than block FP8, and only quantized weights show what tensors that has. "
@@ -65,7 +65,7 @@ def _stated_block(stated: dict[str, Any]) -> object:
 
 
 def _unserved(config: dict[str, Any], headers: State) -> set[str]:
-    """Layers past the model's depth are a drafter's, which trainers seldom have and no sync reaches."""
+    """The tensors that no sync reaches, such as those of a drafter's layers, which lie past the model's depth."""
     depth = stated_depth(config)
     return {
         name
@@ -75,6 +75,7 @@ def _unserved(config: dict[str, Any], headers: State) -> set[str]:
 
 
 def _aliases(config: dict[str, Any], names: list[str]) -> dict[str, str]:
+    """The names of a tied head, each with the embedding that it stands for."""
     embeddings = [name for name in names if _EMBEDDING.search(name)]
     heads = [name for name in names if name.endswith("lm_head.weight")]
     if not embeddings or (heads and not _is_tied(config)):
@@ -94,8 +95,9 @@ def _is_tied(config: dict[str, Any]) -> bool:
 
 
 def _stated_blocks(blueprint: Blueprint, headers: State) -> tuple[Scheme, set[str]]:
-    """The scheme, and the weights that are in block FP8."""
-    stated = stated_quantization(config := blueprint.config)
+    """The scheme that the config states, and the weights that are in block FP8."""
+    config = blueprint.config
+    stated = stated_quantization(config)
     block, is_ue8m0 = _stated_block(stated), stated.get("scale_fmt") == "ue8m0"
     scheme = Scheme(as_block(block or (128, 128)), "ue8m0" if is_ue8m0 else "float", stated_rounding(config))
     if not block:
@@ -106,7 +108,7 @@ def _stated_blocks(blueprint: Blueprint, headers: State) -> tuple[Scheme, set[st
 
 
 def _fused(blueprint: Blueprint, headers: State, weights: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """Of weights that have two values in each byte."""
+    """Which NVFP4 `weights` vLLM fuses. It is asked with their unpacked shapes, since each byte holds two values."""
     shapes = {weight: headers[f"{weight}_packed"].shape for weight in weights}
     plain = {w: torch.empty(rows, 2 * cols, dtype=torch.bfloat16, device="meta") for w, (rows, cols) in shapes.items()}
     return fused_weights(blueprint, plain, weights)

@@ -14,10 +14,10 @@ from typing import Any
 
 from torch import nn
 
-from ckptsync.checkpoint.config import language_part
+from ckptsync.checkpoint.config import CONFIG, language_part
 from ckptsync.checkpoint.files import read_json
 from ckptsync.errors import InputError, listed
-from ckptsync.source.ignore import CONFIG, Ignore
+from ckptsync.source.ignore import SETTING_PREFIX, Ignore
 from ckptsync.weights.layout import MOST_SETTINGS, MOST_VALUES, Accepted, Setting
 
 Settings = dict[str, Setting]
@@ -67,18 +67,18 @@ _LOCAL = ("sliding_attention", "chunked_attention")
 
 
 def settings_of(config: Any) -> Settings:
-    """Of a transformers config, which has filled in its defaults."""
+    """The settings of a transformers config, which has filled in its defaults."""
     return _NEUTRAL | _stated(config.to_dict())
 
 
 def any_in(values: Iterable[object]) -> bool:
-    """Whether there is a transformers config among them."""
+    """Whether any of `values` is a transformers config."""
     library = sys.modules.get("transformers.configuration_utils")
     return library is not None and any(issubclass(kind, library.PretrainedConfig) for kind in set(map(type, values)))
 
 
 def language_config(module: nn.Module, ignore: Ignore) -> tuple[Any, dict[str, Any]] | None:
-    """The transformers config of the first language model in it, behind any wrappers. Also gives it as a dict."""
+    """The transformers config of the first language model in `module`, behind any wrappers, and the same as a dict."""
     if (library := sys.modules.get("transformers.configuration_utils")) is None:
         return None
     for path, inner in module.named_modules():
@@ -95,13 +95,13 @@ def module_settings(module: nn.Module, ignore: Ignore) -> Settings:
 
 
 def folder_settings(path: Path) -> Settings:
-    """Of the config.json in a folder, or beside a file."""
-    file = (path if path.is_dir() else path.parent) / "config.json"
+    """The settings of the config.json in a folder, or beside a file."""
+    file = (path if path.is_dir() else path.parent) / CONFIG
     return parsed_settings(read_json(file)) if file.exists() else {}
 
 
 def parsed_settings(stated: dict[str, Any]) -> Settings:
-    """Of a parsed config.json."""
+    """The settings of a parsed config.json, with transformers' defaults if it knows the model."""
     with contextlib.suppress(Exception):  # transformers may be absent, or not know the model; then no default is known
         from transformers import CONFIG_MAPPING
 
@@ -110,12 +110,13 @@ def parsed_settings(stated: dict[str, Any]) -> Settings:
 
 
 def accepting(*configs: Settings) -> Accepted:
-    """What a worker tells: for each setting, its value in each of these configs. The first is the one it serves."""
+    """The values that a worker accepts for each setting: one from each of `configs`. It serves the first config."""
     keys = sorted({key for config in configs for key in config})[:MOST_SETTINGS]
     return {key: tuple(dict.fromkeys(config[key] for config in configs if key in config)) for key in keys}
 
 
 def check_config(source: Settings, workers: list[Accepted], ignore: Ignore) -> None:
+    """Refuses a source with a setting that a worker does not accept, unless `ignore` names the setting."""
     for served in workers:
         _check_against(source, served, ignore)
 
@@ -129,12 +130,16 @@ def _check_against(source: Settings, served: Accepted, ignore: Ignore) -> None:
         and not any(map(ignore.setting, _spellings(key)))
     ]
     if differing:
-        pairs = [f"{CONFIG}{k} is {_shown(source[k])} in the source but {_shown(served[k][0])}" for k in differing]
-        patterns = ", ".join(f'"{CONFIG}{key}"' for key in differing[:5])
+        faults = [
+            f"{SETTING_PREFIX}{key} is {_shown(source[key])} in the source but {_shown(served[key][0])} in the served "
+            "model"
+            for key in differing
+        ]
+        patterns = ", ".join(f'"{SETTING_PREFIX}{key}"' for key in differing[:5])
         raise InputError(
-            f"{listed([f'{pair} in the served model' for pair in pairs], separator='; ')}. The same weights would "
-            "compute something else there. Serve a folder with the trainer's config, or give the server the "
-            f"trainer's values in hf_overrides. If the difference is meant, pass ignore=[{patterns}]."
+            f"{listed(faults, separator='; ')}. The same weights would compute something else there. Serve a folder "
+            "with the trainer's config, or give the server the trainer's values in hf_overrides. If the difference is "
+            f"meant, pass ignore=[{patterns}]."
         )
 
 
@@ -176,7 +181,7 @@ def _of_part(part: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _windows(part: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A window that no layer uses is none."""
+    """The settings of local attention. A sliding window that no layer uses counts as no window."""
     kinds = part.get("layer_types")
     unused = part.get("use_sliding_window") is False or part.get("sliding_window") == 0
     if isinstance(kinds, list) and kinds:
@@ -187,7 +192,10 @@ def _windows(part: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _ropes(part: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """transformers 5 has it all in rope_parameters, perhaps by kind of layer. transformers 4 spreads it out."""
+    """The rotary settings, under the same keys for every release of transformers.
+
+    transformers 5 has them all in rope_parameters, perhaps by kind of layer. transformers 4 spreads them out.
+    """
     given = part.get("rope_scaling") or part.get("rope_parameters")
     given = given if isinstance(given, dict) else {}
     by_kind = {kind: rope for kind, rope in given.items() if isinstance(rope, dict)} or {"full_attention": given}
@@ -231,7 +239,7 @@ def _same(one: Setting, other: Setting) -> bool:
 
 
 def _spellings(key: str) -> Iterator[str]:
-    """As the user may know it from config.json."""
+    """The names under which a user may know a setting from config.json."""
     kind, _, leaf = key.replace("rope_scaling.", "").rpartition(".")
     names = [key]
     if leaf in _ROPE_KEYS or "rope_scaling." in key:

@@ -1,4 +1,4 @@
-"""Making stored tensors of a shard with torch: for every format, dtype and device that the pass does not take."""
+"""Making a shard's stored tensors with torch, for the formats, dtypes and devices that the pass does not take."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -21,7 +21,7 @@ POOLED_BYTES = 16 << 20  # for each call of a reduction
 
 
 class Converter:
-    """For one reading of one source. It gathers the statistics that some formats need of whole weights."""
+    """Converts the shards of one reading of a source. It gathers the statistics that some formats need first."""
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
@@ -37,16 +37,18 @@ class Converter:
 
     def measure(self, shard: ServedShard) -> None:
         for form, statistics in self._statistics_of(shard.name).items():
-            form.measure(statistics, (shard := shard.merged()).tensor, corner(shard.box))
+            shard = shard.merged()
+            form.measure(statistics, shard.tensor, corner(shard.box))
             if not is_finite(statistics):
                 shard.refuse_non_finite(form.rounded_to)
 
     def pool(self, names: Iterable[str], maximum: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Every rank calls it with the same names. `maximum` takes that of a vector over all ranks."""
+        """Combines the statistics of all ranks with the collective `maximum`. Each rank must give the same `names`."""
         batches, room = list[list[torch.Tensor]](), 0
         for statistics in (own for name in sorted(names) for own in self._statistics_of(name).values()):
             if room <= 0:
-                batches, room = [*batches, []], POOLED_BYTES
+                batches.append([])
+                room = POOLED_BYTES
             batches[-1].append(statistics.view(-1))
             room -= statistics.nbytes
         for batch in batches:
@@ -54,21 +56,25 @@ class Converter:
                 own.copy_(pooled)
 
     def _is_measured(self, name: str) -> bool:
-        """Whether every weight that shares statistics with this one has been."""
+        """Whether every weight that shares statistics with this one has been measured."""
         forms = self._fit.catalog.formats.get(name, ())
         return all((other, form.short()) in self._statistics for form in forms for other in form.fused)
 
     def ready_with(self, shard: ServedShard) -> list[ServedShard]:
-        """Takes a whole tensor, and returns those that can be converted now. The others are `waiting`."""
+        """Measures a whole tensor, and returns those that can be converted now. The others stay in `waiting`."""
         if not self._fit.catalog.converts(shard.name, shard.tensor.dtype):
             return [shard]
-        self.measure(shard := shard.merged())
+        shard = shard.merged()
+        self.measure(shard)
         may_wait = shard.lasting or self._is_measured(shard.name)
         self.waiting[shard.name] = shard if may_wait else shard._replace(tensor=shard.tensor.clone())
         return [self.waiting.pop(name) for name in list(self.waiting) if self._is_measured(name)]
 
     def whole_tensors(self, shards: Iterable[ServedShard], partial: bool, names: set[str]) -> Iterator[ServedShard]:
-        """Each shard of a source that is all here, once it can be converted. Then checks it, and fills in `names`."""
+        """Yields each tensor of an unsharded source once it can be converted, and adds its name to `names`.
+
+        At the end it checks that the source was complete.
+        """
         fit, converted = self._fit, set()
         for shard in shards:
             check_whole(shard)
@@ -83,7 +89,10 @@ class Converter:
         names.update(*(covered[model] for model in fit.models))
 
     def convert(self, shard: ServedShard, piece: Slice) -> list[tuple[Slice, torch.Tensor]]:
-        """Checked, contiguous and on the host. `piece` lies in the shard, or is made of the weight's statistics."""
+        """Makes the stored tensors of a slice: checked, contiguous and on the host.
+
+        `piece` lies within the shard, or is made of the weight's statistics.
+        """
         form = piece.format
         if not (form and self._fit.catalog.converts(shard.name, shard.tensor.dtype)):
             return [(piece, cast(shard, piece))]
@@ -101,7 +110,7 @@ class Converter:
 
 
 def fill(layout: Layout, values: Callable[[Slice], torch.Tensor], source: Stream, partial: bool) -> Collection[Slice]:
-    """Writes a source straight into a worker's slices, as at its start. Returns those that it had."""
+    """Writes a source straight into a worker's slices, as at start-up. Returns the slices that it filled."""
     fit, filled = Fit(Catalog([layout])), dict[Slice, str]()
     converter = Converter(fit)
     for shard in converter.whole_tensors(fitted(read(source, fit.catalog), source.stable, fit), partial, set()):
@@ -138,6 +147,7 @@ def _check_dtype(shard: ServedShard, dtype: torch.dtype, piece: Slice) -> None:
 
 
 def cast(shard: ServedShard, piece: Slice) -> torch.Tensor:
+    """A slice's values, cast to its dtype and checked, contiguous and on the host."""
     name, dtype = shard.name, piece.torch_dtype
     _check_dtype(shard, dtype, piece)
     values = piece.part_of(shard.tensor, shard.box).resolve_conj().resolve_neg().to("cpu", dtype).contiguous()

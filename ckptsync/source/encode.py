@@ -9,11 +9,12 @@ import torch
 
 from ckptsync.errors import InputError, SyncError
 from ckptsync.formats.base import stray_scales
+from ckptsync.formats.cpu import KINDS
 from ckptsync.handoff import Promise
 from ckptsync.source import resident
 from ckptsync.source.convert import Converter, cast, untied
 from ckptsync.source.fit import Fit
-from ckptsync.source.jobs import BF16, FP8, FP16, FP32, JOB, RAW, Job
+from ckptsync.source.jobs import FP8, JOB, RAW, Job
 from ckptsync.source.passes import BATCH_BYTES, Device, Pass, Passes, tiles_of
 from ckptsync.source.shard import ServedShard
 from ckptsync.source.table import Table
@@ -24,18 +25,16 @@ from ckptsync.weights.version import SAME, Version
 
 SMALL_BYTES = 1 << 18  # a shard that is about to be overwritten is copied up to this size, and else waited for
 
-_KINDS = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
-
 
 class Program(NamedTuple):
-    """The jobs for every source of one outline. Only their addresses differ from one step to the next."""
+    """The jobs for a source, which later steps use again. Their addresses count from the start of each shard."""
 
-    jobs: dict[torch.device | None, tuple[np.ndarray, np.ndarray]]  # from each shard's start, with that shard's number
-    rest: list[tuple[int, list[Slice]]]  # what takes torch at every step
+    jobs: dict[torch.device | None, tuple[np.ndarray, np.ndarray]]  # by device, with the number of each job's shard
+    rest: list[tuple[int, list[Slice]]]  # the shards and tiles that need torch, and so have no job
 
 
 class Encoder:
-    """For one version. It has read each shard by the time that it takes the next, unless the shard is lasting."""
+    """Writes one version into the mirror. It reads each shard before it takes the next, unless the shard is lasting."""
 
     def __init__(self, passes: Passes, writer: Pass, fit: Fit, quantize: bool) -> None:
         self._passes, self._pass, self._fit, self._quantize = passes, writer, fit, quantize
@@ -47,16 +46,15 @@ class Encoder:
         self._running: list[Promise[np.ndarray]] = []
         self._flushed: deque[tuple[Promise[np.ndarray], np.ndarray]] = deque()  # of the queue, with their jobs
         self._devices: set[Device] = set()
-        self._origins: dict[
-            int, ServedShard | str
-        ] = {}  # by tile: what it is made of, or its name once that may be gone
+        # By tile: the shard that it is made of, or only its name once the shard's memory may be gone.
+        self._origins: dict[int, ServedShard | str] = {}
         self._programs: list[tuple[Program, Table]] = []
         self._twins: list[tuple[str, Slice, int, np.ndarray]] = []  # tiles that came again, under a tied name
         self._kept: set[str] = set()  # scales
         self._passed: list[Slice] = []  # weights that came quantized
 
     def numbers(self, tiles: Sequence[Slice]) -> list[int]:
-        """In the mirror, which grows by those that are new."""
+        """The tiles' numbers in the mirror. New tiles are added to it."""
         numbers = self._mirror.numbers
         if new := [tile for tile in dict.fromkeys(tiles) if tile not in numbers]:
             self._passes.wait()
@@ -64,7 +62,7 @@ class Encoder:
         return [numbers[tile] for tile in tiles]
 
     def forms_of(self, tiles: Iterable[Slice]) -> list[Slice]:
-        """All that may be written for them."""
+        """Every tile that may be written for `tiles`: their values, their scales, and any unquantized form."""
         forms: list[Slice] = []
         for tile in tiles:
             forms += tile.stored if tile.is_weight else [tile]
@@ -75,7 +73,7 @@ class Encoder:
     # A source whose tensors all exist at once
 
     def compile(self, table: Table, work: Mapping[int, list[Slice]]) -> Program:
-        """`work` has the tiles to make of each shard."""
+        """Makes the program for a table. `work` has the tiles to make of each shard."""
         self.numbers(self.forms_of(tile for tiles in work.values() for tile in tiles))
         rows: dict[torch.device | None, list[tuple[int, Job]]] = {}
         rest, seen = [], dict[Slice, tuple[object, ...]]()
@@ -92,7 +90,8 @@ class Encoder:
                 else:
                     slow.append(tile)
                 seen.setdefault(tile, view)
-            rest += [(number, slow)] if slow else []
+            if slow:
+                rest.append((number, slow))
         jobs = {d: (np.array([job for _, job in own], JOB), np.array([n for n, _ in own])) for d, own in rows.items()}
         return Program(jobs, rest)
 
@@ -108,8 +107,9 @@ class Encoder:
     # One shard at a time
 
     def take(self, shard: ServedShard, tiles: Iterable[Slice]) -> None:
-        """Each tile lies within the shard, or is made of its weight's statistics."""
-        if not (tiles := [tile for tile in tiles if self._fit.wants(tile)]):
+        """Makes `tiles` of one shard. Each lies within the shard, or is made of its weight's statistics."""
+        tiles = [tile for tile in tiles if self._fit.wants(tile)]
+        if not tiles:
             return
         shard = shard.merged()
         if not shard.lasting and shard.tensor.is_cpu and shard.tensor.nbytes <= SMALL_BYTES:
@@ -117,10 +117,10 @@ class Encoder:
         self.numbers(self.forms_of(tiles))
         jobs: dict[torch.device | None, list[Job]] = {}
         for tile in tiles:
-            found = self._job(shard, tile)
-            if found and not self._is_taken(found[1].tile):
-                jobs.setdefault(found[0], []).append(found[1])
-                self._origins[found[1].tile] = self._origins[found[1].scales] = shard
+            device, job = self._job(shard, tile) or (None, None)
+            if job and not self._is_taken(job.tile):
+                jobs.setdefault(device, []).append(job)
+                self._origins[job.tile] = self._origins[job.scales] = shard
             else:
                 self._convert(shard, tile)
         for device, own in jobs.items():
@@ -130,22 +130,23 @@ class Encoder:
                 self._start(device, np.array(own, JOB), None)
                 if not shard.lasting:
                     self._passes.devices[device].resident.hold_up_caller()  # its memory is about to be reused
-        if not shard.lasting and (None in jobs or shard.tensor.is_cpu):
+        if shard.lasting:
+            return
+        if None in jobs or shard.tensor.is_cpu:
             self._wait_for_host()
-        if not shard.lasting:
-            self._origins.update(
-                (n, shard.name) for own in jobs.values() for job in own for n in (job.tile, job.scales)
-            )
+        for own in jobs.values():
+            for job in own:
+                self._origins[job.tile] = self._origins[job.scales] = shard.name
 
     def _is_taken(self, tile: int) -> bool:
-        """Only tied names lead to the same tile twice."""
+        """Whether this version has a job for the tile already. Only tied names lead to the same tile twice."""
         is_tied = self._mirror.tiles[tile].name in self._fit.whole.tied
         return tile in self._origins or (is_tied and self._origin(tile) is not None)
 
     def _job(self, shard: ServedShard, tile: Slice) -> tuple[torch.device | None, Job] | None:
-        """With the GPU that is to do it. None if it takes torch."""
+        """The job that makes a tile, and its GPU, or None for the host. Returns None if the tile needs torch."""
         tensor, scheme, numbers = shard.tensor, tile.scheme, self._mirror.numbers
-        if tensor.dtype not in _KINDS or tensor.is_neg() or tile.optional or (tile.format and not scheme):
+        if tensor.dtype not in KINDS or tensor.is_neg() or tile.optional or (tile.format and not scheme):
             return None
         if scheme and not self._quantize:
             tile, scheme = tile.unquantized(), None
@@ -155,22 +156,22 @@ class Encoder:
         may_stay = self._quantize and (tile.role == "weight" or (tile.role == "buffer" and shard.lasting))
         block = scheme.block if scheme else None
         device = tensor.device if may_stay and resident.accepts(tensor.device, block) else None
-        if not (scheme or tile.torch_dtype in _KINDS) or not (device or tensor.is_cpu):
+        if not (scheme or tile.torch_dtype in KINDS) or not (device or tensor.is_cpu):
             return None
         try:
             matrix = tile.part_of(tensor, shard.box).view(matrix_of(tile))
         except RuntimeError:  # its dimensions are permuted
             return None
         down, across = matrix.stride()
-        source = matrix.data_ptr(), down * tensor.itemsize, across * tensor.itemsize, _KINDS[tensor.dtype]
+        source = matrix.data_ptr(), down * tensor.itemsize, across * tensor.itemsize, KINDS[tensor.dtype]
         if not scheme:
-            return device, Job(*source, _KINDS[tile.torch_dtype], numbers[tile])
-        rounding = _KINDS[getattr(torch, scheme.rounding)]
-        recipe = *scheme.block, rounding, scheme.scale == "ue8m0"
-        return device, Job(*source, FP8, numbers[tile], numbers[tile.stored[1]], *recipe)
+            return device, Job(*source, KINDS[tile.torch_dtype], numbers[tile])
+        rounding = KINDS[getattr(torch, scheme.rounding)]
+        settings = *scheme.block, rounding, scheme.scale == "ue8m0"
+        return device, Job(*source, FP8, numbers[tile], numbers[tile.stored[1]], *settings)
 
     def _convert(self, shard: ServedShard, tile: Slice) -> None:
-        """What cannot be made into this tile may still fit the models that do not want it."""
+        """Makes a tile with torch. An error counts only against the served models that want this tile."""
         converts = self._fit.catalog.converts(shard.name, shard.tensor.dtype)
         try:
             if converts and tile.scheme and not self._quantize:
@@ -186,7 +187,7 @@ class Encoder:
             self.put(stored, tensor, shard.name)
 
     def put(self, tile: Slice, tensor: torch.Tensor, name: str) -> None:
-        """Bytes that are ready: contiguous and on the host."""
+        """Queues finished bytes for a tile. `tensor` is contiguous and on the host."""
         [number] = self.numbers([tile])
         if self._is_taken(number):
             box = laid_at(self._mirror.boxes[[number]], np.array([tensor.data_ptr()]))
@@ -205,25 +206,27 @@ class Encoder:
         self._queued.append(tensor)
         self._queued_bytes += tensor.nbytes
         if self._queued_bytes >= BATCH_BYTES:
-            for earlier in self._running[-2:-1]:  # which bounds the converted tensors that wait
-                earlier.wait()
+            if len(self._running) > 1:
+                self._running[-2].wait()  # which bounds the converted tensors that wait
             self._flush()
 
     def _flush(self) -> None:
         if self._queue:
-            self._start(None, jobs := np.array(self._queue, JOB), self._queued)
+            jobs = np.array(self._queue, JOB)
+            self._start(None, jobs, self._queued)
             self._flushed.append((self._running[-1], jobs))
         self._queue, self._queued, self._queued_bytes = [], [], 0
         self._release_shards()
 
     def _release_shards(self) -> None:
-        """Those that have been read, and were finite. Small ones are copies, which would add up."""
+        """Lets go of the shards that have been read and were finite. Small ones are copies, which would add up."""
         while self._flushed and self._flushed[0][0].done():
             promise, jobs = self._flushed.popleft()
             if promise.exception() or len(promise.result()):
                 continue
             for number in tiles_of(jobs).tolist():
-                if isinstance(origin := self._origins.get(number), ServedShard):
+                origin = self._origins.get(number)
+                if isinstance(origin, ServedShard):
                     self._origins[number] = origin.name
 
     def _start(self, device: torch.device | None, jobs: np.ndarray, memory: object) -> None:
@@ -246,7 +249,7 @@ class Encoder:
         self._refuse([tile for device in self._devices for tile in device.resident.finish()])
 
     def _refuse(self, tiles: list[int]) -> None:
-        """Those that came out with NaN or infinity."""
+        """Reports the tiles that came out with NaN or infinity, against the served models that want them."""
         for number in sorted(map(int, tiles)):
             tile = self._mirror.tiles[number]
             origin = self._origin(number) or tile.name
@@ -285,7 +288,7 @@ class Encoder:
         return np.array(kept, np.int64)
 
     def keep(self, base: Version, tiles: np.ndarray) -> None:
-        """A version that failed may have been written over them."""
+        """Carries tiles of `base` over to this version. It restores any that a failed version has overwritten."""
         mirror = self._mirror
         self._kept = {mirror.tiles[number].name for number in tiles[mirror.optional[tiles]]}
         intact = mirror.valid[tiles] & digest.equal(mirror.digests[tiles], base.after[tiles])
@@ -302,7 +305,7 @@ class Encoder:
     # The end
 
     def check(self) -> None:
-        """Once all is taken. After this, the source's tensors may change."""
+        """Waits until all shards are read, and checks the results. After this, the source's tensors may change."""
         self._wait_for_host()
         self._wait_for_devices()
         if self._twins and self._devices:
@@ -333,7 +336,7 @@ class Encoder:
             self._devices.pop().bring_over(self._pass)
 
     def finish(self) -> None:
-        """Call it after `check`. Bringing a GPU's changes over goes on in the background."""
+        """Completes the version, after `check`. A GPU's changes are brought to the host in the background."""
         is_on_host, finishing = not self._devices, self._passes.later(self._finish)
         if is_on_host:
             finishing.wait()
@@ -350,10 +353,11 @@ class Encoder:
 
 
 def _holding(run: Callable[[np.ndarray], np.ndarray], jobs: np.ndarray, memory: object) -> np.ndarray:
-    """`memory` keeps what the jobs read alive."""
+    """Runs the jobs. Being an argument keeps `memory`, which they read, alive until then."""
     return run(jobs)
 
 
 def _no_faults(work: Callable[..., None], *args: object) -> np.ndarray:
+    """Does `work` as if it were a run of jobs in which no tile had NaN or infinity."""
     work(*args)
     return np.empty(0, np.int64)

@@ -14,13 +14,13 @@ OR_MERGE = "To have the adapter merged into the weights, start the engine withou
 
 
 def adaptable_layer(name: str) -> str | None:
-    """The layer whose weight a tensor is, if it is one."""
+    """The name of the layer whose weight the tensor `name` is, or None if it is no weight."""
     layer, _, last = name.rpartition(".")
     return layer if last in ("weight", "weight_packed") else None
 
 
 def factor_names(layer: str, slot: str) -> tuple[str, str]:
-    """Slots of another rank or dtype hold other values, so each has names of its own."""
+    """The names of a layer's A and B in a slot. They include the slot, since its rank and dtype shape the values."""
     return f"{layer}.lora_A.{slot}", f"{layer}.lora_B.{slot}"
 
 
@@ -29,7 +29,7 @@ def is_factor(name: str, slots: Iterable[str]) -> bool:
 
 
 def factors(name: str, adapters: Sequence[Adapter], down: Slice, up: Slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """A, and B with the scaling in it. Several adapters lie side by side along the rank, and the rest is zero."""
+    """A layer's A, and B times the scaling. Several adapters lie side by side along the rank, padded with zeros."""
     dtype, room = down.torch_dtype, down.shape[0]
     if not adapters:
         return torch.zeros(down.shape, dtype=dtype, device="cpu"), torch.zeros(up.shape, dtype=dtype, device="cpu")

@@ -9,29 +9,31 @@ from ckptsync import limits
 from ckptsync.errors import InputError
 from ckptsync.source.names import without_wrappers
 
-CONFIG = "config."
+SETTING_PREFIX = "config."
 _OUTER_WRAPPERS = r"(?:module\.|base_model\.model\.)*"
 
 
 class Ignore:
+    """The checked patterns of `ignore=`."""
+
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         checked = _checked(patterns)
         self.patterns = checked
         self._tensors = _compiled(checked, _OUTER_WRAPPERS)
         # A pattern for tensors, such as *norm*, must not waive a setting by chance.
-        self._settings = _compiled([pattern for pattern in checked if pattern.startswith(CONFIG)])
-        self.whole_config = f"{CONFIG}*" in checked
+        self._settings = _compiled([pattern for pattern in checked if pattern.startswith(SETTING_PREFIX)])
+        self.whole_config = f"{SETTING_PREFIX}*" in checked
 
     def tensor(self, name: str) -> bool:
-        """Wrappers may be left out of a pattern."""
+        """Whether a pattern matches a tensor's name, with or without its wrappers."""
         patterns = self._tensors
         return bool(patterns and (patterns.match(name) or patterns.match(without_wrappers(name))))
 
     def setting(self, key: str) -> bool:
-        return bool(self._settings and self._settings.match(CONFIG + key))
+        return bool(self._settings and self._settings.match(SETTING_PREFIX + key))
 
     def covers(self, name: str) -> bool:
-        """`name` is that of a tensor, a module or a key."""
+        """Whether a pattern matches `name`, which may be that of a tensor, a module or a setting."""
         return self.tensor(name) or self.tensor(f"{name}.weight") or self.setting(name)
 
 

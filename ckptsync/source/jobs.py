@@ -10,6 +10,8 @@ __all__ = ["BF16", "FP8", "FP16", "FP32", "JOB", "RAW"]
 
 
 class Job(NamedTuple):
+    """How to make one tile."""
+
     address: int  # of the first value. There are as many rows, and values in each, as the tile has.
     row_stride: int  # in bytes
     column_stride: int  # in bytes; 1 for RAW

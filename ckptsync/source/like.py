@@ -18,7 +18,7 @@ from ckptsync.checkpoint.companions import companions_in, companions_of_loaded
 from ckptsync.checkpoint.config import CONFIG, MODELOPT_CONFIG, language_part, stated_rounding
 from ckptsync.checkpoint.contents import read_contents
 from ckptsync.checkpoint.documents import ENCODING, read_config
-from ckptsync.checkpoint.files import refuse
+from ckptsync.checkpoint.files import as_meta, refuse
 from ckptsync.checkpoint.inquiry import Blueprint, list_for
 from ckptsync.checkpoint.layers import quantized_layers
 from ckptsync.checkpoint.recipe import BLOCK_SIDES, quantization_config
@@ -43,13 +43,15 @@ Origin = nn.Module | str | os.PathLike[str]
 
 
 class Like(NamedTuple):
+    """A whole model as a store describes it."""
+
     layout: Layout
     files: dict[str, bytes]
-    scales: dict[Slice, bytes]  # those that a source may leave out, as a checkpoint has them.
+    scales: dict[Slice, bytes]  # the checkpoint's kv and input scales, which a source may leave out
 
 
 def like_of(origin: Origin, ignore: Ignore) -> Like:
-    """An unquantized model gets the format that `ckptsync quantize` would give it."""
+    """Describes a module, a folder or a Hub id. An unquantized model gets the format of `ckptsync quantize`."""
     if not isinstance(origin, nn.Module):
         name = os.fsdecode(origin)
         try:
@@ -58,7 +60,8 @@ def like_of(origin: Origin, ignore: Ignore) -> Like:
             raise type(error)(f"Cannot store versions like {name!r:.300}. {error}") from error
     # Only the lead is here, and the `state_dict()` of a sharded model may wait for the other ranks.
     is_quantized = any(tensor.dtype == FP8 for tensor in (*origin.parameters(), *origin.buffers()))
-    if is_quantized or not (found := language_config(origin, ignore)):
+    found = None if is_quantized else language_config(origin, ignore)
+    if not found:
         return _of_module(origin)
     config, files = _described(found[0])
     layout, config = checkpoint_layout(Blueprint(config), _built(found[0], config))
@@ -66,13 +69,14 @@ def like_of(origin: Origin, ignore: Ignore) -> Like:
 
 
 def describes_itself(source: object, ignore: Ignore) -> bool:
+    """Whether a source comes with a config: a transformers model, or a folder with a config.json."""
     if isinstance(source, nn.Module):
         return language_config(source, ignore) is not None
     return isinstance(source, str | os.PathLike) and (Path(source) / CONFIG).exists()
 
 
 def _with_config(files: dict[str, bytes], config: dict[str, Any]) -> dict[str, bytes]:
-    """ModelOpt's settings go back to the file of their own."""
+    """`files` with config.json added. ModelOpt's settings go back into their own file."""
     config = {key: value for key, value in config.items() if key != "transformers_weights"}
     documents, stated = {CONFIG: config}, config.get("quantization_config")
     if isinstance(stated, dict) and "quantization" in stated and "quant_method" not in stated:
@@ -84,16 +88,18 @@ def _with_config(files: dict[str, bytes], config: dict[str, Any]) -> dict[str, b
 
 
 def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignore) -> Like:
-    """The format of a replica, with the config and the tokenizer of `origin`."""
+    """Describes the model in a replica's format, with the config and the tokenizer of `origin`."""
     layout = _joined(list(workers))
     if isinstance(origin, nn.Module) and (found := language_config(origin, ignore)):
         config, files = _described(found[0])
     elif isinstance(origin, str | os.PathLike) and describes_itself(origin, ignore):
-        config, _ = read_config(repo := Folder(Path(origin)), {})
+        repo = Folder(Path(origin))
+        config, _ = read_config(repo, {})
         files = companions_in(repo, config)
     else:
         return Like(layout, {}, {})
-    if len(halves := {piece.dtype for piece in layout.slices if not piece.format} & {"float16", "bfloat16"}) == 1:
+    halves = {piece.dtype for piece in layout.slices if not piece.format} & {"float16", "bfloat16"}
+    if len(halves) == 1:
         _state_dtype(config, halves.pop())
     scheme, block, grouped = _common_scheme(layout), _compressed_block(layout), _common_grouped(layout)
     if (scheme or block or grouped) and not stated_quantization(config):
@@ -112,6 +118,7 @@ def like_replica(workers: Iterable[Layout], origin: Origin | None, ignore: Ignor
 
 
 def _joined(layouts: list[Layout]) -> Layout:
+    """The workers' layouts as one, in which each tensor is whole."""
     weights = (piece for layout in layouts for piece in layout.slices if not is_factor(piece.name, [layout.slot]))
     slices = {piece.name: piece.narrowed(whole(piece.shape)) for piece in weights}
     aliases = {alias: name for layout in layouts for alias, name in layout.aliases.items() if alias not in slices}
@@ -128,7 +135,7 @@ def _joined(layouts: list[Layout]) -> Layout:
 
 
 def _common_scheme(layout: Layout) -> Scheme | None:
-    """Where only some kernels want UE8M0, it is that of the others: a power of two is a float scale too."""
+    """The block FP8 scheme of all quantized weights, or None. Float scales win over UE8M0, which they include."""
     schemes = [piece.scheme for piece in layout.slices if piece.is_weight]
     known = [scheme for scheme in schemes if scheme]
     if len(known) < len(schemes) or len({scheme.block for scheme in known}) != 1:
@@ -137,14 +144,14 @@ def _common_scheme(layout: Layout) -> Scheme | None:
 
 
 def _common_grouped(layout: Layout) -> Grouped | None:
-    """If all of its quantized weights are in one, and no activation scale goes with them."""
+    """The grouped format of all quantized weights. None if they differ, or if there are activation scales."""
     forms = [piece.short_format for piece in layout.slices if piece.short_format]
     own = {form.of("weight", form.group) if isinstance(form, Grouped) else None for form in forms}
     return own.pop() if len(own) == 1 and all(piece.role != "input_scale" for piece in layout.slices) else None
 
 
 def _compressed_block(layout: Layout) -> tuple[int, int] | None:
-    """If all of its FP8 weights are in one kind of block, in the format of compressed-tensors."""
+    """The block of all quantized weights, if they are in the block FP8 of compressed-tensors. Otherwise None."""
     scalings = {getattr(piece.format, "scaling", None) for piece in layout.slices if piece.format}
     scaling = scalings.pop() if len(scalings) == 1 else None
     return scaling.block if scaling and scaling.method == "compressed-tensors" and WHOLE not in scaling.block else None
@@ -163,7 +170,7 @@ def _of_module(module: nn.Module) -> Like:
 
 
 def _block_of(state: State, scales: State) -> tuple[int, int]:
-    """The largest that its scales fit."""
+    """The block that the shapes of a module's scales imply. Of several that fit, the largest usual one is taken."""
     grids = {name: (state[name].shape, own.shape) for name, own in scales.items() if state[name].dim() == own.dim() > 1}
 
     def side(dim: int) -> int:
@@ -179,7 +186,7 @@ def _block_of(state: State, scales: State) -> tuple[int, int]:
 
 
 def _scale_format(scales: list[torch.Tensor]) -> ScaleFormat:
-    """Scales that are all the same have not been loaded, and say nothing."""
+    """UE8M0 if all scales are powers of two. Scales that are all equal were never loaded, and count as float."""
     values = torch.cat([torch.empty(0), *(own.float().flatten().cpu() for own in scales)])
     return "ue8m0" if len(values.unique()) > 1 and is_power_of_two(values) else "float"
 
@@ -216,7 +223,7 @@ def _built(config: Any, stated: dict[str, Any]) -> State:
 
 
 def _of_repo(name: str) -> Like:
-    """It reads headers and scales, and no weights."""
+    """Describes a folder or a Hub id. It reads headers and scales, and no weights."""
     is_id = not os.path.lexists(name) and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(@[\w.-]+)?", name)
     if not (is_id or os.path.isdir(name)):
         raise InputError("It is not a folder, nor a Hub id such as OWNER/NAME.")
@@ -232,7 +239,7 @@ def _of_repo(name: str) -> Like:
         if tensor.dtype not in DTYPES:
             raise UnsupportedError(f"{tensor.name} is {tensor.dtype}, which ckptsync cannot hold.")
     tensors = {canonical(name): tensor for name, tensor in contents.tensors.items()}
-    headers = {name: torch.empty(t.shape, dtype=DTYPES[t.dtype], device="meta") for name, t in tensors.items()}
+    headers = {name: as_meta(tensor) for name, tensor in tensors.items()}
     if not quantized_layers(headers):
         check_config_suffices(config)
     if not headers:

@@ -14,8 +14,8 @@ from ckptsync.weights.slice import index
 Merge = Callable[[torch.Tensor], torch.Tensor]
 
 # A thin matrix product takes another kernel, which sums in another order. So the product for a box is taken over
-# whole tiles around it.
-TILE = 256
+# whole squares of this side around it.
+SQUARE = 256
 
 
 class Adapter(NamedTuple):
@@ -39,15 +39,16 @@ class Adapter(NamedTuple):
 class _Term(NamedTuple):
     """What an adapter adds to one box."""
 
-    adapter: Adapter  # with factors cut to the tiles: [experts, rank, in] and [experts, out, rank]
-    crop: tuple[slice, ...]  # the box, within the tiles
+    adapter: Adapter  # with factors cut to the squares: [experts, rank, in] and [experts, out, rank]
+    crop: tuple[slice, ...]  # the box, within the squares
     stacked: bool
 
 
 def gather(adapters: Sequence[Adapter]) -> tuple[tuple[Adapter, ...], str | None]:
-    """Makes whole the factors that are DTensors, so every rank must call it, even one that holds none of the weight.
+    """Gathers the factors that are DTensors. Returns the adapters, and the fault of a factor without memory, if any.
 
-    A factor without memory is not read. That fault is returned, since the other ranks would wait for one that raised.
+    Every rank must call it, even one that holds none of the weight. The fault is not raised, since the other ranks
+    would then wait for this one.
     """
     faults = []
 
@@ -71,7 +72,7 @@ def gather(adapters: Sequence[Adapter]) -> tuple[tuple[Adapter, ...], str | None
 
 
 def merger(adapters: Sequence[Adapter], shape: tuple[int, ...], box: Box) -> Merge | None:
-    """For adapters that have been through `gather`."""
+    """The function that adds `adapters`, which have been gathered, to a box of a weight. None if there are none."""
     return functools.partial(_merge, [_cut(adapter, shape, box) for adapter in adapters]) if adapters else None
 
 
@@ -80,19 +81,19 @@ def _cut(adapter: Adapter, shape: tuple[int, ...], box: Box) -> _Term:
         return _Term(adapter._replace(b=adapter.b[index(box)]), (), False)
     stacked = len(shape) == 3
     count, experts = (shape[0], slice(*box[0])) if stacked else (1, slice(None))
-    tiles = tuple(_widened(span, size) for span, size in zip(box[-2:], shape[-2:], strict=True))
-    outputs, inputs = index(tiles[::-1] if adapter.transposed else tiles)
+    squares = tuple(_widened(span, size) for span, size in zip(box[-2:], shape[-2:], strict=True))
+    outputs, inputs = index(squares[::-1] if adapter.transposed else squares)
     a = adapter.a.unflatten(0, (count, -1))[experts, :, inputs]
     b = adapter.b.unflatten(1, (-1, count)).permute(2, 0, 1)[experts, outputs]
     if adapter.gathered:  # a caller may keep every merge until the end, and must not keep every whole factor with it
         a, b = a.clone(), b.clone()
-    return _Term(adapter._replace(a=a, b=b), index(box[-2:], tiles), stacked)
+    return _Term(adapter._replace(a=a, b=b), index(box[-2:], squares), stacked)
 
 
 def _widened(span: tuple[int, int], size: int) -> tuple[int, int]:
-    start, stop = span[0] // TILE * TILE, -(-span[1] // TILE) * TILE
-    if size - stop < TILE:  # the last tile may be thin, so it goes with its neighbour
-        start, stop = min(start, max(size // TILE - 1, 0) * TILE), size
+    start, stop = span[0] // SQUARE * SQUARE, -(-span[1] // SQUARE) * SQUARE
+    if size - stop < SQUARE:  # the last square may be thin, so it goes with its neighbour
+        start, stop = min(start, max(size // SQUARE - 1, 0) * SQUARE), size
     return start, stop
 
 
@@ -100,12 +101,12 @@ def _merge(terms: list[_Term], base: torch.Tensor) -> torch.Tensor:
     merged = base.clone()
     with torch.autocast(base.device.type, enabled=False):
         for term in terms:
-            delta = _delta(term, base.device)
-            merged += delta.to(base.dtype) if term.adapter.rounded else delta
+            addition = _addition(term, base.device)
+            merged += addition.to(base.dtype) if term.adapter.rounded else addition
     return merged
 
 
-def _delta(term: _Term, device: torch.device) -> torch.Tensor:
+def _addition(term: _Term, device: torch.device) -> torch.Tensor:
     adapter = term.adapter
     if adapter.a is None:
         return adapter.b.to(device) * adapter.scaling

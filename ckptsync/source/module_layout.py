@@ -10,7 +10,7 @@ from ckptsync.errors import InputError
 from ckptsync.formats.base import Format
 from ckptsync.formats.block_fp8 import BlockFp8
 from ckptsync.formats.choices import Fuser, joined, recognize
-from ckptsync.formats.scaled_fp8 import PER_CHANNEL, PER_TENSOR, ScaledFp8, Scaling
+from ckptsync.formats.scaled_fp8 import PER_CHANNEL, PER_TENSOR, Method, ScaledFp8, Scaling
 from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, ScaleFormat, Scheme, rounding_for
 from ckptsync.source.configs import accepting, module_settings
 from ckptsync.source.ignore import Ignore
@@ -25,7 +25,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def state_of(model: nn.Module, fills_meta: bool = False) -> State:
-    """With `fills_meta`, tensors that have no memory get some, which costs nothing for as long as nobody touches it."""
+    """A module's tensors by name. With `fills_meta`, meta tensors get host memory, which is free while untouched."""
     state = {name: t for name, t in model.state_dict(keep_vars=True).items() if not name.endswith("_extra_state")}
     if fills_meta:
         filled = {id(t): torch.empty_like(t, device="cpu") for t in state.values() if t.is_meta}
@@ -38,7 +38,7 @@ def state_of(model: nn.Module, fills_meta: bool = False) -> State:
 
 
 def _sort_out_sharing(state: State, parameters: set[str]) -> tuple[State, dict[str, str], list[str]]:
-    """(tensors to write, tied names, names to ignore). A view of another tensor follows that tensor."""
+    """Returns the tensors to write, the tied names, and the names to ignore: empty tensors, and views of others."""
     own, aliases, ignored = {}, {}, []
     storages: dict[tuple[torch.device, int], list[str]] = {}
     for name in sorted(state, key=lambda name: (name not in parameters, -state[name].nbytes)):
@@ -78,16 +78,20 @@ def _check_scales(name: str, state: State, scheme: Scheme) -> None:
 
 
 def _scaling(weight: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> Scaling | None:
-    """The scales' shape tells what each covers. Where they have the model's dtype, llm-compressor's recipe fits."""
+    """The scaling that the shape of `scales` implies, or None. Scales in 16 bits are taken for llm-compressor's."""
     if weight.dtype != FP8 or weight.dim() != 2 or scales.dtype not in (torch.float32, getattr(torch, scheme.rounding)):
         return None
-    blocks = dict.fromkeys([(len(weight),), (len(weight), 1)], PER_CHANNEL) | dict.fromkeys([(), (1,)], PER_TENSOR)
-    block = ({scheme.grid(weight.shape): scheme.block} | blocks).get(tuple(scales.shape))
-    return block and Scaling(block, scheme.rounding, "plain" if scales.dtype == torch.float32 else "compressed-tensors")
+    method: Method = "plain" if scales.dtype == torch.float32 else "compressed-tensors"
+    shape = tuple(scales.shape)
+    if shape in ((), (1,)):
+        return Scaling(PER_TENSOR, scheme.rounding, method)
+    if shape in ((len(weight),), (len(weight), 1)):
+        return Scaling(PER_CHANNEL, scheme.rounding, method)
+    return Scaling(scheme.block, scheme.rounding, method) if shape == scheme.grid(weight.shape) else None
 
 
 def other_formats(state: State, scheme: Scheme, fuser: Fuser = fused_by_name) -> dict[str, Format]:
-    """By tensor, for the quantized layers that are not in block FP8."""
+    """The format of each tensor of the quantized layers that are not in block FP8."""
     forms: dict[str, Format] = {}
     for weight, names in quantized_layers(state).items():
         if weight + SCALE_SUFFIX not in names:
@@ -100,7 +104,7 @@ def other_formats(state: State, scheme: Scheme, fuser: Fuser = fused_by_name) ->
 
 
 def module_layout(model: nn.Module, state: State, block: tuple[int, int], scale: ScaleFormat) -> tuple[Layout, State]:
-    """Also returns the tensors of `state` that a sync writes."""
+    """A module's layout, and the tensors of `state` that a sync writes."""
     state = state.copy()
     for name in state:
         if name.endswith(SCALE_SUFFIX) and getattr(state.get(name.removesuffix(SCALE_SUFFIX)), "dtype", FP8) != FP8:
@@ -118,7 +122,8 @@ def module_layout(model: nn.Module, state: State, block: tuple[int, int], scale:
     own, aliases, ignored = _sort_out_sharing(state, parameters)
     if not own:
         raise InputError("The module has no parameter or persistent buffer to sync.")
-    for name in sorted(formats.keys() - own.keys()):
+    if shared := formats.keys() - own.keys():
+        name = min(shared)
         raise InputError(f"{name} is empty, or shares its memory with another tensor. Give it memory of its own.")
     calibrated = input_scales(state)
 

@@ -34,7 +34,8 @@ T = TypeVar("T")
 def densest_for(encoding: str, seconds_a_byte: float | None) -> float | None:
     """The share of changed bytes at which a delta takes as long as sending everything, on a link of that speed.
 
-    None stands for a store, in which bytes cost room as well as time.
+    `seconds_a_byte` is None for a store, where bytes cost room as well as time. The result is None if `encoding` asks
+    for deltas always, and 0 if for none.
     """
     if encoding != "auto":
         return None if encoding == "delta" else 0.0
@@ -45,11 +46,12 @@ def densest_for(encoding: str, seconds_a_byte: float | None) -> float | None:
 
 
 def tiles_of(jobs: np.ndarray) -> np.ndarray:
+    """The numbers of the tiles that the jobs write, their scales included."""
     return np.concatenate([jobs["tile"], jobs["scales"][jobs["scales"] >= 0]])
 
 
 def _schedule(lengths: np.ndarray, threads: int) -> list[slice]:
-    """Runs of jobs that start small, so that a dense step shows early, and end small, so that threads end together."""
+    """Divides jobs into runs: small at first to show a dense step early, and at the end so threads finish together."""
     total = int(lengths.sum())
     small = batches(lengths, min(BATCH_BYTES, max(total // threads, BATCH_BYTES // 16)))
     runs, at = [], 0
@@ -74,7 +76,9 @@ class Pass:
     ) -> None:
         """Past the share `densest` of changed bytes the step goes whole: always if it is 0, and never if it is None."""
         self.mirror, self.version, self._base, self._wake, self._densest = mirror, version, base, wake, densest
-        self.tile_densest = 1.0 if densest is None else TILE_DENSEST * bool(densest)
+        self.tile_densest = 1.0
+        if densest is not None:
+            self.tile_densest = TILE_DENSEST if densest else 0.0
         size = mirror.nbytes
         self._sample = max(SAMPLE_BYTES, size // 32)
         self._room = np.inf if keeps_old_bytes else IDLE_SHARE * size + LOG_BYTES
@@ -83,7 +87,7 @@ class Pass:
         self.abandoned = False
 
     def run(self, jobs: np.ndarray) -> np.ndarray:
-        """For jobs in host memory. Returns the tiles of those that met NaN or infinity."""
+        """Does jobs whose sources are in host memory. Returns the tiles of those that met NaN or infinity."""
         if self._base:
             self.mirror.inherit(tiles_of(jobs), self._base)
         faults = [np.empty(0, np.int64)]
@@ -112,6 +116,7 @@ class Pass:
         return np.asarray(jobs["tile"][~finite])
 
     def _tell(self, nbytes: int) -> None:
+        """Wakes the sender once enough new bytes are ready."""
         self._untold += nbytes
         if self._untold >= NEWS_BYTES:
             self._untold = 0
@@ -119,7 +124,10 @@ class Pass:
             self._wake()
 
     def _judge(self, jobs: np.ndarray, changes: delta.Delta, dense: np.ndarray) -> None:
-        """By FP8 alone. Tensors that stay in BF16 change far more often, and tend to come first."""
+        """Decides whether the rest of the step goes whole.
+
+        Only FP8 tiles count. Tensors that stay in BF16 change far more often, and tend to come first.
+        """
         if self._densest and (jobs["stored"] == FP8).all():
             lengths = self.mirror.sizes[jobs["tile"]]
             self._counts.append((int(lengths.sum()), changes.count + int(lengths[dense].sum() * TILE_DENSEST)))
@@ -127,6 +135,7 @@ class Pass:
             self._goes_whole |= compared >= min(self._sample, 32 * BATCH_BYTES) and changed > self._densest * compared
 
     def _replace(self, jobs: np.ndarray, is_valid: np.ndarray) -> np.ndarray:
+        """Writes tiles whole, and saves their old bytes as far as there is room. Returns which jobs were finite."""
         mirror, version = self.mirror, self.version
         tiles = np.column_stack([jobs["tile"], jobs["scales"]])
         real, saves = tiles >= 0, np.zeros(tiles.shape, np.int64)
@@ -139,7 +148,7 @@ class Pass:
         return finite
 
     def record(self, found: resident.Found) -> None:
-        """What a GPU has found. A tile stays open if its changes do not add up: one of its two copies was damaged."""
+        """Writes a GPU's changes to the mirror. A tile stays open if they do not add up: a copy of it is damaged."""
         ends = np.cumsum(found.counts)
 
         def write(run: slice) -> None:
@@ -155,7 +164,7 @@ class Pass:
 
 
 class Device:
-    """One GPU's copy of the mirror, and what is known of it."""
+    """One GPU's copy of the mirror, and which of its tiles are known to equal the host's."""
 
     def __init__(self, device: torch.device, mirror: Mirror, free_share: float) -> None:
         share_cores(max(torch.accelerator.device_count(), 1))  # torchrun, too, gives each rank one thread
@@ -228,7 +237,7 @@ class Passes:
         return self._current
 
     def abandon(self) -> None:
-        """After this, nothing reads the source or writes the mirror."""
+        """Stops the current pass. After this, nothing reads the source or writes the mirror."""
         if self._current:
             self._current.abandoned = True
         for device in self.devices.values():

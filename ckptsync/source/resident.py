@@ -16,7 +16,7 @@ from ckptsync.device import SideStream, byte_limit, has_kernels
 from ckptsync.errors import UnsupportedError
 from ckptsync.formats import reference
 from ckptsync.formats.scheme import Scheme
-from ckptsync.source.jobs import BF16, FP8, JOB
+from ckptsync.source.jobs import BF16, FP8, JOB, Job
 from ckptsync.weights.boxes import BOX, batches, grown, sizes
 
 FREE_SHARE = 0.25  # of a GPU's free memory at the first sync; the optimizer's state may be yet to come
@@ -29,6 +29,8 @@ VALUE_BYTES = np.array([1, 2, 2, 4, 1])  # by kind
 
 
 class Found(NamedTuple):
+    """The changed bytes of some tiles, brought to the host."""
+
     numbers: np.ndarray  # of tiles
     counts: np.ndarray  # of changes in each
     offsets: np.ndarray  # int64, in bytes from the tile's start, rising within a tile
@@ -66,6 +68,8 @@ def accepts(device: torch.device, block: tuple[int, int] | None) -> bool:
 
 
 class Resident:
+    """Holds tiles on one GPU, launches the pass over them, and brings the changes to the host."""
+
     def __init__(self, device: torch.device, boxes: np.ndarray, free_share: float = FREE_SHARE) -> None:
         self.device, self._stream = device, SideStream(device)
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
@@ -85,7 +89,7 @@ class Resident:
         self.grow(boxes)
 
     def grow(self, boxes: np.ndarray) -> None:
-        """The mirror has more tiles now."""
+        """Extends the tables to `boxes`, after the mirror has gained tiles."""
         self._rows, self._widths, self._sizes = boxes["rows"].copy(), boxes["width"].copy(), sizes(boxes)
         flags = self._placed, self._launched, self._collected
         self._placed, self._launched, self._collected = (grown(column, len(boxes)) for column in flags)
@@ -116,7 +120,7 @@ class Resident:
                 device_pass.run(kind, launch.table, owners, self._places, self._notes)
 
     def hold_up_caller(self) -> None:
-        """After this, work on the caller's stream may overwrite or free the sources."""
+        """Makes the caller's stream wait for the pass, so that later work there may overwrite or free the sources."""
         self._stream.hold_up_caller()
 
     def finish(self) -> np.ndarray:
@@ -132,17 +136,18 @@ class Resident:
             self._end_step()
 
     def keep(self, wanted: np.ndarray) -> None:
-        """Between steps. Once too much of its memory holds other tiles than those `wanted`, it starts afresh."""
+        """Frees all tiles if too many of them are not `wanted` any more. Call it between steps."""
         if self._sizes[self._placed & ~wanted].sum() > UNWANTED_SHARE * self._sizes[self._placed].sum():
             self._stream.finish()
             self._collected[:] = self._placed[:] = False
             self.slabs, self._room = [], self._budget
 
     def collect(self, stale: np.ndarray, densest: float) -> Iterator[Found | np.ndarray]:
-        """What the step changed. Tiles that are `stale`, or changed in more than the share `densest`, come whole.
+        """Yields what the step changed: as changed bytes, or for tiles that come whole as raw jobs.
 
-        So do those whose checksum has moved though no byte differed: damage had made the change already.
-        They come as raw jobs, whose memory lasts until the next iteration.
+        A tile comes whole if it is `stale`, if more than the share `densest` of it changed, or if its checksum moved
+        though no byte differed, which means that damage had made the change already. The memory of raw jobs lasts until
+        the next iteration.
         """
         launched, whole = self._launched.copy(), self._launched & (stale | ~self._collected)
         with self._working():
@@ -160,7 +165,7 @@ class Resident:
         self._collected |= launched
 
     def fetch(self, tiles: np.ndarray) -> Iterator[Found | np.ndarray]:
-        """After `collect`: those tiles, whole."""
+        """Yields `tiles` whole, as raw jobs. Call it after `collect`."""
         return self._carry(self._whole_loads(tiles))
 
     def _whole_loads(self, tiles: np.ndarray) -> list[tuple[np.ndarray, ...]]:
@@ -188,7 +193,7 @@ class Resident:
             self._earlier, self._launches = self._launches, {}
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
-        """Does not wait. torch keeps the pinned memory from other uses until the copy is done."""
+        """Copies an array to the device without waiting. torch holds the pinned memory until the copy is done."""
         source = torch.from_numpy(np.ascontiguousarray(array))
         pinned = self._stream.host_bytes(source.nbytes).view(source.dtype).view(source.shape).copy_(source)
         return torch.empty(source.shape, dtype=source.dtype, device=self.device).copy_(pinned, non_blocking=True)
@@ -216,7 +221,7 @@ class Resident:
         self._placed[tiles] = True
 
     def _readdress(self, launch: _Launch | None, jobs: np.ndarray) -> _Launch | None:
-        """An earlier launch that differs from `jobs` only in addresses, now with theirs."""
+        """Gives an earlier launch the addresses of `jobs`. Returns None if they differ in more than addresses."""
         if launch is None or len(launch.jobs) != len(jobs):
             return None
         shifts = jobs["address"] - launch.jobs["address"]
@@ -230,19 +235,20 @@ class Resident:
         return launch
 
     def _tabulate(self, jobs: np.ndarray) -> _Launch:
+        """Uploads the table of `jobs`, and for each kind of job the job of each program."""
         from ckptsync.source.device_pass import RUN_BYTES
 
         tiles, quantized = jobs["tile"], jobs["stored"] == FP8
         rows, widths = self._rows[tiles], self._widths[tiles]
-        recipe = [np.where(quantized, jobs[field], 0) for field in ("height", "width", "rounding", "ue8m0")]
-        blocks = -(-rows // np.maximum(recipe[0], 1)) * -(-widths // np.maximum(recipe[1], 1))
+        settings = [np.where(quantized, jobs[field], 0) for field in ("height", "width", "rounding", "ue8m0")]
+        blocks = -(-rows // np.maximum(settings[0], 1)) * -(-widths // np.maximum(settings[1], 1))
         if (quantized & (jobs["scales"] >= 0) & (self._sizes[jobs["scales"]] != 4 * blocks)).any():
             raise ValueError("a tile of scales does not fit its tile of values")
         programs = np.where(quantized, blocks, -(-rows * widths // RUN_BYTES))
-        grouped = (widths | recipe[1]) % 16 == 0
+        grouped = (widths | settings[1]) % 16 == 0
         aligned = (jobs["address"] | jobs["row_stride"]) % 16 == 0
         vectors = grouped & aligned & (jobs["column_stride"] == VALUE_BYTES[jobs["given"]])
-        kinds = np.stack([jobs["given"], jobs["stored"], grouped, vectors, *recipe], 1)
+        kinds = np.stack([jobs["given"], jobs["stored"], grouped, vectors, *settings], 1)
 
         members, firsts, left = {}, np.zeros(len(jobs), np.int64), np.flatnonzero(programs)
         while len(left):
@@ -299,7 +305,7 @@ def _starts(lengths: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _prove(device: torch.device) -> None:
-    """Exactness rests on the compiler, so each device goes from zeros to a hard sample once before it is used."""
+    """Checks the pass against the reference on a hard sample, once for each device, since the compiler could differ."""
     from ckptsync.formats import gpu
 
     sample, scheme = gpu.hard_sample(), Scheme()
@@ -308,9 +314,8 @@ def _prove(device: torch.device) -> None:
     resident, stored = Resident(device, boxes), []
     for weight in (torch.zeros_like(sample), sample):
         source = weight.to(device)
-        resident.launch(
-            np.array([(source.data_ptr(), 2 * source.stride(0), 2, BF16, FP8, 0, 1, 128, 128, BF16, 0)], JOB)
-        )
+        job = Job(source.data_ptr(), 2 * source.stride(0), 2, BF16, FP8, 0, 1, *scheme.block, rounding=BF16)
+        resident.launch(np.array([job], JOB))
         resident.finish()
         found = list(resident.collect(np.zeros(2, bool), 1.0))
         stored.append(torch.cat([part.view(torch.uint8).flatten() for part in reference.quantize(weight, scheme)]))
