@@ -167,9 +167,8 @@ def _make_activations_dynamic(checkpoint: Checkpoint, remedy: Remedy) -> str | N
         note = " ModelOpt's FP8 has no dynamic form, so the config now says quant_method fp8."
         if quant.kv_cache:
             note += " An FP8 kv cache now takes --kv-cache-dtype fp8."
-    scales = [
-        layer.input_scale.name for layer in checkpoint.layers.values() if layer.input_scale and layer.stored == "fp8"
-    ]
+    in_fp8 = (layer for layer in checkpoint.layers.values() if layer.weight and layer.stored == "fp8")
+    scales = [layer.input_scale.name for layer in in_fp8 if layer.input_scale]
     remedy.dropped |= {*scales, *(name for name in checkpoint.tensors if name.endswith(".input_zero_point"))}
     cost = "Each layer now measures its input as it runs, which takes a little time" if static else "That costs nothing"
     return f"Made activations dynamic, and dropped {len(scales):,} input scales. {cost}.{note}"

@@ -141,6 +141,13 @@ def test_it_refuses_where_data_is_lost(tmp_path):
     assert not (tmp_path / "dst").exists()
 
 
+def test_it_refuses_a_lost_weight_among_input_scales_that_it_could_repair(tmp_path):
+    export = Export("autofp8")
+    export.tensors[f"{MLP}.down_proj.input_scale"].zero_()
+    del export.tensors[f"{ATTENTION}.o_proj.weight"]
+    assert "tensor-missing cannot be repaired" in refused(export.save(tmp_path / "src"), tmp_path / "dst")
+
+
 def test_it_refuses_a_destination_that_is_in_the_input_or_has_content(tmp_path):
     src = uncalibrated().save(tmp_path / "src")
     (tmp_path / "link").symlink_to(src)
