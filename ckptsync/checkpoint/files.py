@@ -102,7 +102,7 @@ class ShardReader:
         self._pages: mmap.mmap | None = None
 
     def read(self, tensor: FileTensor) -> torch.Tensor:
-        """A copy in memory."""
+        """Copies a tensor into memory."""
         content = torch.empty(tensor.nbytes, dtype=torch.uint8)
         rest = content.numpy().data
         self._opened.seek(tensor.start)

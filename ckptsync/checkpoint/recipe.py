@@ -175,7 +175,7 @@ class Sharding(NamedTuple):
 
     @property
     def expert_shards(self) -> int:
-        """Unless each rank holds whole experts, the ranks of all data-parallel engines share each one."""
+        """How many ranks share each expert: those of all data-parallel engines, unless experts stay whole."""
         return 1 if self.expert_parallel else self.tensor_parallel * self.data_parallel
 
 

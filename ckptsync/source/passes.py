@@ -74,7 +74,7 @@ class Pass:
         densest: float | None,
         keeps_old_bytes: bool,
     ) -> None:
-        """Past the share `densest` of changed bytes the step goes whole: always if it is 0, and never if it is None."""
+        """`densest` is the share of changed bytes past which the step goes whole: 0 for always, and None for never."""
         self.mirror, self.version, self._base, self._wake, self._densest = mirror, version, base, wake, densest
         self.tile_densest = 1.0
         if densest is not None:
