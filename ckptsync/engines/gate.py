@@ -17,7 +17,7 @@ CHECK_S = 0.05
 
 
 def _entries(module: nn.Module) -> Iterator[nn.Module]:
-    """What a user calls: the module, or the members of a mere container."""
+    """Yields the modules that a user calls: this one, or its children if it has no `forward` of its own."""
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
         yield module
     else:
@@ -26,7 +26,7 @@ def _entries(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _GatedForward:
-    """Stands in for `forward`. A pair of hooks would miss the end of a pass that Ctrl-C cuts short."""
+    """A module's `forward` behind the gate. A pair of hooks would miss the end of a pass cut short by Ctrl-C."""
 
     def __init__(self, gate: "ForwardGate", module: nn.Module) -> None:
         self.own = vars(module).get("forward")  # another library's stand-in, if any
@@ -44,12 +44,12 @@ class _GatedForward:
             self.gate.leave()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or pickle of the module is not attached, and runs its own forward."""
+        """Leaves the gate out of a copy or pickle of the module, which is not attached."""
         return functools.partial, (self.inner,)
 
 
 class ForwardGate:
-    """Any number of forward passes, or one commit. A waiting commit goes before new passes."""
+    """Admits any number of forward passes, or one commit. A waiting commit goes before new passes."""
 
     def __init__(self, module: nn.Module) -> None:
         self._turn = threading.Condition()
@@ -61,12 +61,13 @@ class ForwardGate:
         self._entries = list(dict.fromkeys(_entries(module)))
         for entry in self._entries:
             left = vars(entry).get("forward")
-            if isinstance(left, _GatedForward) and (left.gate.halted or left.gate.is_inherited):
+            if isinstance(left, _GatedForward) and (left.gate.halted or left.gate.is_inherited):  # an earlier gate's
                 self.halted |= left.gate.halted or left.gate._shut
                 left.gate._unwrap(entry)
             vars(entry)["forward"] = _GatedForward(self, entry)
 
     def check_copy(self) -> None:
+        """In a forked child, raises unless the module could answer at the moment of the fork."""
         if self._shut or self.halted or self.refusal:
             raise ReplicaError(
                 "This process was forked while the module was in a commit or could not answer, and no sync reaches "
@@ -97,13 +98,14 @@ class ForwardGate:
         return threading.get_ident() in self._depths
 
     def shut(self, check: Callable[[], None]) -> None:
-        limit_s, began = DRAIN_S, time.monotonic()
+        """Holds new passes back, and waits for running ones to end. `check` may raise to give up waiting."""
+        deadline = time.monotonic() + DRAIN_S
         with self._turn:
             self._shut = True
             while not self._turn.wait_for(lambda: not self._depths, CHECK_S):
                 check()
-                if time.monotonic() - began > limit_s:
-                    raise DeadlineError(f"A forward pass did not end within {limit_s:g} s. Publish again once it has.")
+                if time.monotonic() > deadline:
+                    raise DeadlineError(f"A forward pass did not end within {DRAIN_S:g} s. Publish again once it has.")
 
     def open(self, halted: bool = False) -> None:
         with self._turn:
@@ -111,13 +113,15 @@ class ForwardGate:
             self._turn.notify_all()
 
     def remove(self) -> None:
-        """A halted gate stays, and passes that state on to the module's next one."""
+        """Gives the module its own `forward` back. A halted gate stays, until the next gate takes over."""
         self.refusal = None  # another library may have wrapped the stand-in, which then stays
-        for entry in self._entries if not self.halted else ():
-            self._unwrap(entry)
+        if not self.halted:
+            for entry in self._entries:
+                self._unwrap(entry)
 
     def _unwrap(self, entry: nn.Module) -> None:
-        if isinstance(forward := vars(entry).get("forward"), _GatedForward) and forward.gate is self:
+        forward = vars(entry).get("forward")
+        if isinstance(forward, _GatedForward) and forward.gate is self:
             del vars(entry)["forward"]
             if forward.own:
                 vars(entry)["forward"] = forward.own

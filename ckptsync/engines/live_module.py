@@ -1,4 +1,4 @@
-"""A plain `nn.Module` in checkpoint form as a target."""
+"""The live model of a plain `nn.Module`, whose tensors are in checkpoint form."""
 
 from functools import partial
 
@@ -20,15 +20,14 @@ from ckptsync.source.module_layout import State, module_layout, state_of
 
 
 class _Memory:
-    """Where the module's tensors lay at first. Holding a tensor does not keep its storage from being resized."""
+    """Notices a storage that was freed or resized, which holding its tensor does not prevent."""
 
     def __init__(self, state: State) -> None:
         self._names, self._storages = list(state), [tensor.untyped_storage() for tensor in state.values()]
         self._first = self._now()
 
     def _now(self) -> tuple[list[int], list[int]]:
-        kind = torch.UntypedStorage
-        return list(map(kind.data_ptr, self._storages)), list(map(kind.nbytes, self._storages))
+        return [storage.data_ptr() for storage in self._storages], [storage.nbytes() for storage in self._storages]
 
     def check(self) -> None:
         if (now := self._now()) != self._first:
@@ -40,6 +39,8 @@ class _Memory:
 
 
 class LiveModule:
+    """Implements `replica.commit.LiveModel`, which says what each method does."""
+
     forward_rebinds = post_processes = False
     stale: tuple[str, ...] = ()
 
@@ -75,7 +76,8 @@ class LiveModule:
 
     def review(self) -> bool:
         self._memory.check()
-        for piece in (self.mirror.layout.slices[n] for n in np.intersect1d(self._exponents, self.mirror.touched)):
+        for number in np.intersect1d(self._exponents, self.mirror.touched):
+            piece = self.mirror.layout.slices[number]
             if not is_power_of_two(self.mirror.values(piece)):
                 raise InputError(
                     f'{piece.name} is not all powers of two, but the module was attached with scale="ue8m0". '
@@ -98,7 +100,10 @@ class LiveModule:
         return [self.mirror.layout.slices[number].name for number in wrong]
 
     def plan(self) -> Work:
-        """Tensors that arrived whole and are not small, have drifted or cannot take a patch are copied whole."""
+        """Patches what it can, and copies whole each tensor that has drifted or cannot take a patch.
+
+        A tensor that arrived whole is copied too, unless it is small.
+        """
         if not self._takes_patches:
             raise NoPatchError("the weights are not all on one device that takes patches")
         writer, slices, touched = self.writer, self.writer.routes.slices, len(self.mirror.touched)
@@ -110,7 +115,8 @@ class LiveModule:
             raise NoPatchError("most tensors arrived whole, or are buffers or not contiguous")
         patched[self._watched] &= ~writer.drifted()
         whole = np.flatnonzero(~patched)
-        if not self._is_most(patched) if touched else writer.differing(whole):
+        needs_reload = not self._is_most(patched) if touched else bool(writer.differing(whole))
+        if needs_reload:
             raise NoPatchError("the live weights are not those of the last commit")
         self.mirror.check(np.union1d(slices[whole], small))
         patch = writer.patch([writer.routes.follow([*positions, writer.all_of(small)]).of(np.flatnonzero(patched))])

@@ -27,7 +27,10 @@ class ModuleEngine:
             raise
 
     def heed(self, view: View) -> None:
-        """A module that has just been synced may answer at once: the gate itself holds passes until the commit ends."""
+        """Refuses forward passes while the module is not yet synced, if the replica's standing says so.
+
+        A module that has just been synced need not wait for the standing: the gate holds passes until the commit ends.
+        """
         self._gate.refusal = view.refusal if view.version is None or view.catching_up else None
 
     def step(self, step: Step, *args: Any) -> list[Vote]:

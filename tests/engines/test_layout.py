@@ -61,7 +61,7 @@ def make(rule, rng):
 def test_any_run_of_patches_gives_what_the_kernel_would(rule, seed):
     rng = np.random.default_rng(seed)
     data, scales, weight = make(rule, rng)
-    live, blocks = kernel(data, rule), weight.survey()
+    live, blocks = kernel(data, rule), weight.read_blocks()
     for _ in range(150):
         offsets = rng.integers(CODES, size=rng.integers(20))
         offsets = np.unique([*offsets, *rng.permutation(blocks.witnesses)[:2]]).astype(np.int64)
@@ -69,7 +69,7 @@ def test_any_run_of_patches_gives_what_the_kernel_would(rule, seed):
         data[offsets] = rng.choice([0, 3, 0x60, 0x75, 0x76, 0xF6, 0x77, 0x7E, 0xFE], len(offsets))
         if rng.random() < 0.3:
             scales.flat[rng.integers(scales.size)] = patterns.CASES[rng.integers(len(patterns.CASES))][1]
-        parts, blocks = weight.follow(blocks, Edits(offsets, data[offsets]), old, (0, CODES), limit=CODES * 2)
+        parts, blocks = weight.translate(blocks, Edits(offsets, data[offsets]), old, (0, CODES), limit=CODES * 2)
         edits = Runs.joined(parts).edits()
         assert len(set(edits.addresses)) == len(edits.addresses)
         live[edits.addresses] = edits.values
@@ -83,9 +83,9 @@ def test_any_run_of_patches_gives_what_the_kernel_would(rule, seed):
 
 def test_a_change_that_leaves_the_scales_alone_costs_one_edit_a_byte():
     data, _, weight = make(ScaleRule(True), np.random.default_rng(0))
-    blocks, offsets = weight.survey(), np.arange(0, CODES, 97)
+    blocks, offsets = weight.read_blocks(), np.arange(0, CODES, 97)
     data[offsets] ^= 0x80
-    parts, _ = weight.follow(blocks, Edits(offsets, data[offsets]), data[offsets] ^ 0x80, (0, CODES), limit=0)
+    parts, _ = weight.translate(blocks, Edits(offsets, data[offsets]), data[offsets] ^ 0x80, (0, CODES), limit=0)
     assert sum(len(edits.values) for edits in parts) == len(offsets)
 
 
@@ -94,20 +94,20 @@ def test_a_block_that_is_read_whole_must_have_the_codes_that_the_changes_left(ca
     data, scales, weight = make(ScaleRule(True), np.random.default_rng(0))
     codes = data[:CODES].reshape(SHAPE)
     codes[0, :8, :16], codes[0, 0, 0], scales[0, 0, 0] = 0x30, 0x7E, 2**-9
-    blocks, offsets = weight.survey(), np.array([0])
+    blocks, offsets = weight.read_blocks(), np.array([0])
     if cause == "its scale moves":
         scales[0, 0, 0] *= 2
     else:
         data[0] = 0x60
 
-    def follow():
-        return weight.follow(blocks, Edits(offsets, data[offsets]), np.array([0x7E], np.uint8), (0, CODES), CODES)
+    def translate():
+        return weight.translate(blocks, Edits(offsets, data[offsets]), np.array([0x7E], np.uint8), (0, CODES), CODES)
 
-    assert follow()
+    assert translate()
     for row, column, bit in np.ndindex(*BLOCK, 8):
         if row or column:
             codes[0, row, column] ^= 1 << bit
-            assert follow() is None
+            assert translate() is None
             codes[0, row, column] ^= 1 << bit
 
 
@@ -115,16 +115,16 @@ def test_a_block_that_is_read_whole_must_have_the_codes_that_the_changes_left(ca
 def test_a_scale_that_a_device_might_round_otherwise_is_left_to_the_device(scale):
     data, scales, weight = make(ScaleRule(True), np.random.default_rng(0))
     data[0] = 0x7E
-    blocks = weight.survey()
+    blocks = weight.read_blocks()
     scales[0, 0, 0] = scale
-    assert weight.follow(blocks, NO_EDITS, NO_EDITS.values, (0, CODES), limit=CODES) is None
+    assert weight.translate(blocks, NO_EDITS, NO_EDITS.values, (0, CODES), limit=CODES) is None
 
 
 def test_requantizing_more_than_the_limit_is_declined():
     _, scales, weight = make(ScaleRule(True), np.random.default_rng(0))
-    blocks = weight.survey()
+    blocks = weight.read_blocks()
     scales *= 2
-    assert weight.follow(blocks, NO_EDITS, NO_EDITS.values, (0, CODES), limit=CODES // 2) is None
+    assert weight.translate(blocks, NO_EDITS, NO_EDITS.values, (0, CODES), limit=CODES // 2) is None
 
 
 @pytest.mark.parametrize("move", [lambda stack: stack.ravel() // 2, lambda stack: stack[:, 1:].ravel()])

@@ -1,6 +1,6 @@
-"""How a kernel holds a weight otherwise than the checkpoint does: its bytes moved, and its blocks requantized.
+"""An arrangement says how a kernel's copy of a weight differs from the checkpoint's: bytes moved, blocks requantized.
 
-A weight is taken as a stack of matrices of bytes, whatever its dtype, and so is the grid of its scales.
+Whatever its dtype, a weight is treated as a stack of matrices of bytes, and so is the grid of its scales.
 """
 
 from typing import NamedTuple
@@ -9,14 +9,14 @@ import numpy as np
 
 from ckptsync.formats.scheme import AMAX_FLOOR, FP8_MAX
 
-NEAR = 2.0**-17  # of a power of two, where the last bits of a device's log2 decide the scale
+NEAR = 2.0**-17  # this close to a power of two, the last bits of a device's log2 decide the scale
 SCALE_RANGE = 2.0**-100, 2.0**100  # outside it, devices differ on what they flush to zero
 
 StackShape = tuple[int, int, int]  # matrices, rows, columns
 
 
 class Map(NamedTuple):
-    """Cell [m, r, c] of the checkpoint's stack lies `matrices[m] + rows[r] + columns[c]` bytes into live storage."""
+    """Where cells lie in live storage: [m, r, c] of the stack is at byte `matrices[m] + rows[r] + columns[c]`."""
 
     matrices: np.ndarray
     rows: np.ndarray  # [rows, repeats]. Some kernels repeat a scale for each row of its block; -1 is no repeat.
@@ -27,7 +27,7 @@ class Map(NamedTuple):
         return len(self.matrices), len(self.rows), len(self.columns)
 
     def places(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Every place of these cells, which are counted in row-major order, and the cell that lies at each."""
+        """Returns every live place of these cells, and the cell at each. Cells are counted in row-major order."""
         matrix, row, column = np.unravel_index(cells, self.shape)
         starts = self.rows[row]
         exists = starts >= 0
@@ -36,13 +36,16 @@ class Map(NamedTuple):
 
 
 class ScaleRule(NamedTuple):
-    """What a kernel makes of a block's scale."""
+    """How a kernel turns a block's checkpoint scale into its live scale."""
 
     requantizes: bool  # to the least power of two that holds the block, as DeepGEMM does
     least: float = 0.0
 
     def live_scales(self, scales: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        """`largest` is each block's largest code, as a number. NaN stands where a device might decide otherwise."""
+        """Returns each block's live scale, or NaN where a device might round it differently.
+
+        `largest` has the value of each block's largest code.
+        """
         if not self.requantizes:
             return np.maximum(scales, np.float32(self.least))
         with np.errstate(all="ignore"):
@@ -51,10 +54,11 @@ class ScaleRule(NamedTuple):
             exact = fraction == 0.5
             clear = exact | ((fraction > 0.5 + NEAR) & (fraction < 1 - NEAR))
             sure = clear & (scales > SCALE_RANGE[0]) & (scales < SCALE_RANGE[1])
-            return np.where(sure, np.ldexp(np.float32(1), exponent - exact), np.float32("nan"))
+            rounded_up = np.ldexp(np.float32(1), np.where(exact, exponent - 1, exponent))
+            return np.where(sure, rounded_up, np.float32("nan"))
 
 
-RULES = ScaleRule(False), ScaleRule(False, least=1e-10), ScaleRule(True)  # the second is that of FlashInfer's experts
+RULES = ScaleRule(False), ScaleRule(False, least=1e-10), ScaleRule(True)  # FlashInfer's experts follow the second
 
 
 class ScaleMap(NamedTuple):
@@ -64,7 +68,7 @@ class ScaleMap(NamedTuple):
     rule: ScaleRule
 
     def as_bytes(self, cells: np.ndarray, live_scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places in live storage of every byte of these blocks' scales, and the bytes."""
+        """Returns the live places and the values of all bytes of these blocks' scales."""
         places, cells = self.map.places(cells)
         scales = live_scales[cells]
         if self.exponents:

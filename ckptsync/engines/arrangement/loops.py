@@ -1,8 +1,8 @@
-"""The loops over single bytes of a weight in a kernel's layout.
+"""Compiled loops over the single bytes of a weight that its kernel has rearranged.
 
-An offset counts bytes of the weight in checkpoint layout, a place those of its live storage, and a position those of
-the mirror. A block's peak is the magnitude of its largest code, and its witness is the position of such a code.
-Its sum is a checksum of its codes, by which a block that is read whole is known to be undamaged.
+An offset counts bytes of the weight in checkpoint form, a place counts bytes of its live storage, and a position counts
+bytes of the mirror. A block's peak is the magnitude of its largest code, and its witness is the position of such a
+code. Its sum is a checksum of its codes, which shows whether a block that is read whole is undamaged.
 """
 
 from typing import Any, NamedTuple
@@ -39,16 +39,16 @@ def _grid(geometry: Any) -> Any:
 
 @njit(inline="always")
 def _line(geometry: Any, line: Any) -> Any:
-    """Of one row of the stack: its place, its first block, and which row of that block it is."""
+    """For one row of the stack, returns its place and its first block."""
     matrix, row = divmod(line, len(geometry.rows))
     grid_rows, grid_columns = _grid(geometry)
-    block_row, within = divmod(row, geometry.height)
-    return geometry.matrices[matrix] + geometry.rows[row], (matrix * grid_rows + block_row) * grid_columns, within
+    first_block = (matrix * grid_rows + row // geometry.height) * grid_columns
+    return geometry.matrices[matrix] + geometry.rows[row], first_block
 
 
 @njit(inline="always")
 def _corner(geometry: Any, block: Any) -> Any:
-    """Of one block: its offset, and its rows and columns, which are fewer at a matrix's edge."""
+    """Returns a block's offset, height and width. A block at a matrix's edge is smaller than the others."""
     rows, columns = len(geometry.rows), len(geometry.columns)
     grid_rows, grid_columns = _grid(geometry)
     matrix, row = divmod(block // grid_columns, grid_rows)
@@ -71,15 +71,15 @@ def locate(geometry: Any, offsets: Any, origin: int, places: Any, blocks: Any) -
         if not start <= offsets[i] < start + columns:
             line = offsets[i] // columns
             start = line * columns
-            place, block, _ = _line(geometry, line)
+            place, block = _line(geometry, line)
         column = offsets[i] - start
         places[i], blocks[i] = origin + place + geometry.columns[column], block + geometry.block_columns[column]
 
 
 @cached_njit(nogil=True, error_model="numpy")
-def advance(geometry: Any, offsets: Any, codes: Any, replaced: Any, blocks: Any, sources: Any, state: Any) -> None:
-    """Moves the sums by these changes, and raises the peaks."""
-    (_, corners, pitches), (peaks, witnesses, sums) = sources, state
+def advance(geometry: Any, offsets: Any, codes: Any, replaced: Any, blocks: Any, positions: Any, state: Any) -> None:
+    """Updates the blocks' sums for these changes, and raises each peak that a new code exceeds."""
+    (_, corners, pitches), (peaks, witnesses, sums) = positions, state
     for i in range(len(offsets)):
         block = blocks[i]
         sums[block] += (u64(codes[i]) - u64(replaced[i])) * weight_of(offsets[i])
@@ -89,9 +89,9 @@ def advance(geometry: Any, offsets: Any, codes: Any, replaced: Any, blocks: Any,
 
 
 @cached_njit(nogil=True, error_model="numpy")
-def read_blocks(geometry: Any, data: Any, blocks: Any, sources: Any, state: Any) -> None:
-    """Finds their peaks, witnesses and sums."""
-    (_, corners, pitches), (peaks, witnesses, sums) = sources, state
+def read_blocks(geometry: Any, data: Any, blocks: Any, positions: Any, state: Any) -> None:
+    """Reads these blocks whole from the mirror, and fills in their peaks, witnesses and sums."""
+    (_, corners, pitches), (peaks, witnesses, sums) = positions, state
     for block in blocks:
         offset, height, width = _corner(geometry, block)
         peak, start, total = u8(0), corners[block], u64(0)
@@ -135,7 +135,7 @@ def _holds_run(geometry: Any, codes: Any, offset: int, scales: Any, live_scales:
     columns, done = len(geometry.columns), 0
     while done < len(codes):
         line, left = divmod(offset + done, columns)
-        place, block, _ = _line(geometry, line)
+        place, block = _line(geometry, line)
         block += geometry.block_columns[left]
         count = min(len(codes) - done, columns - left, geometry.width - left % geometry.width)
         is_requantized = len(scales) > 0 and scales[block] != live_scales[block]
@@ -151,7 +151,7 @@ def _holds_run(geometry: Any, codes: Any, offset: int, scales: Any, live_scales:
 
 @cached_njit(nogil=True, error_model="numpy")
 def holds(geometry: Any, data: Any, routes: Any, scales: Any, live_scales: Any, storage: Any) -> bool:
-    """Whether live `storage` has the codes that `routes` lead to. Without scales, no block is requantized."""
+    """Whether live `storage` has the codes of `data` that `routes` select. With empty scales, none is requantized."""
     for start, offset, rows, width, pitch, live_pitch in routes:
         for row in range(rows):
             codes = data[start + row * pitch : start + row * pitch + width]

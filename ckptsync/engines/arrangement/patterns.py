@@ -1,4 +1,4 @@
-"""Values to post-process in place of a layer's weights: some that show where each cell goes, some that test a rule."""
+"""Test values for a kernel's post-processing. Marks show where each cell goes, and random blocks test a rule."""
 
 import math
 
@@ -35,7 +35,7 @@ def random_floats(out: np.ndarray, itemsize: int, rng: np.random.Generator) -> N
 
 
 def random_bytes(out: np.ndarray, allowed: np.ndarray, rng: np.random.Generator) -> None:
-    """Fills bytes with all that are `allowed`, in no order."""
+    """Fills `out` with a random choice of the `allowed` bytes."""
     out[:] = np.resize(allowed, 256).astype(np.uint8)[np.frombuffer(rng.bytes(len(out)), np.uint8)]
 
 
@@ -53,9 +53,11 @@ def random_blocks(
 
 
 class Marks:
-    """Numbers the first row and column of the first matrix, and the first cell of every other, one digit at a time.
+    """Numbers that are written into a stack and read back after post-processing, to learn where its cells go.
 
-    The second digit has symbols of its own, so the marked cells are those that differ between the first two runs.
+    Only the first row and column of the first matrix, and the first cell of each other matrix, are marked. Each run
+    writes one digit. The second digit has symbols of its own, so the marked cells are those that differ in the first
+    two runs.
     """
 
     def __init__(self, base: int, zeros: tuple[int, int], background: int) -> None:
@@ -70,7 +72,7 @@ class Marks:
         stack[0, 0, :], stack[0, :, 0], stack[:, 0, 0] = columns, rows, matrices
 
     def read(self, runs: list[np.ndarray], shape: StackShape, start: int, cell_bytes: int) -> Map:
-        """`runs` has the live cells after each digit. They begin `start` bytes into their storage."""
+        """Works out the map from `runs`, the live cells after each digit, which begin at byte `start` of storage."""
         cells = np.flatnonzero(runs[0] != runs[1])
         digits = np.array([run[cells].astype(np.int64) - zero for run, zero in zip(runs, self._zeros, strict=True)])
         numbers = self._base ** np.arange(DIGITS) @ digits
@@ -83,12 +85,14 @@ class Marks:
         order = np.argsort(numbers, kind="stable")
         table = np.full((sum(shape), repeats.max()), -1)
         table[numbers[order], np.arange(len(cells)) - np.repeat(repeats.cumsum() - repeats, repeats)] = cells[order]
-        steps, lines = [table[numbers, 0] - table[0, 0] for numbers in (matrices, columns)], table[rows]
-        lowest, highest = lines[:, 0].min() + sum(map(min, steps)), lines.max() + sum(map(max, steps))
+        lines, steps = table[rows], table[:, 0] - table[0, 0]
+        matrix_steps, column_steps = steps[matrices], steps[columns]
+        lowest = lines[:, 0].min() + matrix_steps.min() + column_steps.min()
+        highest = lines.max() + matrix_steps.max() + column_steps.max()
         if lowest < 0 or highest >= len(runs[0]):
             raise NoPatchError("its kernel moves rows and columns in no regular way")
         places = np.where(lines < 0, -1, start + lines * cell_bytes)
-        return Map(steps[0] * cell_bytes, places, steps[1] * cell_bytes)
+        return Map(matrix_steps * cell_bytes, places, column_steps * cell_bytes)
 
 
 # Every block keeps a code of 448 and a power of two for its scale, so requantizing leaves these marks as they are.

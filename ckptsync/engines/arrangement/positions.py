@@ -13,7 +13,7 @@ NOWHERE = -1  # the position of a block that is only padding, which never change
 
 
 class BlockPositions(NamedTuple):
-    """For each block, positions in the mirror. The last two are filled in only to requantize."""
+    """Where each block lies in the mirror. `corners` and `pitches` are empty unless the kernel requantizes."""
 
     scales: np.ndarray
     corners: np.ndarray  # of its first code
@@ -21,7 +21,7 @@ class BlockPositions(NamedTuple):
 
 
 def distances(view: torch.Tensor, origin: int) -> np.ndarray:
-    """In bytes, from the address `origin` to each element."""
+    """Returns how many bytes each element of `view` lies from the address `origin`."""
     found = np.array(view.data_ptr() - origin, np.int64)
     for size, stride in zip(view.shape, view.stride(), strict=True):
         found = found[..., None] + np.arange(size) * (stride * view.itemsize)
@@ -35,7 +35,11 @@ def find_positions(
     scales: list[tuple[torch.Tensor, np.ndarray]],
     mirror: np.ndarray,
 ) -> BlockPositions:
-    """`forms` are the weight and its scales in checkpoint layout. `scales` pairs views of the latter with positions."""
+    """Finds each block of a weight in the mirror, or raises `NoPatchError` if vLLM's loader breaks blocks up.
+
+    `forms` are the live weight and its scales, in checkpoint form. `values` are the copies that fill the weight.
+    `scales` pairs views of the live scales with their positions.
+    """
     form, grid = forms
     count = grid.numel() if scaling.rule.requantizes else 0
     found = BlockPositions(np.full(grid.numel(), NOWHERE), np.full(count, NOWHERE), np.zeros(count, np.int32))

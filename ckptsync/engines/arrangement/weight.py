@@ -1,4 +1,4 @@
-"""One weight in a kernel's layout: turning changes of its checkpoint bytes into changes of its live bytes."""
+"""Turns changes of one weight's checkpoint bytes into changes of its live bytes, which its kernel has rearranged."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ NO_SCALES = np.empty(0, np.float32)
 
 
 class Blocks(NamedTuple):
-    """What is known of each block of one version."""
+    """What is known of each block of a weight, in one version. `loops` defines the terms."""
 
     scales: np.ndarray
     live_scales: np.ndarray
@@ -22,6 +22,7 @@ class Blocks(NamedTuple):
 
     @property
     def sure(self) -> bool:
+        """Whether the host can tell every live scale."""
         return not np.isnan(self.live_scales).any()
 
 
@@ -29,106 +30,110 @@ NO_BLOCKS = Blocks(NO_SCALES, NO_SCALES, np.empty(0, np.uint8), np.empty(0, np.i
 
 
 class Weight:
-    """It keeps no version's state, so a patch that is dropped leaves no trace."""
+    """One rearranged weight. The caller keeps its `Blocks`, so a patch that is dropped leaves no trace here."""
 
-    def __init__(self, layout: Arrangement, data: np.ndarray, sources: BlockPositions | None) -> None:
-        """`data` is the mirror. `sources` goes with the layout's scaling."""
-        self._data, self._scaling, self._sources = np.asarray(data), layout.scaling, sources
-        _, rows, columns = layout.values.shape
-        height, width = layout.scaling.block if layout.scaling else (rows, columns)
-        matrices, row_places, column_places = layout.values
+    def __init__(self, arrangement: Arrangement, data: np.ndarray, positions: BlockPositions | None) -> None:
+        """`data` is the mirror. `positions` is None if the weight has no scales."""
+        self._data, self._scaling, self._positions = np.asarray(data), arrangement.scaling, positions
+        _, rows, columns = arrangement.values.shape
+        height, width = arrangement.scaling.block if arrangement.scaling else (rows, columns)
+        matrices, row_places, column_places = arrangement.values
         self._geometry = loops.Geometry(
             matrices, row_places[:, 0].copy(), column_places, height, width, np.arange(columns) // width
         )
-        self._requantizes = bool(layout.scaling and layout.scaling.rule.requantizes)
+        self._requantizes = bool(arrangement.scaling and arrangement.scaling.rule.requantizes)
 
-    def survey(self) -> Blocks:
-        """Of the mirror's version. For a weight that is requantized, this reads all of it."""
-        if self._sources is None:
+    def read_blocks(self) -> Blocks:
+        """Returns the blocks of the mirror's version. If the kernel requantizes, this reads all the weight."""
+        if self._positions is None:
             return NO_BLOCKS
-        count = len(self._sources.scales) if self._requantizes else 0
+        count = len(self._positions.scales) if self._requantizes else 0
         state = np.zeros(count, np.uint8), np.full(count, NOWHERE), np.zeros(count, np.uint64)
         if self._requantizes:
-            blocks = np.flatnonzero(self._sources.corners != NOWHERE)
-            loops.read_blocks(self._geometry, self._data, blocks, self._sources, state)
+            blocks = np.flatnonzero(self._positions.corners != NOWHERE)
+            loops.read_blocks(self._geometry, self._data, blocks, self._positions, state)
         return self._blocks(*state)
 
     def scales(self) -> np.ndarray:
-        """Each block's, as the mirror has them."""
-        if self._sources is None:
+        """Returns each block's scale, as the mirror has it."""
+        if self._positions is None:
             return NO_SCALES
-        positions = self._sources.scales
-        return np.where(positions == NOWHERE, np.float32(1), self._data.view(np.float32)[positions // 4])
+        at = self._positions.scales
+        return np.where(at == NOWHERE, np.float32(1), self._data.view(np.float32)[at // 4])
 
     def _blocks(self, peaks: np.ndarray, witnesses: np.ndarray, sums: np.ndarray) -> Blocks:
         assert self._scaling
         scales = self.scales()
         return Blocks(scales, self._scaling.rule.live_scales(scales, loops.NUMBERS[peaks]), peaks, witnesses, sums)
 
-    def follow(
+    def translate(
         self, old: Blocks, changes: Edits, replaced: np.ndarray, origins: tuple[int, int], limit: int
     ) -> tuple[list[Edits], Blocks] | None:
-        """The edits that bring the live bytes from `old` to the mirror's version, and that version's blocks.
+        """Returns the edits that take the live bytes from `old` to the mirror's version, and the new blocks.
 
-        `changes` has offsets for addresses and every code that has changed, and is overwritten. `replaced` has the
-        old codes. `origins` are the addresses of the values' and the scales' live storage. None says that the weight
-        is better reloaded: its edits would be more than `limit`, only the device can tell what it makes of a scale,
-        or a block that it had to read whole has other codes than it should.
+        `changes` has the offset and the new code of every changed byte, and is overwritten. `replaced` has the old
+        codes. `origins` are the addresses of the live storage of the values and of the scales.
+
+        Returns None if the weight must be reloaded: more than `limit` bytes would be requantized anew, only the device
+        can tell how it rounds a scale, or a block that had to be read whole is damaged.
         """
         offsets, codes = changes
         addresses, blocks = self._locate(offsets, origins[0])
-        if self._sources is None or self._scaling is None:
+        if self._positions is None or self._scaling is None:
             return [Edits(addresses, codes)], old
         state = old.peaks.copy(), old.witnesses.copy(), old.sums.copy()
         if self._requantizes:
             fallen = (old.witnesses != NOWHERE) & (self._data[old.witnesses] & loops.MAGNITUDE < old.peaks)
-            loops.advance(self._geometry, offsets, codes, replaced, blocks, self._sources, state)
+            loops.advance(self._geometry, offsets, codes, replaced, blocks, self._positions, state)
             if not self._read_again(fallen, state):
                 return None
         new = self._blocks(*state)
         if not (old.sure and new.sure):
             return None
         rescaled = new.live_scales != old.live_scales
-        parts = [(addresses, codes, blocks)]
-        if self._requantizes and (redone := rescaled | (new.scales != old.scales)).any():
+        redone = rescaled | (new.scales != old.scales)
+        if self._requantizes:
+            loops.requantize(codes, blocks, new.scales, new.live_scales)
+        edits = [Edits(addresses, codes)]
+        if self._requantizes and redone.any():  # any code of such a block may change
             size = redone.sum() * self._geometry.height * self._geometry.width
             if size > limit or not self._read_again(redone, state):
                 return None
             kept = ~redone[blocks]
-            parts = [(addresses[kept], codes[kept], blocks[kept]), self._whole(np.flatnonzero(redone), origins[0])]
-        for _, own_codes, own_blocks in parts if self._requantizes else ():
-            loops.requantize(own_codes, own_blocks, new.scales, new.live_scales)
+            edits = [Edits(addresses[kept], codes[kept]), self._whole(np.flatnonzero(redone), new, origins[0])]
         places, scale_bytes = self._scaling.as_bytes(np.flatnonzero(rescaled), new.live_scales)
-        return [*(Edits(*part[:2]) for part in parts), Edits(origins[1] + places, scale_bytes)], new
+        return [*edits, Edits(origins[1] + places, scale_bytes)], new
 
     def _read_again(self, chosen: np.ndarray, state: tuple[np.ndarray, np.ndarray, np.ndarray]) -> bool:
-        """Finds the peaks of these blocks anew. Returns whether their sums are the expected ones."""
-        expected = state[2][chosen]
-        loops.read_blocks(self._geometry, self._data, np.flatnonzero(chosen), self._sources, state)
-        return np.array_equal(state[2][chosen], expected)
+        """Reads the chosen blocks whole, to update their peaks in `state`. Returns whether their sums were right."""
+        _, _, sums = state
+        expected = sums[chosen]
+        loops.read_blocks(self._geometry, self._data, np.flatnonzero(chosen), self._positions, state)
+        return np.array_equal(sums[chosen], expected)
 
     def _locate(self, offsets: np.ndarray, origin: int) -> tuple[np.ndarray, np.ndarray]:
         addresses, blocks = np.empty(len(offsets), np.int64), np.empty(len(offsets), np.int32)
         loops.locate(self._geometry, offsets, origin, addresses, blocks)
         return addresses, blocks
 
-    def _whole(self, blocks: np.ndarray, origin: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The address, the checkpoint's code and the block of every byte of these blocks."""
-        assert self._sources
+    def _whole(self, blocks: np.ndarray, new: Blocks, origin: int) -> Edits:
+        """Returns the edits that write every byte of these blocks, requantized."""
+        assert self._positions
         most = len(blocks) * self._geometry.height * self._geometry.width
         offsets, codes = np.empty(most, np.int64), np.empty(most, np.uint8)
-        _, corners, pitches = self._sources
+        _, corners, pitches = self._positions
         count = loops.spell_out(self._geometry, self._data, blocks, corners, pitches, offsets, codes)
-        addresses, own = self._locate(offsets[:count], origin)
-        return addresses, codes[:count], own
+        addresses, owners = self._locate(offsets[:count], origin)
+        loops.requantize(codes[:count], owners, new.scales, new.live_scales)
+        return Edits(addresses, codes[:count])
 
     def holds_values(self, blocks: Blocks, data: np.ndarray, routes: np.ndarray, storage: np.ndarray) -> bool:
-        """Whether a copy of the values' live storage is right. `routes` leads from `data` to offsets."""
+        """Whether `storage`, a copy of the live values, is right. `routes` leads from `data` to offsets."""
         scales = (blocks.scales, blocks.live_scales) if self._requantizes else (NO_SCALES, NO_SCALES)
         return bool(loops.holds(self._geometry, np.asarray(data), routes, *scales, storage))
 
     def scale_bytes(self, blocks: Blocks) -> Edits:
-        """What the scales' live storage should hold, with places for addresses."""
-        if self._sources is None or self._scaling is None:
+        """Returns the bytes that the scales' live storage should hold, with places for addresses."""
+        if self._positions is None or self._scaling is None:
             return NO_EDITS
-        return Edits(*self._scaling.as_bytes(np.flatnonzero(self._sources.scales != NOWHERE), blocks.live_scales))
+        return Edits(*self._scaling.as_bytes(np.flatnonzero(self._positions.scales != NOWHERE), blocks.live_scales))

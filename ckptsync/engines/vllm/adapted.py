@@ -1,6 +1,6 @@
-"""On an engine with LoRA, every request gets the synced adapter, and no other can be loaded. For vLLM 0.36.
+"""Makes an engine with LoRA give every request the synced adapter, and refuse any other. For vLLM 0.36.
 
-The adapter goes by an ordinary LoRA request, so the scheduler and the choice of a CUDA graph treat it as any other.
+The adapter is an ordinary LoRA request, so the scheduler and the choice of a CUDA graph treat it like any other.
 """
 
 import functools
@@ -62,7 +62,7 @@ def guard_requests() -> None:
 
 
 def allow_direct_reload() -> None:
-    """vLLM fears that an update of a model with LoRA leaves tensors out. A reload from the mirror has them all."""
+    """Lets vLLM reload a LoRA model in place. It fears missing tensors, but the mirror has them all."""
     from vllm.config import get_current_vllm_config_or_none
     from vllm.model_executor.model_loader.reload import direct
 
@@ -72,7 +72,7 @@ def allow_direct_reload() -> None:
 
 @functools.cache
 def seat_adapter() -> None:
-    """In a worker. Before each batch, the adapter gets the first slot back from whatever has taken it."""
+    """Makes a worker give the first slot back to the synced adapter before each batch, whatever took it."""
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 

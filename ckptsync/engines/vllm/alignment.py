@@ -1,4 +1,7 @@
-"""Checks that every FP8 value will lie under its own scale. vLLM loads some layouts that break this in silence."""
+"""Checks that every quantized value will lie under its own scale. vLLM silently loads some shards that break this.
+
+An entry is what vLLM's load plan says of one checkpoint tensor, and a write is one of the copies that it lists.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,37 +17,41 @@ from ckptsync.formats.scheme import SCALE_SUFFIX, Scheme
 from ckptsync.weights.slice import Slice, whole
 
 
+def _written_shape(model: nn.Module, write: Any) -> Any:
+    return getattr(model.get_submodule(write.module), write.tensor).shape
+
+
 def is_upright(model: nn.Module, write: Any) -> bool:
-    """Whether one of vLLM's planned writes copies rows to rows, and leaves no gaps between them."""
-    cols, region = getattr(model.get_submodule(write.module), write.tensor).shape[-1], write.dst
+    """Whether a write copies rows to rows, and leaves no gaps between them."""
+    cols, region = _written_shape(model, write)[-1], write.dst
     expected = zip(region.shape[-2:], region.stride[-2:], (cols, 1), strict=False)
     return len(region.shape) == len(write.src) and all(size <= 1 or got == want for size, got, want in expected)
 
 
 def corner(model: nn.Module, name: str, write: Any) -> tuple[int, int, int]:
-    """The (matrix, row, column) at which one of vLLM's planned writes starts in its parameter."""
-    *_, rows, cols = getattr(model.get_submodule(write.module), write.tensor).shape
-    region = write.dst
+    """Returns the (matrix, row, column) at which a write starts in its parameter."""
+    *_, rows, cols = _written_shape(model, write)
     if not is_upright(model, write):
         raise UnsupportedError(
             f"vLLM's loader transposes or interleaves {name}, which ckptsync cannot do in FP8 yet. "
             "Add its layer to modules_to_not_convert."
         )
-    return region.offset // (rows * cols), region.offset // cols % rows, region.offset % cols
+    return write.dst.offset // (rows * cols), write.dst.offset // cols % rows, write.dst.offset % cols
 
 
 def fused(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-    """For each weight that goes into one live matrix with others: all of them. It takes the load plan's entries."""
+    """Maps each weight that shares a live matrix with others to all the weights in that matrix."""
     matrices = defaultdict(list)
     for weight in sorted(entries):
-        for write in (entries[weight].writes or ())[:1]:
-            size = getattr(model.get_submodule(write.module), write.tensor).shape[-2:].numel()
+        if entries[weight].writes:
+            write = entries[weight].writes[0]
+            size = _written_shape(model, write)[-2:].numel()
             matrices[write.module, write.tensor, write.dst.offset // size].append(weight)
     return {weight: tuple(weights) for weights in matrices.values() if len(weights) > 1 for weight in weights}
 
 
 def follows_groups(form: Grouped, values: Any, scales: Any) -> bool:
-    """Whether a worker loads the scales of just those groups that it loads. It refuses a group that is cut."""
+    """Whether a worker loads the scales of exactly the groups that it loads. Raises if it cuts a group."""
     boxes, scale_boxes = ({w.src for w in e.writes} if e.writes else {whole(e.shape)} for e in (values, scales))
     expected = set()
     for rows, (start, stop) in boxes:
@@ -59,7 +66,7 @@ def follows_groups(form: Grouped, values: Any, scales: Any) -> bool:
 
 
 def is_aligned(model: nn.Module, values: Any, scales: Any, scheme: Scheme, suffix: str = SCALE_SUFFIX) -> bool:
-    """Whether each block of a weight lands whole, under its own scale. It takes the load plan's entries for both."""
+    """Whether each block of a weight lands whole, under its own scale. `values` and `scales` are entries."""
     if not values.writes or len(values.writes) != len(scales.writes or ()):
         return False
     for own, other in zip(values.writes, scales.writes, strict=True):
@@ -78,14 +85,14 @@ def is_aligned(model: nn.Module, values: Any, scales: Any, scheme: Scheme, suffi
 
 
 def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> None:
-    """`weights` has the load plan's entry for each FP8 tensor."""
+    """Raises if a write cuts an FP8 block, and names block sizes that work. `weights` has each one's entry."""
     edges, first_cut = [], None
     for name, (entry, scheme) in weights.items():
         for write in entry.writes:
             places = corner(model, name, write)[1:]
             block = internals.live_block(model.get_submodule(write.module), scheme.block)
             for dim, (start, stop), size, at in zip((0, 1), write.src[-2:], entry.shape[-2:], places, strict=True):
-                own = [start, at, *([stop] if stop != size else [])]
+                own = [start, at] if stop == size else [start, at, stop]
                 edges += own
                 if first_cut is None and any(edge % block[dim] for edge in own):
                     unit = ("row", "column")[dim]
@@ -98,7 +105,7 @@ def check_blocks(model: nn.Module, weights: dict[str, tuple[Any, Scheme]]) -> No
 
 
 def check_scales(model: nn.Module, piece: Slice, values: Any, scales: Any) -> None:
-    """`values` and `scales` are the planned writes of one slice. `scales` is None if there is no such write."""
+    """Raises unless a slice's scales land on its blocks. `values` and `scales` are its writes, if any."""
     assert piece.scheme
     matrix, row, col = corner(model, piece.name, values)
     expected = (matrix, *piece.scheme.grid((row, col)))

@@ -9,7 +9,7 @@ from torch import nn
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from ckptsync.engines.vllm.formats import _powers_of_two
+from ckptsync.engines.vllm.formats import are_powers_of_two
 from ckptsync.engines.vllm.placement import PlacedCopy
 from ckptsync.formats.scaled_fp8 import PER_CHANNEL, PER_TENSOR, ScaledFp8
 from ckptsync.formats.scheme import FP8
@@ -22,28 +22,30 @@ _NOT_FP8 = Arithmetic(otherwise="to another type than FP8")
 
 
 class Kernels:
+    """Describes the arithmetic of a model's kernels. Make it while the model is in kernel form."""
+
     def __init__(self, model: nn.Module, is_online: bool) -> None:
-        """Make it while the model is in its kernels' layout."""
         self._model, self._is_online = model, is_online
         self._in_powers_of_two = set[str]()
         for name, layer in model.named_modules():
             scales = [p for key, p in layer.named_parameters(recurse=False) if "weight_scale" in key]
-            if scales and all(own.dtype != FP8 and _powers_of_two(own) for own in scales):
+            if scales and all(own.dtype != FP8 and are_powers_of_two(own) for own in scales):
                 self._in_powers_of_two.add(name)
 
     def arithmetic(self, copies: Iterable[PlacedCopy]) -> dict[str, Arithmetic]:
         found = {}
         for copy in copies:
             form = copy.piece.format
-            if form and form.quantizes and (key := layer_of(form.weight)) not in found:
+            if form and form.quantizes and layer_of(form.weight) not in found:
                 layer = self._model.get_submodule(copy.module)
                 method = getattr(layer, "quant_method", None)
                 inputs = _of_experts(method) if _has_experts(layer) else _of_linear(layer, method)
-                found[key] = msgspec.structs.replace(inputs, requantizes=self._requantizes(copy.module, copy.piece))
+                requantizes = self._requantizes(copy.module, copy.piece)
+                found[layer_of(form.weight)] = msgspec.structs.replace(inputs, requantizes=requantizes)
         return found
 
     def _requantizes(self, module: str, piece: Slice) -> bool:
-        """To UE8M0 scales, or to one scale for the parts of a fused layer."""
+        """Whether the kernel quantizes a weight again: to UE8M0, or under one scale for a fused layer."""
         form, layer = piece.format, self._model.get_submodule(module)
         if not isinstance(form, ScaledFp8):
             return bool(form and form.in_one_pass) and self._is_online and module in self._in_powers_of_two
@@ -57,14 +59,17 @@ def _has_experts(layer: nn.Module) -> bool:
 
 
 def _in_groups(shape: tuple[int, int], ue8m0: bool) -> Arithmetic:
-    """vLLM gives tokens and channels, with -1 for all."""
+    """The arithmetic of inputs rounded in groups of `shape`: tokens by channels, with -1 for all."""
     if shape[0] != 1:
         return _PER_BATCH
     return Arithmetic(0) if shape[1] == -1 else Arithmetic(shape[1], ue8m0)
 
 
 def _executed(kernel: Any, *keys: Any) -> Any:
-    """How it rounds the inputs of a layer that asks for the last key. Only since 0.36 does every kernel say."""
+    """Returns vLLM's key for how a kernel really rounds its inputs, when its layer asks for the last of `keys`.
+
+    Only since 0.36 does every kernel say so itself.
+    """
     if hasattr(kernel, "executed_activation_key"):
         return kernel.executed_activation_key(*keys)
     name = (kernel if isinstance(kernel, type) else type(kernel)).__name__
@@ -72,10 +77,8 @@ def _executed(kernel: Any, *keys: Any) -> Any:
 
 
 def _of_linear(layer: nn.Module, method: Any) -> Arithmetic:
-    if any(getattr(layer, name, None) is not None for name in ("input_scale", "input_global_scale")):
-        asked = quant_utils.kFp8StaticTensorSym
-    else:
-        asked = None
+    is_static = any(getattr(layer, name, None) is not None for name in ("input_scale", "input_global_scale"))
+    asked = quant_utils.kFp8StaticTensorSym if is_static else None
     held = (value for owner in (method, getattr(layer, "scheme", None)) if owner for value in vars(owner).values())
     kernel = next((value for value in held if hasattr(value, "apply_weights") and hasattr(value, "config")), None)
     key = _executed(kernel, getattr(getattr(kernel, "config", None), "activation_quant_key", asked))

@@ -1,4 +1,4 @@
-"""What post-processing keeps beside a layer's own tensors. If that follows the weights, a patch would outdate it."""
+"""Finds the values that post-processing keeps beside a layer's tensors. A patch would outdate any made from weights."""
 
 import functools
 import types
@@ -33,7 +33,10 @@ def _members(thing: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def fingerprint(unit: Unit, loaded: set[int]) -> dict[str, list[object]]:
-    """Every float and tensor that the unit's layers can reach, by its path, except tensors in the storage `loaded`."""
+    """Returns, by path, every float and a hash of every tensor that the unit's layers can reach.
+
+    It leaves out the tensors whose storage is among `loaded`, which a patch keeps up to date.
+    """
     found: dict[str, list[object]] = defaultdict(list)
     queue, seen = deque((type(layer).__name__, layer, 0) for layer in unit.layers), set()
     while queue:

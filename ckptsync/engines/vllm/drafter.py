@@ -22,7 +22,7 @@ def has_drafter(config: Any) -> bool:
 
 
 def is_drafter(config: Any, model_config: Any) -> bool:
-    """`config` may be the copy that vLLM makes for a draft model, with that model in the target's place."""
+    """Whether `model_config` is the drafter's. `config` may be vLLM's copy, with the drafter as its model."""
     return has_drafter(config) and model_config is not config.speculative_config.target_model_config
 
 
@@ -54,7 +54,7 @@ def _has_scales(tensors: Iterable[tuple[str, Any]]) -> bool:
 
 
 def load_drafter(model: nn.Module, model_config: Any, load_config: Any) -> None:
-    """A drafter inherits the target's load format, but has no receiver to read its checkpoint for it."""
+    """Loads a drafter with vLLM's default loader, since it inherits our load format but has no receiver."""
     from vllm.model_executor.model_loader import DefaultModelLoader
 
     load_config = copy.copy(load_config)

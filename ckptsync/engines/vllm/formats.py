@@ -20,21 +20,25 @@ from ckptsync.formats.scheme import FP8, SCALE_SUFFIX, Scheme, rounding_for
 Headers = dict[str, torch.Tensor]  # on the meta device
 
 
+def meta_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def is_block_fp8(config: Any) -> bool:
     """Whether the engine's quantized layers, if it has any, are in `BlockFp8`."""
     quant = config.quant_config
     return quant is None or (quant.get_name() == "fp8" and bool(quant.weight_block_size))
 
 
-def _powers_of_two(scales: torch.Tensor) -> bool:
+def are_powers_of_two(scales: torch.Tensor) -> bool:
     return not scales.is_floating_point() or is_power_of_two(scales)  # DeepGEMM packs four exponents into an int32
 
 
 def live_schemes(model: nn.Module, config: Any) -> dict[str, Scheme]:
-    """By module name. Call it while the model is in its kernels' layout.
+    """Returns the scheme of each block-FP8 module, by name. Call it while the model is in kernel form.
 
-    A kernel that has left only powers of two as scales either requantizes to UE8M0 or was given a UE8M0
-    checkpoint. Both want UE8M0 from the trainer: quantizing twice would add to the error.
+    A kernel that has left only powers of two as scales either requantizes to UE8M0 or was given a UE8M0 checkpoint.
+    Both want UE8M0 from the trainer, because quantizing twice would add to the error.
     """
     if not is_block_fp8(config):
         return {}
@@ -44,7 +48,7 @@ def live_schemes(model: nn.Module, config: Any) -> dict[str, Scheme]:
         if scales:
             method = getattr(module, "quant_method", None)
             kernel = type(getattr(method, "fp8_linear", None)), getattr(method, "experts_cls", None)
-            by_kernel[kernel][name] = all(map(_powers_of_two, scales))
+            by_kernel[kernel][name] = all(map(are_powers_of_two, scales))
 
     stated = getattr(config.model_config.hf_config, "quantization_config", None) or {}
     schemes = {}
@@ -59,7 +63,7 @@ def live_schemes(model: nn.Module, config: Any) -> dict[str, Scheme]:
 
 
 def check_online_blocks(model: nn.Module, schemes: dict[str, Scheme]) -> None:
-    """vLLM's online method starts its blocks anew in each shard, so they must be the whole tensor's blocks too."""
+    """Raises if a shard cuts a block, since vLLM's online method starts its blocks anew in each shard."""
     for name, scheme in schemes.items():
         layer = model.get_submodule(name)
         if internals.pads_shards(layer) or internals.live_block(layer, scheme.block) != scheme.block:
@@ -70,7 +74,7 @@ def check_online_blocks(model: nn.Module, schemes: dict[str, Scheme]) -> None:
 
 
 def _live_block(model: nn.Module, entry: Any) -> tuple[int, int] | None:
-    """What a float scale covers, if the load plan's `entry` is a matrix that goes into FP8 under such scales."""
+    """Returns what one scale covers, or None unless this plan entry is a matrix held in FP8 under float scales."""
     if len(entry.shape) != 2 or len({(write.module, write.tensor) for write in entry.writes or ()}) != 1:
         return None
     layer, name = model.get_submodule(entry.writes[0].module), entry.writes[0].tensor
@@ -85,37 +89,41 @@ def _live_block(model: nn.Module, entry: Any) -> tuple[int, int] | None:
 
 
 def as_served(config: Any, checkpoint: Headers) -> Headers:
-    """The tensors that an unquantized checkpoint has in the grouped format that the engine's config states, if any."""
+    """Returns the headers that an unquantized checkpoint has in the config's grouped format, if it states one."""
     stated = getattr(config.model_config.hf_config, "quantization_config", None)
     forms = compressed.stated_forms(stated, checkpoint, rounding_for(config.model_config.dtype))
     return compressed.grouped_headers(checkpoint, forms)
 
 
-def absent_scales(model: nn.Module, checkpoint: Headers, probe: Any) -> Headers:
-    """For the weights that are FP8 in the engine and unquantized in the checkpoint."""
+def absent_scales(model: nn.Module, checkpoint: Headers, plan: Any) -> Headers:
+    """Returns headers for the scales of weights that are FP8 in the engine but not in the checkpoint."""
     headers = {}
-    for name, entry in probe.entries.items():
+    for name, entry in plan.entries.items():
         if is_unquantized(checkpoint[name].dtype) and (block := _live_block(model, entry)):
             shape = () if block == PER_TENSOR else Scheme(block).grid(entry.shape)
-            headers[f"{name}_scale"] = torch.empty(shape, dtype=torch.float32, device="meta")
+            headers[f"{name}_scale"] = meta_tensor(shape, torch.float32)
     return headers
 
 
 def live_formats(model: nn.Module, config: Any, headers: Headers, plan: Any) -> dict[str, Format]:
-    """By tensor name, for this worker's quantized layers. Call it while the model is in checkpoint layout."""
+    """Returns the format of each quantized tensor of this worker, unless the engine is in block FP8.
+
+    Call it while the model is in checkpoint form.
+    """
     if is_block_fp8(config):
         return {}
     entries, rounding = plan.entries, rounding_for(config.model_config.dtype)
-    is_llm_compressor = config.quant_config.get_name() == "compressed-tensors"
-    method: Method = "online" if internals.is_online(config) else "compressed-tensors" if is_llm_compressor else "plain"
-    layers = {
-        weight: own
-        for weight, names in quantized_layers(headers).items()
-        if (own := tuple(name for name in names if entries[name].writes != ()))
-    }
+    method: Method = "compressed-tensors" if config.quant_config.get_name() == "compressed-tensors" else "plain"
+    if internals.is_online(config):
+        method = "online"
+    layers = {}
+    for weight, names in quantized_layers(headers).items():
+        if loaded := tuple(name for name in names if entries[name].writes != ()):
+            layers[weight] = loaded
     scalings = {}
     for weight, names in layers.items():
-        if len(names) == 2 and names[0] == weight and (block := _live_block(model, entries[weight])):
+        is_weight_and_scale = len(names) == 2 and names[0] == weight
+        if is_weight_and_scale and (block := _live_block(model, entries[weight])):
             scaling, scales = Scaling(block, rounding, method), entries[names[1]]
             fits = math.prod(scales.shape) == math.prod(scaling.grid(entries[weight].shape))
             own_scale = f"{entries[weight].writes[0].tensor}_scale"

@@ -1,7 +1,7 @@
-"""kv-cache scales, which vLLM keeps in up to four copies and which several things destroy.
+"""Keeps kv-cache scales right across reloads. vLLM holds up to four copies of each, and deletes or replaces some.
 
-An attention layer has the loader's `k_scale` (-1 when unset), the live `_k_scale`, and its twins
-`_k_scale_float` and `_k_scale_cpu`; likewise for v, and some of these for q and prob. MLA has no loader's copy.
+An attention layer has the loader's `k_scale` (-1 when unset), the live `_k_scale`, and its twins `_k_scale_float` and
+`_k_scale_cpu`; likewise for v, and some of these for q and prob. MLA has no loader's copy.
 """
 
 from typing import Any
@@ -31,13 +31,17 @@ def unset_value(layer: nn.Module, attribute: str) -> float:
     return UNSET if attribute in SCALES and not starts_at_one else 1.0
 
 
+def is_attention(module: nn.Module) -> bool:
+    return hasattr(module, "_k_scale")
+
+
 def is_kv_scale(module: nn.Module, attribute: str) -> bool:
-    return attribute in SCALES and hasattr(module, "_k_scale")
+    return attribute in SCALES and is_attention(module)
 
 
 def scale_names_to_try(model: nn.Module, names: list[str]) -> list[str]:
-    """Names, as vLLM's loaders take them, for the scales that a checkpoint's `names` do not include."""
-    attention = [module for module in model.modules() if hasattr(module, "_k_scale")]
+    """Returns the names under which vLLM's loaders may take the kv scales that are not among `names`."""
+    attention = list(filter(is_attention, model.modules()))
     scales = [scale for scale in SCALES if any(hasattr(layer, scale) for layer in attention)]
     layers = [name.removesuffix(".o_proj.weight") for name in names if name.endswith(".self_attn.o_proj.weight")]
     present = set(map(canonical, names))
@@ -55,7 +59,7 @@ def _fills(tensor: torch.Tensor, memory: torch.Tensor) -> bool:
 class KvScales:
     def __init__(self, model: nn.Module, config: Any) -> None:
         self._config = config
-        self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "_k_scale")}
+        self._layers = {name: module for name, module in model.named_modules() if is_attention(module)}
         copies = {form.format(scale) for scale in SCALES for form in ("{}", "_{}", "_{}_cpu")} | set(ZERO_POINTS)
         found = (held for layer in self._layers.values() for held in pointers.survey(layer).values())
         self._held = [held for held in found if held.attribute in copies]
@@ -65,15 +69,15 @@ class KvScales:
         self._spans = np.arange(len(on_device))
 
     def bring_back_deleted(self) -> None:
-        """At their old addresses. vLLM would skip, without a word, a layer that lacks its scales."""
+        """Puts deleted copies back at their old addresses, or vLLM would silently skip the layer."""
         for held in self._held:
             if getattr(held.module, held.attribute, None) is None:
                 held.put_back()
 
     def state(self) -> list[Any]:
-        """To compare with an earlier one: which copies exist, and their values.
+        """Returns which copies exist and what they hold, for comparison with an earlier call.
 
-        It runs beside forward passes, so a GPU's copies are summed in one launch, which allocates nothing there.
+        It runs beside forward passes, so the copies on a GPU are summed in one launch, which allocates nothing there.
         """
         values: list[Any] = []
         for held in self._held:
@@ -91,7 +95,7 @@ class KvScales:
         ]
 
     def reset(self) -> None:
-        """To the state before a cold start's load: post-processing only sets the copies that it has a use for."""
+        """Resets all copies as before a cold start's load, since post-processing sets only those that it uses."""
         self.bring_back_deleted()
         for held in self._held:
             held.memory.fill_(unset_value(held.module, held.attribute))
@@ -100,9 +104,10 @@ class KvScales:
                 setattr(layer, f"_{scale}_float", 1.0)
 
     def settle(self) -> None:
-        """After post-processing, which gives some layers new CPU twins, or new objects on the old memory."""
+        """Undoes post-processing's swaps of tensors: new CPU twins, and new objects on the old memory."""
         for held in self._held:
-            if (new := getattr(held.module, held.attribute, None)) is held.tensor or new is None:
+            new = getattr(held.module, held.attribute, None)
+            if new is None or new is held.tensor:
                 continue
             if held.attribute.endswith("_cpu") or new.is_set_to(held.memory):
                 held.memory.copy_(new)
@@ -116,7 +121,11 @@ class KvScales:
         return any(internals.graph_holds_kv_scales(self._config, attention) for attention in layers)
 
     def review(self, staged: dict[tuple[str, str], tuple[str, torch.Tensor]], changed: set[str]) -> bool:
-        """`staged` maps (layer, scale) to (name, value). Returns whether cache in use would be misread."""
+        """Refuses scales that cannot be committed. Returns whether the change makes the cache in use wrong.
+
+        `staged` maps (layer, scale) to (name, value), and `changed` has the names of those that differ from the live
+        ones.
+        """
         misread = False
         for (layer, scale), (name, value) in staged.items():
             _, k_scale = staged.get((layer, "k_scale"), (None, UNSET))

@@ -26,7 +26,7 @@ from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.arithmetic import Kernels
 from ckptsync.engines.vllm.chooser import Chooser, PatchCommit
 from ckptsync.engines.vllm.drafter import stale_parts
-from ckptsync.engines.vllm.formats import check_online_blocks, live_schemes
+from ckptsync.engines.vllm.formats import Headers, check_online_blocks, live_schemes
 from ckptsync.engines.vllm.kv_scales import KvScales, unset_value
 from ckptsync.engines.vllm.model_files import engine_files
 from ckptsync.engines.vllm.placement import checkpoint_forms, place
@@ -43,12 +43,20 @@ from ckptsync.replica.mirror import Mirror
 from ckptsync.source.convert import fill
 from ckptsync.source.names import canonical
 from ckptsync.source.read import stream
-from ckptsync.weights.slice import Slice
 
 log = logging.getLogger("ckptsync")
 
 
+def _checkpoint_headers(files: list[Path], model_config: Any) -> Headers:
+    """Returns the headers under the served names. Without files, they come from the model's config."""
+    headers = read_headers(files) or headers_from_config(model_config.hf_config, model_config.trust_remote_code)
+    nested = nested_towers(headers, model_config.hf_config.to_dict())
+    return split_headers({nested.get(name, name): header for name, header in headers.items()})
+
+
 class LiveVllm:
+    """Implements `replica.commit.LiveModel`, and the three steps of a reload: `start`, `write` and `finish`."""
+
     forward_rebinds = True  # rotary caches and workspaces are replaced as they grow
     post_processes = True
 
@@ -79,10 +87,7 @@ class LiveVllm:
             ) from error
         settings, dummy = config.model_config, internals.is_dummy(config)
         files = engine_files(settings, config.load_config, dummy)
-        headers = read_headers(files) or headers_from_config(settings.hf_config, settings.trust_remote_code)
-        nested = nested_towers(headers, settings.hf_config.to_dict())
-        headers = split_headers({nested.get(name, name): header for name, header in headers.items()})
-        schemes = live_schemes(model, config)
+        headers, schemes = _checkpoint_headers(files, settings), live_schemes(model, config)
         if internals.is_online(config):
             check_online_blocks(model, schemes)
         self._kv_scales = KvScales(model, config)
@@ -90,12 +95,11 @@ class LiveVllm:
 
         self.start()
         placement = place(model, config, headers, schemes)
-        fixed = self._kv_scales.are_fixed()
         factors = slot.place(placement.copies)
         layout = msgspec.structs.replace(
             placement.layout,
             slices=(*placement.layout.slices, *dict.fromkeys(piece for piece, _ in factors)),
-            kv_scales_fixed=fixed,
+            kv_scales_fixed=self._kv_scales.are_fixed(),
             config=served_config(settings),
             arithmetic=kernels.arithmetic(placement.copies),
             slot=slot.name,
@@ -103,12 +107,11 @@ class LiveVllm:
         if device.type != "cpu":
             share_cores(internals.workers_on_this_host(config))
         self.mirror = Mirror(layout, internals.workers_on_this_host(config))
-        numbers = layout.numbers
         self.arena = arena_for(device, len(self.mirror.data))  # held from now on, so vLLM sizes its cache without it
         self._reloader = Reloader(model, self.mirror, placement, factors, self.arena)
         self.writer = self._reloader.writer
         self._kv_values = {
-            (c.module, c.tensor): (c.piece.name, c.part(self.mirror.bytes_of(numbers[c.piece])))
+            (c.module, c.tensor): (c.piece.name, c.part(self.mirror.bytes_of(layout.numbers[c.piece])))
             for c in placement.copies
             if c.piece.role == "kv_scale"
         }
@@ -116,17 +119,17 @@ class LiveVllm:
         ue8m0 = (piece.stored[1] for piece in layout.slices if piece.scheme and piece.scheme.scale == "ue8m0")
         self._exponents = next(ue8m0, None)  # one weight's scales, which stand for all
         try:
-            self._fill_mirror(numbers, files, dummy)
+            self._fill_mirror(files, dummy)
             self._kv_scales.review(self._kv_values, changed=set())
         except SyncError as error:
             raise type(error)(f"Cannot start from {settings.model}: {error}") from None
         forms = checkpoint_forms(model, placement)
         units = find_units(model, forms)
-        findings = probe(units)
+        probed = probe(units)
         self.start()
         self.write()
         self.finish()
-        self._kernel_layouts = [(tensor, tensor.data) for _, tensor in loadable_tensors(model)]
+        self._kernel_forms = [(tensor, tensor.data) for _, tensor in loadable_tensors(model)]
 
         written = forms | {(copy.module, copy.tensor): copy.live for copy in placement.copies}
         for (module, name), form in written.items():
@@ -135,14 +138,17 @@ class LiveVllm:
                     f"vLLM moves {module}.{name} on every reload, so it cannot be updated in place. "
                     "Choose another kernel backend."
                 )
-        translator = Translator(self.mirror, placement, self._reloader, findings)
+        translator = Translator(self.mirror, placement, self._reloader, probed)
         self._chooser = Chooser(
             model, self.mirror, placement, units, slot, self._reloader, translator, self._kv_scales, device, self.arena
         )
 
-    def _fill_mirror(self, numbers: dict[Slice, int], files: list[Path], dummy: bool) -> None:
-        """A dummy start takes only the kv and activation scales, which a trainer seldom has."""
-        mirror = self.mirror
+    def _fill_mirror(self, files: list[Path], dummy: bool) -> None:
+        """Reads the checkpoint into the mirror.
+
+        A dummy start reads only the kv and activation scales, which a trainer seldom has.
+        """
+        mirror, numbers = self.mirror, self.mirror.layout.numbers
         for (layer, scale), (_, value) in self._kv_values.items():
             value.fill_(unset_value(self.model.get_submodule(layer), scale))
         optional = {piece.name for piece in numbers if piece.optional}
@@ -158,7 +164,7 @@ class LiveVllm:
         return self._kv_scales.review(self._kv_values, changed)
 
     def _warn_of_requantizing(self) -> None:
-        """Once. It is no fault, since a cold start from such a version does the same."""
+        """Warns, once, of float scales where UE8M0 is wanted. A cold start takes those too."""
         if self._exponents and not is_power_of_two(self.mirror.values(self._exponents)):
             self._exponents = None
             log.warning(
@@ -182,7 +188,7 @@ class LiveVllm:
         return Work(partial(self._patch, work), settle, post_processes=work.post_processes)
 
     def _patch(self, work: PatchCommit) -> None:
-        """vLLM's pause has left the device idle."""
+        """Carries out a patch commit. vLLM's pause has left the device idle."""
         self.writer.write(work.patch, work.factors)
         self._work = work
         try:
@@ -197,7 +203,7 @@ class LiveVllm:
             self.reload()
 
     def _refresh(self, work: PatchCommit) -> None:
-        """The same steps without the worker's bookkeeping, which costs more than they do."""
+        """Does what `reload` would, but without the worker's bookkeeping, which costs more than the work."""
         if work.loads or work.hooks.deriving:
             with set_current_vllm_config(self._config), self._slot.unwrapped():
                 self.start()
@@ -243,12 +249,12 @@ class LiveVllm:
             finalize_model_weights(self.model, self._device)
 
     def _wait_for_device(self) -> None:
-        """A kernel's failure must reach this vote, not the next request."""
+        """Waits for queued kernels, so that a failure reaches this vote and not the next request."""
         if self._device.type != "cpu":
             torch.accelerator.synchronize()
 
     def abandon(self) -> None:
-        """After a failed reload. Tensors left in checkpoint layout would fail the pointer check of every repair."""
-        for tensor, view in self._kernel_layouts:
+        """Puts tensors back in kernel form after a failed reload, or every repair would fail its pointer check."""
+        for tensor, view in self._kernel_forms:
             if storage_of(tensor) == storage_of(view):
                 tensor.data = view

@@ -1,6 +1,6 @@
-"""vLLM's own model on the meta device, and what its loader does with a checkpoint's headers.
+"""Builds vLLM's own model on the meta device, and traces what its loader does with a checkpoint's headers.
 
-It patches vLLM and torch for good, so it belongs in a process of its own. No kernel is chosen, and none runs.
+This patches vLLM and torch for good, so it belongs in a process of its own. No kernel is chosen, and none runs.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _COMPANIONS = (".py", ".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 def prepare() -> None:
-    """Call it once, before anything else here."""
+    """Patches vLLM so that it builds models without a device. Call it once, before anything else here."""
     from vllm.platforms import current_platform
 
     platform: Any = type(current_platform)
@@ -67,7 +67,7 @@ def prepare() -> None:
 
     @functools.wraps(load_expert)
     def load_first_and_last(layer: Any, param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
-        """Of a stack. Experts that come one by one have been thinned out already."""
+        """Loads only the first and last expert of a stack. Separate ones were thinned out before."""
         name = getattr(loaded_weight, "_name", None)  # only a trace has one
         is_alone = loaded_weight.dim() == 3 or not name or re.search(r"\.experts\.\d+\.", name)
         expert = kwargs.get("expert_id", args[2] if len(args) > 2 else 0)
@@ -79,7 +79,7 @@ def prepare() -> None:
 
 
 def _choose_no_kernels() -> None:
-    """So that a machine builds the layers of a format for which it has no kernel."""
+    """Stubs vLLM's choice of kernels, so that it builds formats for which this machine has none."""
     from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp4, nvfp4, unquantized
 
     backends = {
@@ -98,8 +98,9 @@ def _choose_no_kernels() -> None:
     for module_name in ("kernels.linear", "layers.fused_moe.oracle.mxfp8"):
         importlib.import_module(f"vllm.model_executor.{module_name}")
     for name, module in list(sys.modules.items()):  # where they are defined, and wherever they are imported by now
-        for function in answers.keys() & vars(module).keys() if name.startswith("vllm.") else ():
-            setattr(module, function, lambda *_, answer=answers[function], **__: answer)
+        if name.startswith("vllm."):
+            for function in answers.keys() & vars(module).keys():
+                setattr(module, function, lambda *_, answer=answers[function], **__: answer)
 
 
 class _Kernel:
@@ -134,7 +135,7 @@ class LatentAttention(Attention):
 
 
 class _AllOnMeta(TorchFunctionMode):
-    """Some layers name the GPU as they make a workspace, and some read a constant that they have just made."""
+    """Sends GPU workspaces to the meta device, and gives ones to a layer that reads a constant from there."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -175,7 +176,7 @@ def build(
     quantized: Collection[str] | None = None,
     headers: Headers | None = None,
 ) -> Built:
-    """With `quantized`, just the layers that ask under those names are FP8, whatever the config lists.
+    """Builds the model. With `quantized`, exactly the layers with those prefixes are FP8, whatever the config lists.
 
     vLLM looks into the `headers` for an untied head, and for the layers that GPTQ and AWQ have left unquantized.
     """
@@ -192,8 +193,11 @@ def build(
 
     def note_verdict(prefix: str, **options: Any) -> bool:
         verdicts[prefix] = None
-        with contextlib.suppress(*() if quantized is None else (ValueError,)):
+        try:
             verdicts[prefix] = is_skipped(prefix=prefix, **options)
+        except ValueError:  # the config lists only some parts of a fused layer
+            if quantized is None:
+                raise
         return bool(verdicts[prefix]) if quantized is None else prefix not in quantized
 
     with (
@@ -238,7 +242,7 @@ def _configured(blueprint: Blueprint, sharding: Sharding, headers: Headers | Non
 
 
 def _without_values(headers: Headers) -> bytes:
-    """The start of a safetensors file."""
+    """Returns the start of a safetensors file that has these headers."""
     dtypes = {dtype: name for name, dtype in DTYPES.items()}
     text = json.dumps({name: {"dtype": dtypes.get(t.dtype, "U8"), "shape": t.shape} for name, t in headers.items()})
     return len(text).to_bytes(8, "little") + text.encode()
@@ -288,7 +292,10 @@ def loading(built: Built) -> Iterator[None]:
 
 
 def trace(built: Built, headers: Headers) -> Trace:
-    """Where the loader fails on a tensor, that and those of its like that fail too are left out of another attempt."""
+    """Traces the loader over `headers`. If it fails on a tensor, it is traced again without that one.
+
+    Tensors with similar names that fail too are left out in the same attempt.
+    """
     from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
     model: Any = built.model
@@ -338,16 +345,22 @@ def trace(built: Built, headers: Headers) -> Trace:
 
 
 def brief(error: BaseException) -> str:
-    """vLLM's errors may list every parameter or architecture that there is."""
+    """Describes an error in one short line. vLLM's may list every parameter or architecture that there is."""
     text = re.split(r" The available parameters| Supported architectures| \[type=", describe(error))[0]
     return " ".join(text.split())[:300].rstrip(".: ")
 
 
+def written_name(write: Any) -> str:
+    """Returns the name of the parameter that a traced write goes to."""
+    return f"{write.module}.{write.tensor}".lstrip(".")
+
+
 def written(entries: Iterable[Any]) -> Counter[str]:
-    """How many elements of each parameter the traced writes fill."""
+    """Counts how many elements of each parameter the traced writes fill."""
     counts: Counter[str] = Counter()
-    for write in (write for entry in entries for write in entry.writes or ()):
-        counts[f"{write.module}.{write.tensor}".lstrip(".")] += math.prod(write.dst.shape)
+    for entry in entries:
+        for write in entry.writes or ():
+            counts[written_name(write)] += math.prod(write.dst.shape)
     return counts
 
 

@@ -32,7 +32,10 @@ class _StandingCollector:
 
 
 def export_standing(read: Callable[[], View]) -> None:
-    """It is read at each scrape. A labelled gauge of several processes would keep a series for every label ever."""
+    """Adds the replica's standing to the metrics, by calling `read` at each scrape.
+
+    A labelled gauge will not do: with several processes, it would keep a series for every label that it ever had.
+    """
     collector = _StandingCollector(read)
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
         REGISTRY.register(collector)

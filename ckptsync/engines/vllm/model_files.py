@@ -1,4 +1,4 @@
-"""The names and shapes of the served model's checkpoint, which are the language of every sync."""
+"""Finds the served model's config and checkpoint files, in a folder or on the Hugging Face Hub."""
 
 import glob
 from collections.abc import Collection
@@ -17,7 +17,7 @@ MISTRAL_CONFIG = "params.json"
 
 
 def model_folder(model: str, revision: str | None, download_dir: str | None, weights: bool) -> Path:
-    """`model` is a folder or a Hugging Face Hub id."""
+    """Returns the folder of `model`. For a Hub id it downloads the configs, and the `weights` if asked."""
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
@@ -38,14 +38,17 @@ def model_folder(model: str, revision: str | None, download_dir: str | None, wei
 
 
 def engine_files(model_config: Any, load_config: Any, dummy: bool) -> list[Path]:
-    """The engine itself knows which tensors it needs, and refuses to start without one."""
+    """Returns an engine's checkpoint files. Tensors may be missing: the engine checks for those it needs."""
     folder = model_folder(model_config.model, model_config.revision, load_config.download_dir, weights=not dummy)
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     return checkpoint_files(folder, config, dummy, tolerated={INCOMPLETE})
 
 
 def checkpoint_files(folder: Path, config: dict[str, Any], dummy: bool, tolerated: Collection[str] = ()) -> list[Path]:
-    """A dummy start can do without them. It takes names and scales from any that have been fetched."""
+    """Returns a folder's usable weight files. A dummy start gets none unless all have been fetched.
+
+    Such a start reads only names and scales from them.
+    """
     contents = read_contents(Folder(folder), config)
     unfetched = any(fault.code == ABSENT or fault.cure == LFS_PULL for fault in contents.faults)
     if dummy and (unfetched or not (contents.files or contents.faults)):

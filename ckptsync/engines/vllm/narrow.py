@@ -1,7 +1,7 @@
-"""Expert shards that are not a whole number of blocks wide, such as Qwen3-235B's 192 on eight ranks.
+"""Places expert shards that are not a whole number of blocks wide, such as Qwen3-235B's 192 on eight ranks.
 
-vLLM keeps their FP8 values as they are, and repeats each scale over a finer grid that does fit the shard. Its load
-plan cannot follow that, so the scales are placed here, and the result is checked against its loader at start-up.
+vLLM keeps their FP8 values as they are, and repeats each scale over a finer grid that does fit the shard. Its load plan
+cannot follow that, so the scales are placed here, and the result is checked against its loader at start-up.
 """
 
 import math
@@ -21,12 +21,11 @@ from ckptsync.weights.slice import Slice, index
 
 
 class Cutout(NamedTuple):
-    piece: Slice  # the whole blocks around it
+    piece: Slice  # the whole blocks around a narrow shard
     write: Any  # of its values, from vLLM's load plan
 
     def values(self, data: np.ndarray) -> torch.Tensor:
-        spans = zip(self.write.src, self.piece.box, strict=True)
-        return self.piece.values(data)[index(tuple((start - at, stop - at) for (start, stop), (at, _) in spans))]
+        return self.piece.values(data)[index(self.write.src, within=self.piece.box)]
 
 
 def enclosing(box: Box, shape: tuple[int, ...], scheme: Scheme) -> Box:
@@ -53,19 +52,18 @@ class FineScales:
                 torch.arange(start - at, stop - at, step) // side for (start, stop), (at, _), step, side in spans
             )
             top, left = (at // step for at, step in zip(corner, fine, strict=True))
-            self._source[expert, top : top + len(rows), left : left + len(cols)] = (
-                first + rows[:, None] * grid[1] + cols
-            )
+            places = first + rows[:, None] * grid[1] + cols
+            self._source[expert, top : top + len(rows), left : left + len(cols)] = places
             first += math.prod(grid)
 
     def gather(self, scales: Iterable[torch.Tensor], padding: int = 1) -> torch.Tensor:
-        """`scales` has those of each of `pieces`, on the checkpoint's grid."""
+        """Returns what the live tensor should hold, given the checkpoint's `scales` for each of `pieces`."""
         parts = [part.reshape(-1) for part in scales]
         return torch.cat([*parts, parts[0].new_full((1,), padding)])[self._source]
 
     @torch.no_grad()
     def check(self, load_weights: Callable[[Iterator[tuple[str, torch.Tensor]]], object]) -> None:
-        """Gives every block a scale of its own, and sees where vLLM's loader puts them."""
+        """Raises unless vLLM's loader puts scales where `gather` does. Every block gets a scale of its own."""
         grids, first = {}, 2
         for piece in self.pieces:
             assert piece.scheme
@@ -79,14 +77,13 @@ class FineScales:
             load_weights((piece.name + SCALE_SUFFIX, grid) for piece, grid in grids.items())
         except (RuntimeError, ValueError) as error:
             raise UnsupportedError(f"vLLM cannot load {name} on a finer grid: {describe(error)}. {cure}") from error
-        if not torch.equal(
-            self.live.cpu(), self.gather(grid[index(piece.stored[1].box)] for piece, grid in grids.items())
-        ):
+        expected = self.gather(grid[index(piece.stored[1].box)] for piece, grid in grids.items())
+        if not torch.equal(self.live.cpu(), expected):
             raise UnsupportedError(f"vLLM's loader would apply the wrong scales in {name}. {cure}")
 
 
 def fine_scales(model: Any, shards: list[Cutout]) -> list[FineScales]:
-    """Call it between `start_reload` and `finish_reload`."""
+    """Returns the checked scale tensors of these shards. Call it while the model is in checkpoint form."""
     by_weight: dict[tuple[str, str], list[Cutout]] = defaultdict(list)
     for shard in shards:
         by_weight[shard.write.module, shard.write.tensor].append(shard)

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 from ckptsync.checkpoint.layers import input_scales, is_input_scale, is_unquantized
 from ckptsync.engines.vllm import alignment, backports, internals, narrow
-from ckptsync.engines.vllm.formats import Headers, absent_scales, as_served, is_block_fp8, live_formats
+from ckptsync.engines.vllm.formats import Headers, absent_scales, as_served, is_block_fp8, live_formats, meta_tensor
 from ckptsync.engines.vllm.kv_scales import ZERO_POINTS, is_kv_scale, scale_names_to_try
 from ckptsync.engines.vllm.precision import widened
 from ckptsync.engines.vllm.reordered import find_rows
@@ -33,6 +33,8 @@ _LEAVE_UNQUANTIZED = "Serve the unquantized model without --quantization, which 
 
 
 class PlacedCopy(NamedTuple):
+    """One write of vLLM's loader: a slice, or a part of one, and the live memory that it fills."""
+
     piece: Slice
     part: Callable[[np.ndarray], torch.Tensor]  # of the slice's bytes
     live: torch.Tensor  # writable only between vLLM's start_reload and finish_reload
@@ -50,19 +52,15 @@ class Placement(NamedTuple):
 
 @internals.quiet_loaders()
 def trace(model: nn.Module, headers: Headers) -> Any:
-    """vLLM's load plan. Its own would give up on the `detach` by which a loader fills two shards from one tensor."""
+    """Returns vLLM's load plan, also tracing `detach`, by which a loader fills two shards from one tensor."""
     tracer = getattr(reload, "trace", None)
     views = getattr(tracer, "VIEW_OPS", None)
     with mock.patch.object(tracer, "VIEW_OPS", views | {torch.Tensor.detach}) if views else contextlib.nullcontext():
         return backports.plan_loads(model, headers)
 
 
-def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
 def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str, Scheme]) -> Placement:
-    """Call it between `start_reload` and `finish_reload`."""
+    """Works out this worker's slices and where they go. Call it while the model is in checkpoint form."""
     dummy, in_blocks = internals.is_dummy(config), is_block_fp8(config)
     checkpoint = as_served(config, checkpoint)
     configs = config.model_config.hf_text_config, config.model_config.hf_config
@@ -73,14 +71,14 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
     # The first trace shows what the live model makes of each tensor; the second places the tensors in that form.
     headers = {name: header for name, header in checkpoint.items() if name not in derived}
     try:
-        probe = trace(model, headers)
+        first_plan = trace(model, headers)
     except RuntimeError as error:
         raise InputError(f"vLLM cannot load the checkpoint's tensors: {error}. Does config.json match them?") from error
     quantized = {}
-    for name, entry in probe.entries.items():
+    for name, entry in first_plan.entries.items():
         if entry.writes and entry.dtype.is_floating_point:
-            dtypes = {live.dtype for _, live in probe.get_dest(name)}
-            headers[name] = _meta(entry.shape, max(dtypes, key=lambda dtype: dtype.itemsize))
+            dtypes = {live.dtype for _, live in first_plan.get_dest(name)}
+            headers[name] = meta_tensor(entry.shape, max(dtypes, key=lambda dtype: dtype.itemsize))
             if FP8 in dtypes and in_blocks:
                 quantized[name] = entry, schemes[entry.writes[0].module]
             elif FP8 in dtypes and len(entry.shape) > 2 and is_unquantized(checkpoint[name].dtype):
@@ -93,9 +91,9 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
         if internals.live_block(model.get_submodule(entry.writes[0].module), scheme.block) != scheme.block:
             refined.add(name)
         else:
-            headers[name + SCALE_SUFFIX] = _meta(scheme.grid(entry.shape), torch.float32)
-    own_scales, foreign_scales = _absent_kv_scales(model, probe)
-    headers |= own_scales | ({} if in_blocks else absent_scales(model, checkpoint, probe))
+            headers[name + SCALE_SUFFIX] = meta_tensor(scheme.grid(entry.shape), torch.float32)
+    own_scales, foreign_scales = _absent_kv_scales(model, first_plan)
+    headers |= own_scales | ({} if in_blocks else absent_scales(model, checkpoint, first_plan))
     plan = trace(model, headers)
     formats, calibrated = live_formats(model, config, headers, plan), input_scales(headers)
     formats |= {name: BlockFp8.of(name, scheme) for name, (_, scheme) in quantized.items()}
@@ -106,7 +104,7 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
         form = formats[entry.name].short() if entry.name in formats else None
         return Slice(entry.name, entry.shape, box, dtype_name(entry.dtype), short_format=form)
 
-    copies, shards, untraced = [], [], []
+    copies, cutouts, untraced = [], [], []
     for name, entry in plan.entries.items():
         if in_blocks and name.endswith(SCALE_SUFFIX):
             continue
@@ -116,18 +114,19 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
             scheme = quantized[name][1]
             for write, (box, live) in zip(entry.writes, plan.get_dest(name), strict=True):
                 piece = slice_of(entry, narrow.enclosing(box, entry.shape, scheme))
-                shards.append(shard := narrow.Cutout(piece, write))
-                copies.append(PlacedCopy(piece, shard.values, live, write.module, write.tensor))
+                cutout = narrow.Cutout(piece, write)
+                cutouts.append(cutout)
+                copies.append(PlacedCopy(piece, cutout.values, live, write.module, write.tensor))
         elif entry.writes:
             copies += _copies(model, plan, name, slice_of)
         else:
             ignored.append(name)
     reordered = _reordered(model, untraced, copies)
     copies += reordered
-    untraced = [piece for piece in untraced if not any(piece.name == copy.piece.name for copy in reordered)]
-    untraced = [widened(model, piece) for piece in untraced]
+    reordered_names = {copy.piece.name for copy in reordered}
+    untraced = [widened(model, piece) for piece in untraced if piece.name not in reordered_names]
     untraced.sort(key=lambda piece: piece.name)  # where several write one place, the last wins, as at a cold start
-    fine_scales = narrow.fine_scales(model, shards)
+    fine_scales = narrow.fine_scales(model, cutouts)
     through_loaders = _load_stand_ins(model, untraced)
     destinations = [copy.live for copy in copies] + [fine.live for fine in fine_scales]
     _check_covered(model, destinations, through_loaders, untraced, dummy)
@@ -144,23 +143,26 @@ def place(model: nn.Module, config: Any, checkpoint: Headers, schemes: dict[str,
 
 
 def checkpoint_forms(model: nn.Module, placement: Placement) -> Forms:
-    """Call it while the model is in checkpoint layout."""
+    """Returns the tensors that a reload writes, except kv scales. The model must be in checkpoint form."""
     parts: list[PlacedCopy | narrow.FineScales] = [*placement.copies, *placement.fine_scales]
     places = dict.fromkeys([*((part.module, part.tensor) for part in parts), *(placement.computed or ())])
     owners = {module: model.get_submodule(module) for module, _ in places}
     return {(m, name): getattr(owners[m], name).data for m, name in places if not is_kv_scale(owners[m], name)}
 
 
-def _absent_kv_scales(model: nn.Module, probe: Any) -> tuple[Headers, list[str]]:
-    """A trainer may send kv scales that the start-up checkpoint lacks: this worker's, and other pipeline stages'."""
-    loaded = [name for name, entry in probe.entries.items() if entry.writes]
+def _absent_kv_scales(model: nn.Module, first_plan: Any) -> tuple[Headers, list[str]]:
+    """Finds the kv scales that a trainer may send although the start-up checkpoint lacks them.
+
+    Returns the headers of this worker's, and the names of those of other pipeline stages.
+    """
+    loaded = [name for name, entry in first_plan.entries.items() if entry.writes]
     names = scale_names_to_try(model, loaded)
-    foreign = scale_names_to_try(model, [name for name, entry in probe.entries.items() if entry.writes == ()])
+    foreign = scale_names_to_try(model, [name for name, entry in first_plan.entries.items() if entry.writes == ()])
     try:
-        plan = trace(model, dict.fromkeys(names, _meta((), torch.float32)))
+        plan = trace(model, dict.fromkeys(names, meta_tensor((), torch.float32)))
     except RuntimeError:  # the model names its attention layers otherwise, so such scales are refused as unknown
         return {}, []
-    return {name: _meta((), dest[0][1].dtype) for name in names if (dest := plan.get_dest(name))}, foreign
+    return {name: meta_tensor((), plan.get_dest(name)[0][1].dtype) for name in names if plan.get_dest(name)}, foreign
 
 
 def _copies(model: nn.Module, plan: Any, name: str, slice_of: Callable[[Any, Box], Slice]) -> list[PlacedCopy]:
@@ -175,26 +177,24 @@ def _copies(model: nn.Module, plan: Any, name: str, slice_of: Callable[[Any, Box
             writes = plan.entries[name + SCALE_SUFFIX].writes or ()
             scales = writes[number] if len(writes) == len(entry.writes) else None
             alignment.check_scales(model, piece, write, scales)
-            live = plan.get_dest(name + SCALE_SUFFIX)[number][1]
-            copies.append(
-                PlacedCopy(piece.stored[1], piece.stored[1].values, live, writes[number].module, writes[number].tensor)
-            )
+            grid, (_, live) = piece.stored[1], plan.get_dest(name + SCALE_SUFFIX)[number]
+            copies.append(PlacedCopy(grid, grid.values, live, writes[number].module, writes[number].tensor))
     return copies
 
 
 def _reordered(model: nn.Module, untraced: list[Slice], traced: list[PlacedCopy]) -> list[PlacedCopy]:
-    """Copies for the untraced tensors that need no loader, where they and the traced ones just fill a parameter."""
+    """Returns copies for untraced tensors whose rows are only reordered, if copies then fill their whole parameter."""
     with internals.update_in_progress():
-        found = [own for piece in untraced if (own := find_rows(model, piece))]
-    copies = [PlacedCopy(own.piece, own.piece.values, own.live, own.module, own.tensor) for own in found]
+        found = [find_rows(model, piece) for piece in untraced]
+    copies = [PlacedCopy(own.piece, own.piece.values, own.live, own.module, own.tensor) for own in found if own]
     written: Counter[Place] = Counter()
-    for copy in (*traced, *copies) if copies else ():
+    for copy in (*traced, *copies):
         written[copy.module, copy.tensor] += copy.live.nbytes
     return [c for c in copies if written[c.module, c.tensor] == getattr(model.get_submodule(c.module), c.tensor).nbytes]
 
 
 def _aliases(model: nn.Module, copies: list[PlacedCopy]) -> dict[str, str]:
-    """A tied output head, which trainers send and checkpoints mostly lack."""
+    """Maps the name of a tied output head to its embedding's. Trainers send the head, and most checkpoints lack it."""
     sources = {(copy.module, copy.tensor): copy.piece.name for copy in copies}
     tables = {name: m.weight for name, m in model.named_modules() if isinstance(m, VocabParallelEmbedding)}
     filled = {id(weight): sources[name, "weight"] for name, weight in tables.items() if (name, "weight") in sources}
@@ -208,7 +208,7 @@ def _aliases(model: nn.Module, copies: list[PlacedCopy]) -> dict[str, str]:
 
 
 def _absent_head(model: nn.Module, copies: list[PlacedCopy], untraced: list[Slice]) -> dict[str, str]:
-    """The alias for a tied model that has no head at all, and computes its logits with its embedding."""
+    """Returns the alias for a tied model that has no head, and computes its logits with its embedding."""
     tables = {name: module for name, module in model.named_modules() if isinstance(module, VocabParallelEmbedding)}
     names = [piece.name for piece in (*(copy.piece for copy in copies), *untraced)]
     has_head = any(isinstance(table, ParallelLMHead) for table in tables.values())
@@ -219,7 +219,7 @@ def _absent_head(model: nn.Module, copies: list[PlacedCopy], untraced: list[Slic
 
 
 def _foreign_heads(model: nn.Module) -> list[str]:
-    """The names of a tied output head, unless this is the last pipeline stage, which holds it."""
+    """Returns the names of a tied output head, if another pipeline stage holds it."""
     if get_pp_group().is_last_rank:
         return []
     nested = (f"{name}.weight" for name, _ in model.named_modules() if name.endswith(".lm_head"))
@@ -227,7 +227,7 @@ def _foreign_heads(model: nn.Module) -> list[str]:
 
 
 def _load_stand_ins(model: Any, untraced: list[Slice]) -> set[str]:
-    """Returns the names of the tensors that the loaders fill from these. Some models report none."""
+    """Loads ones for the untraced tensors, and returns the names that vLLM reports as filled, if any."""
     for scales in internals.expert_input_scales(model):
         scales.fill_(1)
     stand_ins = ((piece.name, torch.ones(piece.shape, dtype=piece.torch_dtype)) for piece in untraced)
@@ -235,6 +235,7 @@ def _load_stand_ins(model: Any, untraced: list[Slice]) -> set[str]:
 
 
 def _computed(model: nn.Module, names: set[str]) -> list[Place] | None:
+    """Returns the places of these names, or None if they cannot tell a patch what the loaders compute."""
     known = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     places = [name.rpartition(".")[::2] for name in sorted(names)]
     if not names or not names <= known.keys() or any(is_kv_scale(model.get_submodule(m), t) for m, t in places):
@@ -245,7 +246,7 @@ def _computed(model: nn.Module, names: set[str]) -> list[Place] | None:
 def _check_covered(
     model: nn.Module, destinations: list[torch.Tensor], through_loaders: set[str], untraced: list[Slice], dummy: bool
 ) -> None:
-    """A reload post-processes every parameter anew, so one that it does not write would be spoiled."""
+    """Raises unless the checkpoint fills every parameter. A reload's post-processing would spoil any other."""
     written: Counter[int] = Counter()
     for live in destinations:
         written[storage_of(live)] += live.nbytes

@@ -14,9 +14,9 @@ from ckptsync.weights.slice import Slice, dtype_name
 
 
 def widened(model: Any, piece: Slice) -> Slice:
-    """A 16-bit vector as float32, if it fills float32 parameters and its dtype makes no difference to them.
+    """Returns a 16-bit vector's slice as float32, if it fills float32 parameters alike from either dtype.
 
-    Call it while the model is in checkpoint layout. It overwrites those parameters.
+    Call it while the model is in checkpoint form. It overwrites those parameters.
     """
     if len(piece.shape) != 1 or piece.torch_dtype not in (torch.bfloat16, torch.float16):
         return piece

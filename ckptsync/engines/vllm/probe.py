@@ -1,9 +1,9 @@
-"""Learning a kind of layer's layout, and proving it, by running its own post-processing on values made for that.
+"""Learns how a kind of layer's kernel arranges its weights, and proves it, by post-processing test values.
 
 Random values come first. If the kernel changes them, three sets of marks show where each matrix, row and column goes.
 That map, with one of the rules for scales, must then explain every byte of the first result.
 
-It overwrites the live layer, so it runs at the start, before the weights are loaded for good.
+This overwrites the live layer, so it runs at start-up, before the weights are loaded for good.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 from vllm.platforms import current_platform
 
 from ckptsync.device.patch import storage_bytes
@@ -48,13 +49,13 @@ class Footprint(NamedTuple):
 
     @property
     def span(self) -> slice:
-        """In bytes."""
+        """The bytes of the storage from the tensor's first element to its last."""
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
         return slice(self.offset * self.dtype.itemsize, (self.offset + reach) * self.dtype.itemsize)
 
 
 class Component(NamedTuple):
-    """A tensor of a unit and, for FP8, its scales. Each is a number among the unit's forms."""
+    """One tensor of a unit and, for FP8, its scales. Each is given as its number among the unit's forms."""
 
     values: int
     scales: int | None = None
@@ -67,9 +68,9 @@ class Component(NamedTuple):
 
 
 class ProbeResult(NamedTuple):
-    views: list[Footprint]  # of each form, once it is post-processed
-    layouts: dict[Component, Arrangement]  # the other members keep the checkpoint's bytes
-    pinned: tuple[int, ...] = ()  # forms that are no members: all of this holds only while they stay as they are
+    footprints: list[Footprint]  # of each form, once it is post-processed
+    arrangements: dict[Component, Arrangement]  # the other components keep the checkpoint's bytes
+    pinned: tuple[int, ...] = ()  # forms that are no components: all of this holds only while they stay as they are
 
 
 class Experiment(NamedTuple):
@@ -91,21 +92,21 @@ def _is_grouped(unit: Unit) -> bool:
 
 
 def _allowed(name: str, dtype: torch.dtype) -> np.ndarray:
-    """The bytes that a tensor of a grouped format may have, unless it is of plain floats."""
+    """Returns the bytes that may occur in a grouped format's tensor of codes or of narrow scales."""
     every, is_scale = np.arange(256), name.endswith("_scale")
     if dtype == FP8:
         return every[:0x7F] if is_scale else every[every & 0x7F != 0x7F]
     return every[:0xFF] if is_scale else every
 
 
-def _members(unit: Unit) -> list[Component]:
-    """Only formats whose every case the patterns cover are probed."""
+def _components(unit: Unit) -> list[Component]:
+    """Pairs a unit's weights with their scales. Raises for a format whose cases the patterns do not all cover."""
     numbers, forms = {place: number for number, place in enumerate(unit.forms)}, list(unit.forms.values())
     if _is_grouped(unit):  # its kernel may move bytes, but change none
         return [Component(number) for (_, name), number in numbers.items() if _GROUPED.fullmatch(name)]
     if not all(form.dtype in (FP8, *FLOATS) and form.is_contiguous() for form in forms):
         raise NoPatchError("ckptsync does not know its format")
-    members = []
+    components = []
     for (module, name), form in unit.forms.items():
         if form.dtype != FP8:
             continue
@@ -117,20 +118,20 @@ def _members(unit: Unit) -> list[Component]:
         grid = Scheme(block).grid(tuple(form.shape))
         if scales is None or forms[scales].shape != grid or forms[scales].dtype != torch.float32:
             raise NoPatchError("it has no float32 scale for each block or row")
-        members.append(Component(numbers[module, name], scales, block, refined=block != declared))
-    paired = {number for member in members for number in member.numbers}
-    return members + [Component(number) for number in range(len(forms)) if number not in paired]
+        components.append(Component(numbers[module, name], scales, block, refined=block != declared))
+    paired = {number for component in components for number in component.numbers}
+    return components + [Component(number) for number in range(len(forms)) if number not in paired]
 
 
 class _Probe:
     def __init__(self, unit: Unit, loaded: set[int]) -> None:
-        self._unit, self._loaded, self._members = unit, loaded, _members(unit)
+        self._unit, self._loaded, self._components = unit, loaded, _components(unit)
         self._forms = list(unit.forms.values())
         self._starts = [0, *itertools.accumulate(aligned(form.nbytes) for form in self._forms)]
         self._before = fingerprint(unit, loaded)
-        self._views: list[Footprint] = []
-        members = {number for member in self._members for number in member.numbers}
-        self._pinned = tuple(number for number in range(len(self._forms)) if number not in members)
+        self._footprints: list[Footprint] = []
+        components = {number for component in self._components for number in component.numbers}
+        self._pinned = tuple(number for number in range(len(self._forms)) if number not in components)
 
     def _blank(self) -> np.ndarray:
         given = np.zeros(self._starts[-1], np.uint8)
@@ -151,7 +152,7 @@ class _Probe:
 
     def _random(self, turn: int) -> np.ndarray:
         given, rng, places = self._blank(), np.random.default_rng(turn), list(self._unit.forms)
-        for values, scales, block, _ in self._members:
+        for values, scales, block, _ in self._components:
             if scales is None and (dtype := self._forms[values].dtype) not in FLOATS:
                 patterns.random_bytes(self._part(given, values), _allowed(places[values][1], dtype), rng)
             elif scales is None:
@@ -161,9 +162,9 @@ class _Probe:
                 patterns.random_blocks(self._values(given, values), grid, block, turn * grid.size, rng)
         return given
 
-    def _marked(self, members: list[Component], digit: int) -> np.ndarray:
+    def _marked(self, components: list[Component], digit: int) -> np.ndarray:
         given = self._blank()
-        for values, scales, *_ in members:
+        for values, scales, *_ in components:
             patterns.VALUE_MARKS.fill(self._values(given, values), digit)
             if scales is not None:
                 exponents = self._scales(given, scales).view(np.uint32)
@@ -181,18 +182,18 @@ class _Probe:
     def _run(self, given: np.ndarray) -> Experiment:
         unit = self._unit
         self._post_process(given)
-        views = [Footprint.of(unit.live(place)) for place in unit.forms]
+        footprints = [Footprint.of(unit.live(place)) for place in unit.forms]
         moved = any(storage_of(unit.live(place)) != storage_of(form) for place, form in unit.forms.items())
-        if moved or views != (self._views or views):
+        if moved or (self._footprints and footprints != self._footprints):
             raise NoPatchError("its kernel lays it out anew for other values")
-        self._views = views
+        self._footprints = footprints
         now = fingerprint(unit, self._loaded)
         if derived := [path for path in now if now[path] != self._before.get(path)]:
             raise NoPatchError(f"its kernel derives {derived[0]} from the weights")
         return Experiment(given, [storage_bytes(form).to("cpu", copy=True).numpy() for form in self._forms])
 
     def _is_kept(self, number: int, run: Experiment) -> bool:
-        span = self._views[number].span
+        span = self._footprints[number].span
         in_place = span == Footprint.of(self._forms[number]).span
         return in_place and np.array_equal(run.storages[number][span], self._part(run.given, number))
 
@@ -200,68 +201,77 @@ class _Probe:
         if self._pinned:  # the kernel may derive what it likes from those alone
             self._post_process(self._random(turn=1))
             self._before = fingerprint(self._unit, self._loaded)
-        grids = [self._forms[member.scales].numel() for member in self._members if member.scales is not None]
+        grids = [
+            self._forms[component.scales].numel() for component in self._components if component.scales is not None
+        ]
         proofs = [self._run(self._random(turn)) for turn in range(max(map(patterns.rounds_for, grids), default=1))]
         if not all(self._forms[n].is_floating_point() or self._is_kept(n, proofs[0]) for n in self._pinned):
             raise NoPatchError("its kernel rewrites the shape that the checkpoint states")
         changed = [
-            member
-            for member in self._members
-            if member.refined or not all(self._is_kept(number, run) for number in member.numbers for run in proofs)
+            component
+            for component in self._components
+            if component.refined
+            or not all(self._is_kept(number, run) for number in component.numbers for run in proofs)
         ]
-        digits = range(patterns.DIGITS if changed else 0)
-        marked = [self._run(self._marked(changed, digit)).storages for digit in digits]
-        return ProbeResult(
-            self._views, {member: self._layout(member, marked, proofs) for member in changed}, self._pinned
-        )
+        if not changed:
+            return ProbeResult(self._footprints, {}, self._pinned)
+        marked = [self._run(self._marked(changed, digit)).storages for digit in range(patterns.DIGITS)]
+        arrangements = {component: self._arrangement(component, marked, proofs) for component in changed}
+        return ProbeResult(self._footprints, arrangements, self._pinned)
 
-    def _layout(self, member: Component, marked: list[list[np.ndarray]], proofs: list[Experiment]) -> Arrangement:
+    def _arrangement(
+        self, component: Component, marked: list[list[np.ndarray]], proofs: list[Experiment]
+    ) -> Arrangement:
         def cells(number: int) -> list[np.ndarray]:
-            return [storages[number][self._views[number].span] for storages in marked]
+            return [storages[number][self._footprints[number].span] for storages in marked]
 
-        shape, start = _stack(self._forms[member.values]), self._views[member.values].span.start
-        values = patterns.VALUE_MARKS.read(cells(member.values), shape, start, cell_bytes=1)
-        self._check_rest(member.values, values, 1, marked[0], proofs[0].storages)
+        shape, start = _stack(self._forms[component.values]), self._footprints[component.values].span.start
+        values = patterns.VALUE_MARKS.read(cells(component.values), shape, start, cell_bytes=1)
+        self._check_rest(component.values, values, 1, marked[0], proofs[0].storages)
         candidates = [Arrangement(values, None)]
-        if (number := member.scales) is not None:
-            exponents = self._views[number].dtype != torch.float32
+        number = component.scales
+        if number is not None:
+            exponents = self._footprints[number].dtype != torch.float32
             runs = cells(number) if exponents else [run.view(np.uint32) >> 23 for run in cells(number)]
-            cell_bytes, start = 1 if exponents else 4, self._views[number].span.start
+            cell_bytes, start = 1 if exponents else 4, self._footprints[number].span.start
             scales = patterns.EXPONENT_MARKS.read(runs, _stack(self._forms[number], 4), start, cell_bytes)
             self._check_rest(number, scales, cell_bytes, marked[0], proofs[0].storages)
-            candidates = [Arrangement(values, ScaleMap(member.block, scales, exponents, rule)) for rule in RULES]
-        for layout in candidates:
-            if values.rows.shape[1] == 1 and all(self._explains(member, layout, run) for run in proofs):
-                return layout
+            candidates = [Arrangement(values, ScaleMap(component.block, scales, exponents, rule)) for rule in RULES]
+        for arrangement in candidates:
+            if values.rows.shape[1] == 1 and all(self._explains(component, arrangement, run) for run in proofs):
+                return arrangement
         raise NoPatchError("its kernel changes values in an unknown way")
 
     def _check_rest(self, number: int, found: Map, cell_bytes: int, *runs: list[np.ndarray]) -> None:
-        """Live bytes that the map does not reach must be padding, which is the same for all values."""
-        view, rows = self._views[number], found.rows[found.rows >= 0]
+        """Raises unless the live bytes that the map does not reach are padding, the same in both `runs`."""
+        footprint, rows = self._footprints[number], found.rows[found.rows >= 0]
         reached = len(found.matrices) * len(rows) * len(found.columns) * cell_bytes
-        if reached == math.prod(view.shape) * view.dtype.itemsize:
+        if reached == math.prod(footprint.shape) * footprint.dtype.itemsize:
             return
         differs = runs[0][number] != runs[1][number]
         columns = (found.columns[:, None] + np.arange(cell_bytes)).ravel()
         for matrix, row in itertools.product(found.matrices, rows):
             differs[matrix + row + columns] = False
-        if differs[view.span].any():
+        if differs[footprint.span].any():
             raise NoPatchError("its kernel keeps more than the weights in their tensor")
 
-    def _explains(self, member: Component, layout: Arrangement, run: Experiment) -> bool:
-        form, sources = self._forms[member.values], None
-        if layout.scaling and member.scales is not None:
-            grid = self._forms[member.scales]
-            codes = torch.from_numpy(self._part(run.given, member.values)).view(form.shape)
-            positions = self._starts[member.scales] + distances(grid, grid.data_ptr())
-            sources = find_positions(layout.scaling, (form, grid), [(form, codes)], [(grid, positions)], run.given)
-        weight = Weight(layout, run.given, sources)
-        blocks = weight.survey()
+    def _explains(self, component: Component, arrangement: Arrangement, run: Experiment) -> bool:
+        """Whether the arrangement predicts the live bytes of this run."""
+        form, in_mirror = self._forms[component.values], None
+        if arrangement.scaling and component.scales is not None:
+            grid = self._forms[component.scales]
+            codes = torch.from_numpy(self._part(run.given, component.values)).view(form.shape)
+            positions = self._starts[component.scales] + distances(grid, grid.data_ptr())
+            in_mirror = find_positions(
+                arrangement.scaling, (form, grid), [(form, codes)], [(grid, positions)], run.given
+            )
+        weight = Weight(arrangement, run.given, in_mirror)
+        blocks = weight.read_blocks()
         places, expected = weight.scale_bytes(blocks)
-        if not np.array_equal(run.storages[member.numbers[-1]][places], expected):
+        if not np.array_equal(run.storages[component.numbers[-1]][places], expected):
             return False
-        route = np.array([[self._starts[member.values], 0, 1, form.nbytes, 0, 0]])
-        return weight.holds_values(blocks, run.given, route, run.storages[member.values])
+        route = np.array([[self._starts[component.values], 0, 1, form.nbytes, 0, 0]])
+        return weight.holds_values(blocks, run.given, route, run.storages[component.values])
 
 
 def _probe(unit: Unit, loaded: set[int]) -> ProbeResult | str:
@@ -271,7 +281,9 @@ def _probe(unit: Unit, loaded: set[int]) -> ProbeResult | str:
     if not (current_platform.is_cuda() or type(current_platform).__module__.startswith("ckptsync.")):
         return f"the layouts of {type(current_platform).__name__} are unknown"
     # A buffer may hold constants beside what the checkpoint has of it.
-    buffers = [(form, form.clone()) for place, form in unit.forms.items() if not _is_parameter(unit.live(place))]
+    buffers = [
+        (form, form.clone()) for place, form in unit.forms.items() if not isinstance(unit.live(place), Parameter)
+    ]
     try:
         return _Probe(unit, loaded).learn()
     except NoPatchError as reason:
@@ -283,13 +295,12 @@ def _probe(unit: Unit, loaded: set[int]) -> ProbeResult | str:
             form.copy_(values)
 
 
-def _is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
-
-
 @torch.no_grad()
 def probe(units: list[Unit]) -> dict[Unit, ProbeResult | str]:
-    """Call it while the model is in checkpoint layout. A string says why a unit cannot be patched."""
+    """Probes one unit of each kind. Returns each unit's result, or the reason why it cannot be patched.
+
+    Call it while the model is in checkpoint form.
+    """
     loaded = {storage_of(form) for unit in units for form in unit.forms.values()}
     kinds = {unit: unit.kind() for unit in units}
     found: dict[Hashable, ProbeResult | str] = {}

@@ -1,4 +1,4 @@
-"""Copying the mirror into the model's tensors while they are in checkpoint layout: all of them, or some units'."""
+"""Copies the mirror into the model's tensors while they are in checkpoint form: all of them, or some units'."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,9 +17,13 @@ from ckptsync.replica.mirror import Mirror
 from ckptsync.replica.writer import Writer
 
 
+def _storages_of(units: Iterable[Unit]) -> set[int]:
+    return {storage_of(tensor) for unit in units for tensor in unit.tensors()}
+
+
 class Reloader:
     def __init__(self, model: Any, mirror: Mirror, placement: Placement, factors: Factors, arena: Arena | None) -> None:
-        """Call it while the model is in checkpoint layout."""
+        """Pairs each live tensor with its bytes in the mirror. The model must be in checkpoint form."""
         data = {piece: mirror.bytes_of(number) for number, piece in enumerate(mirror.layout.slices)}
         self._model = model
         self.copies: list[Copy] = [(c.live, c.part(data[c.piece]).view(c.live.shape)) for c in placement.copies]
@@ -40,14 +44,14 @@ class Reloader:
             self._slices[storage_of(fine.live)] += [numbers[piece.stored[1]] for piece in fine.pieces]
 
     def slices(self, units: Iterable[Unit]) -> np.ndarray:
-        """Those of the mirror that these are filled from."""
-        storages = {storage_of(tensor) for unit in units for tensor in unit.tensors()}
-        return np.unique(np.array([n for storage in storages for n in self._slices.get(storage, ())], np.int64))
+        """Returns the numbers of the mirror's slices that fill these units."""
+        numbers = [number for storage in _storages_of(units) for number in self._slices.get(storage, ())]
+        return np.unique(np.array(numbers, np.int64))
 
     @torch.no_grad()
     def write(self, units: Iterable[Unit] | None = None) -> None:
-        """The untraced tensors are always written."""
-        chosen = None if units is None else {storage_of(tensor) for unit in units for tensor in unit.tensors()}
+        """Writes these units, or the whole model if None. The untraced tensors are always written."""
+        chosen = None if units is None else _storages_of(units)
 
         def is_chosen(storage: int) -> bool:
             return chosen is None or storage in chosen

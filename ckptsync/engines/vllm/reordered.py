@@ -1,7 +1,7 @@
-"""Matrices whose rows vLLM's loader puts in another order, such as Llama 4's q and k.
+"""Places matrices whose rows vLLM's loader puts in another order, such as Llama 4's q and k.
 
-vLLM's load plan cannot follow that, and would have them loaded whole in the pause of every commit. So the loader is
-given numbered rows, and where they land is kept as a strided view.
+vLLM's load plan cannot follow that, so they would be loaded whole in the pause of every commit. Instead the loader is
+given numbered rows once, and where they land is kept as a strided view.
 """
 
 from typing import Any, NamedTuple
@@ -24,9 +24,9 @@ class Reordered(NamedTuple):
 
 @torch.no_grad()
 def find_rows(model: Any, piece: Slice) -> Reordered | None:
-    """None unless the loader only copies a run of rows of this whole tensor into one parameter.
+    """Finds where a whole tensor's rows go, if the loader just copies a run of them into one parameter.
 
-    Call it while the model is in checkpoint layout. It overwrites that parameter.
+    Call it while the model is in checkpoint form. It overwrites that parameter.
     """
     if len(piece.shape) != 2 or piece.shape[1] <= DIGITS or piece.format or piece.torch_dtype not in FLOATS:
         return None
@@ -60,7 +60,7 @@ def find_rows(model: Any, piece: Slice) -> Reordered | None:
 
 
 def _steps(places: np.ndarray) -> tuple[list[int], list[int]] | None:
-    """The sizes and strides, outermost first, of a view that visits these places in turn, if there is one."""
+    """Returns the sizes and strides, outermost first, of a view that visits these places in turn, if there is one."""
     sizes, strides = list[int](), list[int]()
     while len(places) > 1:
         gaps = np.diff(places)

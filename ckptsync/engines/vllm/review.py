@@ -28,9 +28,10 @@ def reviewed(built: Built, headers: Headers, traced: Trace) -> Review:
     rejected = {name: failure for name, failure in failures.items() if name not in untraceable}
 
     names = {id(parameter): name for name, parameter in built.model.named_parameters()}
-    places = {name: _place(entry.writes[0]) for name, entry in traced.entries.items() if entry.writes}
+    places = {name: meta.written_name(entry.writes[0]) for name, entry in traced.entries.items() if entry.writes}
     misshapen = {name: place for name, place in places.items() if _is_cropped(traced.entries[name])}
-    misshapen |= {name: names[id(aim)] for name, failure in rejected.items() if id(aim := _aim(failure)) in names}
+    aims = {name: id(_aim(failure)) for name, failure in rejected.items()}
+    misshapen |= {name: names[aim] for name, aim in aims.items() if aim in names}
     misshapen |= _short_experts(built, traced)
     wrong = mislabelled(headers, traced)
 
@@ -48,7 +49,7 @@ def reviewed(built: Built, headers: Headers, traced: Trace) -> Review:
 
 
 def mislabelled(headers: Headers, traced: Trace) -> list[str]:
-    """The tensors that the loader casts to FP8, or from it."""
+    """Returns the tensors that the loader casts to FP8, or from it."""
     return [
         name
         for name, entry in traced.entries.items()
@@ -56,12 +57,8 @@ def mislabelled(headers: Headers, traced: Trace) -> list[str]:
     ]
 
 
-def _place(write: Any) -> str:
-    return f"{write.module}.{write.tensor}".lstrip(".")
-
-
 def _load_untraced(built: Built, traced: Trace) -> tuple[set[str], dict[str, BaseException]]:
-    """Loads a stand-in for each tensor that is more than copied. Gives the parameters filled, and the failures."""
+    """Loads a stand-in for each tensor that is more than copied. Returns the filled names, and failures."""
     model: Any = built.model
     filled, failures = set[str](), dict[str, BaseException]()
     with meta.loading(built):
@@ -76,7 +73,7 @@ def _load_untraced(built: Built, traced: Trace) -> tuple[set[str], dict[str, Bas
 
 
 def _aim(failure: BaseException) -> object:
-    """The parameter that was being loaded. vLLM's assertions seldom name it, but all its loaders call it `param`."""
+    """Returns the parameter whose loading failed. vLLM's errors seldom name it, but its loaders all call it `param`."""
     frames = (frame.f_locals for frame, _ in traceback.walk_tb(failure.__traceback__))
     # In a loop over `weights`, it may still be the parameter of the tensor before.
     loaders = (own for own in frames if "loaded_weight" in own and "weights" not in own)
@@ -84,16 +81,16 @@ def _aim(failure: BaseException) -> object:
 
 
 def _is_cropped(entry: Any) -> bool:
-    """vLLM cuts each rank's share out of a tensor, and does not ask what is left over, even with one rank."""
+    """Whether the loader leaves part of a tensor unread. vLLM cuts out a rank's share even with one rank."""
     return any(max(box[dim][1] for box in entry.boxes) < size for dim, size in enumerate(entry.shape))
 
 
 def _short_experts(built: Built, traced: Trace) -> dict[str, str]:
-    """Those between the first and the last that are smaller than their like. vLLM takes the rest for padding."""
+    """Finds inner experts that are smaller than their siblings. vLLM would take the rest for padding."""
     sizes: dict[tuple[str, str], dict[str, int]] = {}
     for name, entry in traced.entries.items():
         if entry.writes:
-            sizes.setdefault((_place(entry.writes[0]), pattern_of(name)), {})[name] = math.prod(entry.shape)
+            sizes.setdefault((meta.written_name(entry.writes[0]), pattern_of(name)), {})[name] = math.prod(entry.shape)
     short = ((name, place) for (place, _), own in sizes.items() for name in own if own[name] < max(own.values()))
     return {name: place for name, place in short if _is_of_an_inner_expert(built, traced.entries[name])}
 
@@ -108,7 +105,7 @@ def _with_shape(built: Built, parameter: str) -> str:
 
 
 def _unfilled(built: Built, traced: Trace, computed: Collection[str]) -> Iterator[str]:
-    """The parameters that the checkpoint leaves, in whole or in part, as they were allocated."""
+    """Yields the parameters that the checkpoint leaves unwritten, in whole or in part."""
     model = built.model
     counts = meta.written(entry for entry in traced.entries.values() if not _is_of_an_inner_expert(built, entry))
     by_storage: dict[int, dict[str, torch.Tensor]] = {}  # the trace gives all writes to one of those that share it
@@ -120,14 +117,13 @@ def _unfilled(built: Built, traced: Trace, computed: Collection[str]) -> Iterato
             continue
         for name, tensor in sharers.items():
             module = model.get_submodule(name.rpartition(".")[0])
-            if not (
-                name in computed or _is_optional(name, module, tensor) or meta.is_full(module, tensor, counts[name])
-            ):
+            is_excused = name in computed or _is_optional(name, module, tensor)
+            if not is_excused and not meta.is_full(module, tensor, counts[name]):
                 yield name
 
 
 def _is_of_an_inner_expert(built: Built, entry: Any) -> bool:
-    """Such a one must not make up for the first or the last, which stand for all."""
+    """Whether an entry's expert is neither the first nor the last. Only those two are counted."""
     if not entry.writes:
         return False
     write = entry.writes[0]

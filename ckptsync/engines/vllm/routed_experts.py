@@ -1,8 +1,8 @@
-"""In-flight setting `keep`, for the routing that `--enable-return-routed-experts` stores. For vLLM 0.36.
+"""Makes in-flight setting `keep` work with the routing that `--enable-return-routed-experts` stores. For vLLM 0.36.
 
 A worker stores each block's routing under the block's hash, and never overwrites it. vLLM starts afresh only by
 dropping every request's state. So the scheduler gives the worker other keys instead: each commit begins a new series,
-and a kept request goes on with keys of its own. What it has stored, or found stored, stays under the keys that it has.
+and a kept request goes on with keys of its own. Routing that is already stored stays under its old keys.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ def _derived(key: bytes, mark: str) -> _Key:
 
 
 class _Series:
-    """Stands between the scheduler's connector and the worker. Its first series is the hashes themselves."""
+    """Turns the hashes that the scheduler's connector sends a worker into keys. Series 0 leaves them as they are."""
 
     def __init__(self, connector: Any, is_kept: Callable[[Any], bool]) -> None:
         self.number = 0
@@ -41,7 +41,7 @@ class _Series:
 
 
 def forget_routing(connector: Any, is_kept: Callable[[Any], bool]) -> None:
-    """Every request that the connector follows must count as kept by now."""
+    """Begins a new series, so that no new request finds old routing. All open ones must be kept by now."""
     if not hasattr(connector, "ckptsync_series"):
         connector.ckptsync_series = _Series(connector, is_kept)
     series, held = connector.ckptsync_series, chain.from_iterable(connector._kv_cached.values())

@@ -64,7 +64,7 @@ class ServerPlugin:
         return JSONResponse({"version": version, "problem": problem}, 409 if problem else 200)
 
     async def _status(self) -> JSONResponse:
-        """What the server holds and knows. It never waits for the engine."""
+        """Reports what the server holds and knows. It never waits for the engine."""
         if self._engine is None:
             return _follows_nothing()
         view = self._notice.read()
@@ -101,12 +101,13 @@ class ServerPlugin:
         self._attach = attach
 
     def _leave(self) -> None:
-        """Before vLLM stops the engine, which would fail a commit that is under way."""
+        """Closes the replica before vLLM stops the engine, which would fail a commit that is under way."""
         if self._engine and self._replica and not self._engine.has_died:
             self._asked_to_end = True
             self._replica.close()
 
     async def _refusal(self, wait_s: float) -> str | None:
+        """Returns why requests are refused, if they are. A new publisher gets `wait_s` to say its word."""
         if self._engine is None:
             return None
         view, deadline = self._notice.read(), time.monotonic() + wait_s
@@ -127,9 +128,10 @@ class ServerPlugin:
 
             if scope["type"] == "lifespan":
                 await app(scope, receive, follow_lifespan)
-            elif _needs_weights(scope) and (
-                refusal := await self._refusal(WORD_S if scope.get("method") == "POST" else 0)
-            ):
+                return
+            wait_s = WORD_S if scope.get("method") == "POST" else 0
+            refusal = await self._refusal(wait_s) if _needs_weights(scope) else None
+            if refusal:
                 error = {"message": refusal, "type": "ServiceUnavailableError", "code": 503}
                 await JSONResponse({"error": error}, 503, {"Retry-After": "1"})(scope, receive, send)
             else:

@@ -1,4 +1,4 @@
-"""vLLM's first LoRA slot, as more slices of the layout. For vLLM 0.36.
+"""Syncs vLLM's first LoRA slot, as more slices of the layout. For vLLM 0.36.
 
 A layer's factor B has the rows that the worker holds of its weight, and A has the columns. So the trace of the weights
 places the adapter too, however the model is fused and divided.
@@ -23,7 +23,7 @@ Factors = list[tuple[Slice, torch.Tensor]]  # each with the live memory that it 
 
 
 class LoraSlot:
-    """It is empty on an engine without LoRA. Otherwise vLLM no longer writes it, not even to warm up."""
+    """The first LoRA slot, which vLLM no longer writes, even to warm up. It is empty on an engine without LoRA."""
 
     def __init__(self, model: nn.Module, config: Any) -> None:
         settings, self._model = config.lora_config, model
@@ -55,22 +55,25 @@ class LoraSlot:
                 children[name] = wrapper
 
     def place(self, copies: list[PlacedCopy]) -> Factors:
-        """Call it while the model is unwrapped, and in checkpoint layout. Layers that it leaves out stay at zero."""
+        """Returns the factors' slices, with the memory that each fills. Layers that are left out stay at zero.
+
+        Call it while the model is unwrapped, and in checkpoint form.
+        """
+        if not self._wrappers:
+            return []
         weights = defaultdict(list)
-        for copy in copies if self._wrappers else ():
+        for copy in copies:
             if adaptable_layer(copy.piece.name):
                 weights[self._model.get_submodule(copy.module)].append(copy)
         found = {wrapper: self._factors(wrapper, weights[wrapper.base_layer]) for wrapper in self._wrappers.values()}
         # A weight may fill several layers, as where it is tied, and its adapter must then reach them all.
         placed = {wrapper.base_layer for wrapper, factors in found.items() if factors}
-        left = {
-            adaptable_layer(copy.piece.name) for layer, own in weights.items() if layer not in placed for copy in own
-        }
+        left = {adaptable_layer(copy.piece.name) for layer in weights.keys() - placed for copy in weights[layer]}
         absent = {name for layer in left if layer for name in factor_names(layer, self.name)}
         return [pair for factors in found.values() for pair in factors if pair[0].name not in absent]
 
     def _factors(self, wrapper: Any, weights: list[PlacedCopy]) -> Factors:
-        """None at all if the loader rearranges a weight, or if two would have to share one A."""
+        """Places one layer's factors, or none if the loader rearranges a weight or two would share one A."""
         edges = [0, *itertools.accumulate(b.shape[-2] for b in wrapper.lora_b_stacked)]
         parts = list(zip(wrapper.lora_a_stacked, wrapper.lora_b_stacked, edges, strict=False))
         owners, factors = dict[int, Slice](), Factors()
@@ -91,7 +94,8 @@ class LoraSlot:
                 down = Slice(a_name, (rank, inputs), ((0, rank), columns), dtype)
                 if a.shape[1:] != (1, *down.extent) or owners.get(number, down) != down:
                     return []
-                if owners.setdefault(number, down) is down:
+                if number not in owners:
+                    owners[number] = down
                     factors.append((down, a[0, 0]))
                 own = rows[0] + start - first, rows[0] + stop - first
                 up = Slice(b_name, (outputs, rank), (own, (0, rank)), dtype)
@@ -99,7 +103,7 @@ class LoraSlot:
         return factors
 
     def clear(self) -> None:
-        """Before a reload. A sleep may have wiped the slot, and the tables that lead a batch's tokens to it."""
+        """Empties the slot before a reload. A sleep may have wiped it, and the tables that lead tokens to it."""
         for tensor in self.tensors.values():
             tensor.zero_()
         if self._manager is not None:

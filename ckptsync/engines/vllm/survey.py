@@ -1,12 +1,9 @@
 """The process that answers `checkpoint.inquiry`, from vLLM's own model on the meta device."""
 
-import contextlib
 import os
-import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
@@ -28,6 +25,7 @@ from ckptsync.checkpoint.recipe import (
     quantization_config,
     unconverted_modules,
 )
+from ckptsync.child import answer_calls
 from ckptsync.engines.vllm import alignment, meta
 from ckptsync.engines.vllm.meta import Built, Trace
 from ckptsync.engines.vllm.review import mislabelled, reviewed
@@ -40,7 +38,7 @@ ANY_BLOCK = (128, 128)  # for a model that is built with no layer in FP8
 
 
 def recipe(question: Question) -> Recipe:
-    """Chooses among the layers that vLLM offers to quantize, and takes back each that its loader then fails on."""
+    """Chooses among the layers that vLLM offers to quantize, and drops each that its loader then fails on."""
     headers = _headers(question)
     shapes = shapes_of(headers)
     plain = meta.build(_with_list(question.blueprint, unconverted_modules(shapes, ()), ANY_BLOCK), quantized=())
@@ -83,7 +81,10 @@ def recipe(question: Question) -> Recipe:
 def _as_compressed_tensors(
     question: Question, plain: Built, layers: dict[str, Layer], block: Block, rejected: Collection[str]
 ) -> tuple[str, ...] | None:
-    """The modules to list, if vLLM takes just these layers in that format. It `rejected` some tensors in any."""
+    """Tries these layers in that format. Returns the modules for its config to list, or None.
+
+    `rejected` are the tensors that vLLM's loader takes in no format.
+    """
     headers, scheme = _headers(question), Scheme(block)
     weights = {name for layer in layers.values() for name in layer.weights}
     quantized = {plain.offered[name] for name in layers}
@@ -163,7 +164,7 @@ def _is_weight(write: Any) -> bool:
 
 
 def _sources(traced: Trace) -> dict[str, dict[str, None]]:
-    """The tensors that are copied into the weights of each module, in the order in which they lie there."""
+    """Returns the tensors that are copied into each module's weights, in the order in which they lie there."""
     writes = [(w, entry.name) for entry in traced.entries.values() for w in entry.writes or () if _is_weight(w)]
     sources: dict[str, dict[str, None]] = defaultdict(dict)
     for write, name in sorted(writes, key=lambda pair: (pair[0].tensor, pair[0].dst.offset)):
@@ -172,7 +173,7 @@ def _sources(traced: Trace) -> dict[str, dict[str, None]]:
 
 
 def _layers(built: Built, traced: Trace) -> tuple[dict[str, Layer], dict[str, str]]:
-    """The candidates by module, and the matrices that the loader does more to than copy, with a reason."""
+    """Returns the layers that could be FP8, by module, and a reason for each matrix that is more than copied."""
     model, sources, counts = built.model, _sources(traced), meta.written(traced.entries.values())
     towers = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
     computed = "vLLM's loader rearranges them or a part of their layer, which would move values from their scales"
@@ -213,7 +214,7 @@ def _is_split_by_rows(module: Any) -> bool:
 
 
 def _alike(ignored: Collection[str], weights: Collection[str], shapes: Shapes) -> set[str]:
-    """A drafter's layers, which the model itself does not load, are quantized as the model's own are."""
+    """Returns the `ignored` tensors that resemble quantized ones. A drafter's layers are quantized like the model's."""
 
     def kind(name: str) -> object:
         return pattern_of(name).partition(".*.")[2], shapes[name]
@@ -233,11 +234,13 @@ def _with_list(blueprint: Blueprint, unconverted: Collection[str], block: Block)
 def _listing(
     blueprint: Blueprint, shapes: Shapes, weights: set[str], block: Block, quantized: set[str]
 ) -> tuple[Blueprint, Built]:
-    """Lists the other layers as the checkpoint names them, and also as vLLM does where it would not know them so."""
+    """Builds the model under a config that lists all other layers, by vLLM's own names too where it needs those."""
     unconverted = unconverted_modules(shapes, weights)
-    built = meta.build(listing := _with_list(blueprint, unconverted, block), quantized=quantized)
+    listing = _with_list(blueprint, unconverted, block)
+    built = meta.build(listing, quantized=quantized)
     if unknown := {prefix for name, prefix in built.offered.items() if name not in built.skipped} - quantized:
-        built = meta.build(listing := _with_list(blueprint, unconverted | unknown, block), quantized=quantized)
+        listing = _with_list(blueprint, unconverted | unknown, block)
+        built = meta.build(listing, quantized=quantized)
     return listing, built
 
 
@@ -253,7 +256,7 @@ def _as_fp8(headers: Headers, weights: Collection[str], block: Block) -> dict[st
 def _failures(
     built: Built, layers: dict[str, Layer], stored: Headers, block: Block, rejected: Collection[str]
 ) -> dict[str, str]:
-    """The layers that vLLM would not hold just as `stored` has them, and why. It `rejected` some in any format."""
+    """Returns the layers that vLLM would not hold just as `stored` has them, each with the reason."""
     if unlisted := sorted(built.offered.keys() - built.skipped - layers.keys()):
         return dict.fromkeys(layers, f"no config keeps vLLM from quantizing {unlisted[0]} too")
     if skipped := layers.keys() & (built.skipped | built.unclear):
@@ -266,13 +269,14 @@ def _failures(
                 failed[name] = reason
     weights = {weight for layer in layers.values() for weight in layer.weights}
     others = [name for name in traced.rejected if name.removesuffix(SCALE_SUFFIX) not in weights]
-    if not failed and (others := others or mislabelled(stored, traced)):
+    others = others or mislabelled(stored, traced)
+    if others and not failed:
         return dict.fromkeys(layers, f"vLLM's loader does not take {others[0]} beside FP8 layers")
     return failed
 
 
 def _misplacement(built: Built, traced: Trace, weight: str, block: Block) -> str | None:
-    """Unless each block of the weight, and its scale, are copied to places that go together."""
+    """Returns why the weight's blocks and scales do not land in places that go together, or None if they do."""
     if weight in traced.rejected or weight + SCALE_SUFFIX in traced.rejected:
         return NO_SCALES
     values, scales = (traced.entries.get(name) for name in (weight, weight + SCALE_SUFFIX))
@@ -282,12 +286,15 @@ def _misplacement(built: Built, traced: Trace, weight: str, block: Block) -> str
 
 
 def _fault(found: Review) -> str | None:
-    for name, parameter in found.misshapen.items():
-        return f"the shape of {name} does not fit vLLM's {parameter}"
-    for name, error in found.rejected.items():
-        return f"vLLM's loader fails on {name} ({error})"
-    for name in found.untraceable:
-        return f"vLLM's loader cannot be traced through {name}"
+    """Returns the first thing that is wrong with the checkpoint, if any."""
+    if found.misshapen:
+        name = next(iter(found.misshapen))
+        return f"the shape of {name} does not fit vLLM's {found.misshapen[name]}"
+    if found.rejected:
+        name = next(iter(found.rejected))
+        return f"vLLM's loader fails on {name} ({found.rejected[name]})"
+    if found.untraceable:
+        return f"vLLM's loader cannot be traced through {found.untraceable[0]}"
     return f"the checkpoint does not fill vLLM's {listed(found.unfilled, 3)}" if found.unfilled else None
 
 
@@ -302,7 +309,10 @@ def _check_sharding(
     is_quantized: bool,
     finer: dict[str, Layer] | None = None,
 ) -> None:
-    """`layers` has the names of the weights of each FP8 module. Smaller blocks would also quantize the `finer` ones."""
+    """Raises if the question's sharding cuts a block.
+
+    `layers` has the names of each FP8 module's weights. Smaller blocks would also quantize the `finer` layers.
+    """
 
     def sides_at(sharding: Sharding) -> list[Side] | None:
         try:
@@ -349,12 +359,8 @@ def answer(question: Question) -> Answer:
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv[-1]))
     meta.prepare()
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            question = msgspec.json.decode(connection.recv()[0], type=Question)
-            connection.send((None, msgspec.json.encode(answer(question))))
+    answer_calls(lambda text: msgspec.json.encode(answer(msgspec.json.decode(text, type=Question))))
     os._exit(0)  # unloading vLLM takes seconds
 
 

@@ -1,4 +1,4 @@
-"""From bytes of the mirror to live bytes, for the units whose layout is proven."""
+"""Translates changes in the mirror to changes of live bytes, for the units whose arrangement is proven."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,12 +22,12 @@ from ckptsync.replica.writer import NoPatchError
 SAMPLE_BYTES = 256
 
 
-class Laid(NamedTuple):
+class Arranged(NamedTuple):
     """A weight that its kernel does not keep as the checkpoint has it."""
 
     weight: Weight
     copies: np.ndarray  # the numbers of those that fill its values
-    values: torch.Tensor  # in checkpoint layout
+    values: torch.Tensor  # in checkpoint form
     scales: torch.Tensor  # likewise; the values again if it has none
 
 
@@ -37,22 +37,27 @@ class Translation(NamedTuple):
     redone_bytes: int  # those of the edits that the mirror's change does not account for
 
 
-UnitBlocks = dict[Unit, list[Blocks]]  # of each of a unit's laid weights, for one version
+UnitBlocks = dict[Unit, list[Blocks]]  # of each of a unit's arranged weights, for one version
 
 
 def _holds(form: torch.Tensor, places: np.ndarray, expected: np.ndarray) -> bool:
-    """It takes no device memory, and reads only as much of the storage as the places span."""
+    """Whether a tensor's storage has these bytes at these places. It takes no device memory to find out."""
     if not len(places):
         return True
     first = places.min()
     return np.array_equal(storage_bytes(form)[first : places.max() + 1].cpu().numpy()[places - first], expected)
 
 
+def _holds_scales(arranged: Arranged, blocks: Blocks) -> bool:
+    return _holds(arranged.scales, *arranged.weight.scale_bytes(blocks))
+
+
 class Translator:
+    """Knows where every unit's bytes go in kernel form. Make it after a reload."""
+
     def __init__(
-        self, mirror: Mirror, placement: Placement, reloader: Reloader, findings: dict[Unit, ProbeResult | str]
+        self, mirror: Mirror, placement: Placement, reloader: Reloader, probed: dict[Unit, ProbeResult | str]
     ) -> None:
-        """Call it after a reload."""
         self._data, self._placement, self._pairs = mirror.data, placement, reloader.copies
         self._writer, self._routes = reloader.writer, reloader.writer.routes
         self._fine_scales = {(fine.module, fine.tensor): (fine, mirrored) for fine, mirrored in reloader.fine_scales}
@@ -61,13 +66,13 @@ class Translator:
             self._copies[copy.module, copy.tensor].append(number)
 
         self.unproven: dict[Unit, str] = {}  # with the reason
-        self._slices = {unit: reloader.slices([unit]) for unit in findings}
+        self._slices = {unit: reloader.slices([unit]) for unit in probed}
         self._kept: dict[Unit, list[Place]] = {}
-        self._laid: dict[Unit, list[Laid]] = {}
+        self._arranged: dict[Unit, list[Arranged]] = {}
         self._pinned: dict[Unit, np.ndarray] = {}  # slices that no patch can follow
-        for unit, finding in findings.items():
+        for unit, result in probed.items():
             try:
-                self._add(unit, finding)
+                self._add(unit, result)
             except NoPatchError as reason:
                 self.unproven[unit] = str(reason)
         self._kept_copies = {unit: self._copies_of(places) for unit, places in self._kept.items()}
@@ -75,30 +80,33 @@ class Translator:
     def _copies_of(self, places: Iterable[Place]) -> np.ndarray:
         return np.array([number for place in places for number in self._copies[place]], np.int64)
 
-    def _add(self, unit: Unit, finding: ProbeResult | str) -> None:
-        if isinstance(finding, str):
-            raise NoPatchError(finding)
+    def _add(self, unit: Unit, result: ProbeResult | str) -> None:
+        if isinstance(result, str):
+            raise NoPatchError(result)
         places, computed = list(unit.forms), self._placement.computed or ()
-        if [Footprint.of(unit.live(place)) for place in places] != finding.views:
+        if [Footprint.of(unit.live(place)) for place in places] != result.footprints:
             raise NoPatchError("it is laid out otherwise than layers of its kind")
-        pinned = [places[number] for number in finding.pinned]
+        pinned = [places[number] for number in result.pinned]
         for number in self._copies_of(place for place in places if place not in pinned):
             if not (self._routes.routed[number] or self._routes.strided[number]):
                 raise NoPatchError(f"vLLM's loader converts or rearranges {self._placement.copies[number].piece.name}")
-        members = [([places[n] for n in member.numbers], layout) for member, layout in finding.layouts.items()]
-        changed = {place for own, _ in members for place in own}
+        components = [
+            ([places[n] for n in component.numbers], arrangement)
+            for component, arrangement in result.arrangements.items()
+        ]
+        changed = {place for own, _ in components for place in own}
         changed.update(place for place in pinned if unit.forms[place].is_floating_point())  # a shape stays as it is
-        for place, view in zip(places, finding.views, strict=True):
-            if place in computed and (place in changed or view != Footprint.of(unit.forms[place])):
+        for place, footprint in zip(places, result.footprints, strict=True):
+            if place in computed and (place in changed or footprint != Footprint.of(unit.forms[place])):
                 raise NoPatchError(f"vLLM's loader computes {'.'.join(place)}, and its kernel lays it out anew")
-        self._laid[unit] = [self._lay(unit, own, layout) for own, layout in members]
+        self._arranged[unit] = [self._arrange(unit, own, arrangement) for own, arrangement in components]
         self._kept[unit] = [place for place in places if place not in {*changed, *pinned} and place not in computed]
         if pinned:
             self._pinned[unit] = self._routes.slices[self._copies_of(pinned)]
 
-    def _lay(self, unit: Unit, places: list[Place], layout: Arrangement) -> Laid:
-        values, scales, sources = unit.forms[places[0]], unit.forms[places[-1]], None
-        if layout.scaling:
+    def _arrange(self, unit: Unit, places: list[Place], arrangement: Arrangement) -> Arranged:
+        values, scales, in_mirror = unit.forms[places[0]], unit.forms[places[-1]], None
+        if arrangement.scaling:
             if self._routes.strided[self._copies_of(places)].any():
                 raise NoPatchError(f"vLLM's loader rearranges {'.'.join(places[0])}, and so does its kernel")
             origin = self._data.ctypes.data
@@ -108,15 +116,15 @@ class Translator:
                 fine, coarse = self._fine_scales[places[1]]
                 own = (torch.from_numpy(distances(grid, origin)) for grid in coarse)
                 positions.append((fine.live, fine.gather(own, padding=NOWHERE).numpy()))
-            sources = find_positions(layout.scaling, (values, scales), codes, positions, self._data)
-        return Laid(Weight(layout, self._data, sources), self._copies_of(places[:1]), values, scales)
+            in_mirror = find_positions(arrangement.scaling, (values, scales), codes, positions, self._data)
+        return Arranged(Weight(arrangement, self._data, in_mirror), self._copies_of(places[:1]), values, scales)
 
     def touched(self, slices: np.ndarray) -> list[Unit]:
-        """Those that these slices of the mirror fill."""
+        """Returns the units that these slices of the mirror fill."""
         return self._having(slices, self._slices)
 
     def rescaled(self, slices: np.ndarray) -> list[Unit]:
-        """Those of which they change an overall scale."""
+        """Returns the units that have an overall scale among these slices."""
         return self._having(slices, self._pinned)
 
     def _having(self, slices: np.ndarray, by_unit: dict[Unit, np.ndarray]) -> list[Unit]:
@@ -124,48 +132,56 @@ class Translator:
         is_touched[slices] = True
         return [unit for unit, own in by_unit.items() if is_touched[own].any()]
 
-    def survey(self, unit: Unit) -> list[Blocks]:
-        return [laid.weight.survey() for laid in self._laid[unit]]
+    def read_blocks(self, unit: Unit) -> list[Blocks]:
+        return [arranged.weight.read_blocks() for arranged in self._arranged[unit]]
 
     def has_blocks(self, unit: Unit) -> bool:
-        """Whether its patches depend on more of the mirror than the bytes that change."""
-        return any(laid.scales is not laid.values for laid in self._laid[unit])
+        """Whether the unit's patches depend on more of the mirror than the bytes that change."""
+        return any(arranged.scales is not arranged.values for arranged in self._arranged[unit])
 
     def has_scales(self, unit: Unit, state: list[Blocks]) -> bool:
-        """Whether the mirror has the scales of that version."""
-        pairs = zip(self._laid[unit], state, strict=True)
-        return all(laid.weight.scales().tobytes() == blocks.scales.tobytes() for laid, blocks in pairs)
+        """Whether the mirror has the scales that `state` has for the unit."""
+        pairs = zip(self._arranged[unit], state, strict=True)
+        return all(arranged.weight.scales().tobytes() == blocks.scales.tobytes() for arranged, blocks in pairs)
 
     def _changes(self, copies: np.ndarray, changed: Changed) -> list[Edits | Runs]:
-        """At their addresses in checkpoint layout."""
+        """Returns the changes of these copies, at their addresses in checkpoint form."""
         strided = copies[self._routes.strided[copies]]
         rearranged = [spread(changed.of(np.array([number])).edits(), self._pairs[number][0]) for number in strided]
         return [changed.of(copies[self._routes.routed[copies]]), *rearranged]
 
-    def _offsets(self, laid: Laid, changed: Changed) -> Edits:
-        runs = Runs.joined(self._changes(laid.copies, changed))
-        runs.table[:, 4] -= laid.values.data_ptr()
+    def _offsets(self, arranged: Arranged, changed: Changed) -> Edits:
+        runs = Runs.joined(self._changes(arranged.copies, changed))
+        runs.table[:, 4] -= arranged.values.data_ptr()
         return runs.edits()
 
-    def follow(self, unit: Unit, old: list[Blocks], changed: Changed, before: Changed, room: int) -> Translation | None:
-        """`before` has the bytes that `changed` replaces, if the unit has blocks. None says to reload the unit.
+    def translate(
+        self, unit: Unit, old: list[Blocks], changed: Changed, before: Changed, room: int
+    ) -> Translation | None:
+        """Returns the unit's edits and new blocks, or None if it must be reloaded.
 
-        `room` is for the bytes of blocks that must be requantized whole.
+        `before` has the bytes that `changed` replaces, if the unit has blocks. `room` is the most bytes that may be
+        requantized in whole blocks.
         """
         edits = self._changes(self._kept_copies[unit], changed)
         new, redone = [], 0
-        for laid, blocks in zip(self._laid[unit], old, strict=True):
-            changes, origins = self._offsets(laid, changed), (storage_of(laid.values), storage_of(laid.scales))
-            replaced = self._offsets(laid, before).values if len(blocks.sums) else changes.values
-            if (found := laid.weight.follow(blocks, changes, replaced, origins, room - redone)) is None:
+        for arranged, blocks in zip(self._arranged[unit], old, strict=True):
+            changes, origins = (
+                self._offsets(arranged, changed),
+                (storage_of(arranged.values), storage_of(arranged.scales)),
+            )
+            replaced = self._offsets(arranged, before).values if len(blocks.sums) else changes.values
+            found = arranged.weight.translate(blocks, changes, replaced, origins, room - redone)
+            if found is None:
                 return None
-            edits += found[0]
-            new.append(found[1])
-            redone += sum(len(part.values) for part in found[0]) - len(changes.values)
+            own_edits, new_blocks = found
+            edits += own_edits
+            new.append(new_blocks)
+            redone += sum(len(part.values) for part in own_edits) - len(changes.values)
         return Translation(edits, new, redone)
 
     def _sample(self, copies: np.ndarray, origin: int) -> Edits:
-        """The first bytes of the last copy, with their distances from `origin`."""
+        """Returns the first bytes of the last copy, with their distances from `origin`."""
         start, address, _, width, *_ = self._routes.table[copies[-1]]
         steps = np.arange(min(width, SAMPLE_BYTES))
         sample = Edits(address + steps, self._data[start + steps])
@@ -174,40 +190,35 @@ class Translator:
         return Edits(sample.addresses - origin, sample.values)
 
     def passes_sample(self, unit: Unit, state: list[Blocks]) -> bool:
-        """Whether a few of the bytes that `follow` would write, and all scales that it computes, are live already."""
+        """Whether a few of the unit's live bytes, and all scales that its kernel makes, are right."""
         for place in self._kept[unit]:
             form = unit.forms[place]
             if self._copies[place] and not _holds(form, *self._sample(self._copies_of([place]), storage_of(form))):
                 return False
-        for laid, blocks in zip(self._laid[unit], state, strict=True):
-            sample = self._sample(laid.copies, laid.values.data_ptr())
-            found = laid.weight.follow(blocks, sample, sample.values, (0, 0), limit=0)
-            if found and not (
-                _holds(laid.values, *found[0][0]) and _holds(laid.scales, *laid.weight.scale_bytes(blocks))
-            ):
-                return False
+        for arranged, blocks in zip(self._arranged[unit], state, strict=True):
+            sample = self._sample(arranged.copies, arranged.values.data_ptr())
+            if found := arranged.weight.translate(blocks, sample, sample.values, (0, 0), limit=0):
+                [values, *_], _ = found
+                if not (_holds(arranged.values, *values) and _holds_scales(arranged, blocks)):
+                    return False
         return True
 
     def matches(self, unit: Unit) -> bool:
-        """Whether all of its live bytes are what the mirror's should become."""
+        """Whether all of the unit's live bytes are what its kernel should make of the mirror's."""
         if self._writer.differing(self._kept_copies[unit]):
             return False
-        for laid, blocks in zip(self._laid[unit], self.survey(unit), strict=True):
-            if blocks.sure and not (
-                _holds(laid.scales, *laid.weight.scale_bytes(blocks))
-                and laid.weight.holds_values(blocks, *self._expected(laid), storage_bytes(laid.values).cpu().numpy())
-            ):
+        for arranged, blocks in zip(self._arranged[unit], self.read_blocks(unit), strict=True):
+            if blocks.sure and not (_holds_scales(arranged, blocks) and self._holds_values(arranged, blocks)):
                 return False
         return True
 
-    def _expected(self, laid: Laid) -> tuple[np.ndarray, np.ndarray]:
-        """Bytes, and the routes from them to the weight's offsets. What a loader rearranges is first rearranged."""
-        routes = self._routes.table[laid.copies]
-        routes[:, 1] -= laid.values.data_ptr()
-        if not self._routes.strided[laid.copies].any():
-            return self._data, routes
-        form = torch.zeros(laid.values.shape, dtype=laid.values.dtype, device="cpu")
-        for number, offset in zip(laid.copies, routes[:, 1] // form.itemsize, strict=True):
-            live, mirrored = self._pairs[number]
-            form.as_strided(live.shape, live.stride(), offset).copy_(mirrored)
-        return flat_bytes(form).numpy(), np.array([[0, 0, 1, form.nbytes, 0, 0]])
+    def _holds_values(self, arranged: Arranged, blocks: Blocks) -> bool:
+        data, routes = self._data, self._routes.table[arranged.copies]
+        routes[:, 1] -= arranged.values.data_ptr()
+        if self._routes.strided[arranged.copies].any():  # first rearrange them as vLLM's loader does
+            form = torch.zeros(arranged.values.shape, dtype=arranged.values.dtype, device="cpu")
+            for number, offset in zip(arranged.copies, routes[:, 1] // form.itemsize, strict=True):
+                live, mirrored = self._pairs[number]
+                form.as_strided(live.shape, live.stride(), offset).copy_(mirrored)
+            data, routes = flat_bytes(form).numpy(), np.array([[0, 0, 1, form.nbytes, 0, 0]])
+        return arranged.weight.holds_values(blocks, data, routes, storage_bytes(arranged.values).cpu().numpy())

@@ -1,4 +1,4 @@
-"""The smallest parts of a model that can be reloaded alone."""
+"""Divides a model into units, the smallest parts that can be reloaded alone."""
 
 import enum
 from collections import defaultdict
@@ -11,11 +11,12 @@ from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from ckptsync.engines.vllm import internals
+from ckptsync.engines.vllm.kv_scales import is_attention
 
 HOOK = "process_weights_after_loading"
 
 Place = tuple[str, str]  # a module's name, and that of one of its tensors
-Forms = dict[Place, torch.Tensor]  # the tensors that a reload writes, in checkpoint layout
+Forms = dict[Place, torch.Tensor]  # the tensors that a reload writes, in checkpoint form
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -23,7 +24,7 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 
 def held_by(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
-    """Their parameters and buffers, and those of their submodules."""
+    """Returns the parameters and buffers of these modules and their submodules."""
     return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
 
 
@@ -37,7 +38,7 @@ class Unit:
 
     @property
     def name(self) -> str:
-        """That of the module with the largest tensor."""
+        """The name of the module with the largest tensor."""
         return max(self.forms, key=lambda place: self.forms[place].nbytes)[0]
 
     @property
@@ -56,13 +57,13 @@ class Unit:
             internals.post_process(layer)
 
     def kind(self) -> Hashable:
-        """Equal for units that post-processing treats alike. Call it while they are in checkpoint layout."""
+        """Returns a key that is equal for units that post-processing treats alike. They must be in checkpoint form."""
         tensors = tuple((name, form.dtype, form.shape, form.stride()) for (_, name), form in self.forms.items())
         return tensors, tuple(_traits(layer, depth=3) for layer in self.layers)
 
 
 def _traits(thing: Any, depth: int) -> Hashable:
-    """Its class and switches, and those of the methods and kernels that it hands its post-processing to."""
+    """Returns an object's class and switches, with those of the methods and kernels that post-process for it."""
     traits: list[Hashable] = [type(thing)]
     for name, value in (vars(thing) | vars(thing).get("_modules", {})).items():
         if isinstance(value, bool | enum.Enum | type) or name == HOOK:
@@ -73,15 +74,15 @@ def _traits(thing: Any, depth: int) -> Hashable:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """The method of an attention layer reads only kv scales, and a change in those reloads the whole model."""
-    return isinstance(getattr(module, "quant_method", None), QuantizeMethodBase) and not hasattr(module, "_k_scale")
+    """Whether a module's method post-processes weights. Attention's reads only kv scales, which no patch changes."""
+    return isinstance(getattr(module, "quant_method", None), QuantizeMethodBase) and not is_attention(module)
 
 
 def find_units(model: nn.Module, forms: Forms) -> list[Unit]:
     groups = {storage_of(form): {storage_of(form)} for form in forms.values()}
     holders = []
     for layer in filter(_is_layer, model.modules()):
-        if held := [storage for tensor in held_by([layer]) if (storage := storage_of(tensor)) in groups]:
+        if held := [storage for storage in map(storage_of, held_by([layer])) if storage in groups]:
             joined = set().union(*(groups[storage] for storage in held))
             groups |= dict.fromkeys(joined, joined)
             holders.append((layer, held[0]))
