@@ -37,9 +37,9 @@ def byte_limit(variable: str, default: int) -> int:
 
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:
-    """Makes a GPU current. A new thread starts on GPU 0, where most CUDA calls would open a context of their own.
+    """Makes a GPU current. A new thread starts on GPU 0, where most CUDA calls would open a needless context.
 
-    Unlike the end of `torch.cuda.stream`, the end of this opens none on the device that it returns to.
+    Unlike leaving `torch.cuda.stream`, leaving this opens no context on the device that it returns to.
     """
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
@@ -57,22 +57,22 @@ class SideStream:
 
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        """Makes it, and its device, current."""
+        """Makes this stream, and its device, current."""
         with selected(self.device), self._api.stream(self._stream):
             yield
 
     def follow_caller(self) -> None:
-        """Later work here starts after all that the calling thread's stream holds now."""
+        """Makes later work on this stream wait for what the calling thread's stream holds now."""
         with selected(self.device):
             self._stream.wait_stream(self._api.current_stream(self.device))
 
     def hold_up_caller(self) -> None:
-        """Later work on the calling thread's stream starts after all that this stream holds now."""
+        """Makes later work on the calling thread's stream wait for what this stream holds now."""
         with selected(self.device):
             self._api.current_stream(self.device).wait_stream(self._stream)
 
     def mark(self) -> Any:
-        """For `wait`: all that this stream holds now."""
+        """Returns an event for `wait`, which fires once the work that this stream holds now is done."""
         with selected(self.device):
             event = self._api.Event()
             event.record(self._stream)
@@ -86,7 +86,7 @@ class SideStream:
         self.wait(self.mark())
 
     def host_bytes(self, nbytes: int) -> torch.Tensor:
-        """Pinned, so that the device reaches it directly."""
+        """Allocates pinned host memory, which the device can reach directly."""
         with selected(self.device), torch.inference_mode(False):
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
 

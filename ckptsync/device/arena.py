@@ -24,7 +24,7 @@ def device_budget() -> int:
 
 
 class Arena:
-    """Equal slots, each for one piece of a patch. They alternate between two streams, so copies overlap kernels."""
+    """Device memory for patches, in equal slots. They alternate between two streams, so copies overlap kernels."""
 
     def __init__(self, device: torch.device, model_bytes: int) -> None:
         from ckptsync.device.scatter import TILE, padded
@@ -37,7 +37,7 @@ class Arena:
         self.stream = SideStream(device)
         self._streams = self.stream, SideStream(device)
         self._memory: torch.Tensor | None = None
-        self.claims = 0  # what was put here is intact for as long as this stays the same
+        self.claims = 0  # the slots' contents are intact for as long as this stays the same
         self.reserve()
 
     def reserve(self) -> None:
@@ -59,13 +59,13 @@ class Arena:
         self.stream.empty_cache()
 
     def claim(self) -> int:
-        """Call it before overwriting any slot. Returns the new value of `claims`."""
+        """Waits until the slots may be overwritten, and returns the new value of `claims`."""
         self.finish()
         self.claims += 1
         return self.claims
 
     def slot(self, number: int) -> tuple[torch.Tensor, SideStream]:
-        """Its bytes, and the only stream that may touch them. Numbers wrap around."""
+        """Returns a slot's bytes, and the only stream that may touch them. Numbers wrap around."""
         if self._memory is None:
             raise ReplicaError("The device memory for syncs was released at a sleep. Wake the engine's weights first.")
         number %= self.slots
@@ -77,5 +77,5 @@ class Arena:
 
 
 def arena_for(device: torch.device, model_bytes: int) -> Arena | None:
-    """None for the host, and for accelerators that take no patches."""
+    """Reserves an arena, or returns None for the host and for accelerators that take no patches."""
     return Arena(device, model_bytes) if has_kernels(device) else None

@@ -11,13 +11,13 @@ from ckptsync.device import SideStream, has_kernels, host, selected
 from ckptsync.device.patch import Patch
 from ckptsync.device.threads import run_later, run_split
 
-WINDOW_BYTES = 1 << 22  # that plain torch sums at a time, which bounds its scratch memory
+WINDOW_BYTES = 1 << 22  # plain torch sums this much at a time, which bounds its scratch memory
 
 PendingSums = Callable[[], np.ndarray]  # waits for some spans' sums
 
 
 def device_sum(data: torch.Tensor) -> torch.Tensor:
-    """`host.weighted_sums` of flat bytes on any device, as an int64 there. It only queues work."""
+    """Queues the checksum (`host.weighted_sums`) of flat bytes on any device, and returns it as an int64 there."""
     if has_kernels(data.device):
         from ckptsync.device.sums import sum_span
 
@@ -33,7 +33,7 @@ def device_sum(data: torch.Tensor) -> torch.Tensor:
 
 
 def sums_of(spans: Sequence[torch.Tensor]) -> list[int]:
-    """The same of many, with one launch for each device."""
+    """Returns the checksums of many spans of flat bytes, with one launch for each device."""
     found = np.zeros(len(spans), np.uint64)
     for device in {span.device for span in spans}:
         own = [number for number, span in enumerate(spans) if span.device == device]
@@ -41,21 +41,22 @@ def sums_of(spans: Sequence[torch.Tensor]) -> list[int]:
         if has_kernels(device):
             found[own] = DeviceReader(starts, sizes, SideStream(device)).read(np.arange(len(own)))()
         elif device.type == "cpu":
-            found[own] = _read_on_host(starts, sizes)()
+            found[own] = _sum_on_host(starts, sizes)
         else:
             found[own] = torch.stack([device_sum(spans[number]) for number in own]).cpu().numpy().view(np.uint64)
     return list(found.view(np.int64).tolist())
 
 
-def _read_on_host(starts: np.ndarray, sizes: np.ndarray) -> PendingSums:
+def _sum_on_host(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     sums, ends = np.empty(len(starts), np.uint64), np.cumsum(sizes)
 
-    def read(start: int, stop: int) -> None:
-        own = slice(*np.searchsorted(ends, [start + (start > 0), stop + 1]))
+    def read(start: int, stop: int) -> None:  # each thread takes the spans that end among its bytes
+        first = np.searchsorted(ends, start, side="right") if start else 0
+        own = slice(first, np.searchsorted(ends, stop, side="right"))
         host.weighted_sums(starts[own], sizes[own], sums[own])
 
     run_split(read, int(sizes.sum()), int(sizes.sum()))
-    return lambda: sums
+    return sums
 
 
 class DeviceReader:
@@ -81,7 +82,7 @@ class DeviceReader:
         weakref.finalize(self, lambda _: stream.finish(), pinned).atexit = False
 
     def read(self, spans: np.ndarray) -> PendingSums:
-        """Only queues the work. `spans` are their rising numbers. An earlier reading can no longer be collected."""
+        """Queues the sums of the spans with these rising numbers. Earlier pending sums become invalid."""
         from ckptsync.device import sums
 
         if not self._collected:
@@ -109,7 +110,10 @@ class DeviceReader:
 
 
 class Checksums:
-    """`take` and `follow` wait for neither the device nor the arithmetic. The next call collects their results."""
+    """The checksums of the live tensors at the last commit.
+
+    On a device, `take` and `follow` only queue their work. The next call collects the results.
+    """
 
     def __init__(self, spans: list[torch.Tensor], stream: SideStream | None) -> None:
         """`spans` are flat bytes. `stream` is None for host memory."""
@@ -131,7 +135,7 @@ class Checksums:
         self._known = True
 
     def follow(self, patch: Patch, rewritten: Sequence[int] | np.ndarray = ()) -> None:
-        """After a commit that wrote `patch`, and the spans `rewritten` in some other way."""
+        """Updates the sums after a commit that wrote `patch`, and wrote the spans `rewritten` in another way."""
         self._collect()
         if not self._known or not self._spans:
             self.take()
@@ -147,7 +151,10 @@ class Checksums:
         return np.asarray(self._read(self._all)() != self._sums)[self._place]
 
     def _read(self, places: np.ndarray) -> PendingSums:
-        return self._reader.read(places) if self._reader else _read_on_host(self._starts[places], self._sizes[places])
+        if self._reader:
+            return self._reader.read(places)
+        sums = _sum_on_host(self._starts[places], self._sizes[places])
+        return lambda: sums
 
     def _retake(self, places: np.ndarray) -> None:
         if len(places):

@@ -51,20 +51,20 @@ def _sum_lines(_: Any, address: Any, lines: Any, ahead: Any) -> Any:
 
 @njit(inline="always")
 def _reached(ends: Any, first: int, last: int) -> range:
-    """Of stretches laid end to end, those between `first` and `last`."""
+    """Returns the numbers of the stretches, laid end to end, that reach between `first` and `last`."""
     return range(int(np.searchsorted(ends, first, side="right")), min(int(np.searchsorted(ends, last)) + 1, len(ends)))
 
 
 @njit(inline="always")
 def _overlap(ends: Any, number: int, first: int, last: int) -> Any:
-    """The range within one of them."""
+    """Returns the part of stretch `number` that lies between `first` and `last`, counted from its start."""
     begin = ends[number - 1] if number else 0
     return max(first, begin) - begin, min(last, ends[number]) - begin
 
 
 @cached_njit(nogil=True)
 def copy_spans(spans: Any, ends: Any, first: int, last: int) -> None:
-    """Copies bytes `first` to `last`. A row has a target and a source, and `ends` their sizes added up."""
+    """Copies bytes `first` to `last` of many spans. A row has a target and a source; `ends` adds up their sizes."""
     for number in _reached(ends, first, last):
         start, stop = _overlap(ends, number, first, last)
         copy_bytes(spans[number, 1] + start, spans[number, 0] + start, stop - start)
@@ -96,7 +96,7 @@ def spell(runs: Any, ends: Any, first: int, last: int, addresses: Any, values: A
 
 @njit(inline="always")
 def weight_of(word: Any) -> Any:
-    """Odd, so that no change to one word leaves a sum as it was; and different for each, so that order counts.
+    """Returns what a checksum multiplies a word by. It is odd, so any change shows, and varies, so order counts.
 
     The high bits are folded into the low ones. Evenly spaced weights would let evenly spaced changes cancel.
     """
@@ -111,7 +111,7 @@ def _term(offset: Any, byte: Any) -> Any:
 
 @cached_njit(nogil=True)
 def weighted_sums(starts: Any, sizes: Any, sums: Any) -> None:
-    """Of each span's 32-bit words."""
+    """Fills in each span's checksum: the sum of its 32-bit words, each times its `weight_of`."""
     for span in range(len(starts)):
         prefetch_near(starts[min(span + 4, len(starts) - 1)])
         memory, size = pointer(starts[span], u8), sizes[span]
@@ -126,7 +126,10 @@ def weighted_sums(starts: Any, sizes: Any, sums: Any) -> None:
 
 @cached_njit(nogil=True)
 def adjust_sums(starts: Any, sizes: Any, sums: Any, addresses: Any, replaced: Any, values: Any) -> None:
-    """Moves them as writing these bytes does. Without `replaced`, it writes them as well. `starts` must rise."""
+    """Updates the spans' sums for these changed bytes. If `replaced` is None, it also writes the bytes.
+
+    `starts` must rise.
+    """
     span, start, size, moved, last = 0, 0, 0, u64(0), len(addresses) - 1
     for i in range(len(addresses)):
         if u64(addresses[i] - start) >= u64(size) and len(starts):

@@ -1,4 +1,4 @@
-"""Compiled kernels are kept on disk where that can be done, and work where it cannot."""
+"""Keeps compiled kernels on disk where that is possible, and lets them run where it is not."""
 
 import atexit
 import contextlib
@@ -20,7 +20,7 @@ log = logging.getLogger("ckptsync")
 
 
 def _files(module: ModuleType, found: dict[str, float]) -> dict[str, float]:
-    """When a module was last edited, and each of ours that it takes compiled code from."""
+    """Returns when a module was last edited, and likewise each of our modules whose compiled code it uses."""
     if module.__file__ and module.__file__ not in found:
         found[module.__file__] = os.stat(module.__file__).st_mtime
         for value in list(vars(module).values()):
@@ -32,7 +32,7 @@ def _files(module: ModuleType, found: dict[str, float]) -> dict[str, float]:
 
 
 class _Cache(FunctionCache):
-    """A full disk, or a full table of open files, only costs a compilation."""
+    """numba's cache, except that a full disk or a full table of open files only costs a compilation."""
 
     def load_overload(self, *args: Any) -> Any:
         with contextlib.suppress(OSError):
@@ -46,7 +46,7 @@ class _Cache(FunctionCache):
 
 
 def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """As numba's `njit` with `cache=True`, which raises at import if it finds no folder to write to."""
+    """Like numba's `njit` with `cache=True`, but it does not raise if there is no folder to write to."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         kernel = njit(**options)(function)
@@ -58,7 +58,7 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def find_room_for_triton() -> bool:
-    """Triton runs nothing without a folder to compile into. If its own is read-only, it gets a temporary one."""
+    """Whether Triton has a folder to compile into. If its own is read-only, it gets a temporary one."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     folder = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
     with contextlib.suppress(OSError):

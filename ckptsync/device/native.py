@@ -17,7 +17,7 @@ _local = threading.local()
 
 
 def scratch(size: int) -> np.ndarray:
-    """This thread's working memory, until it next asks. It is kept because page faults cost more than most kernels."""
+    """Returns this thread's working memory, valid until its next call. It is reused, since page faults are costly."""
     memory: np.ndarray = getattr(_local, "memory", np.empty(0, np.uint8))
     if len(memory) < size:
         memory = np.empty(size + size // 4 + 64, np.uint8)  # only what is touched gets mapped
@@ -28,13 +28,13 @@ def scratch(size: int) -> np.ndarray:
 
 
 def table(rows: Any, dtype: Any) -> np.ndarray:
-    """As the one type of array that a kernel is compiled for."""
+    """Returns `rows` as a contiguous, aligned, writable array, so that a kernel is compiled for just one type."""
     return np.require(rows, dtype, ["C", "A", "W"])
 
 
 @intrinsic
 def pointer(_: Any, address: Any, kind: Any) -> Any:
-    """Indexes like an array of `kind`, without bounds."""
+    """Turns an address into a pointer that indexes like an array of `kind`, without bounds."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
@@ -61,13 +61,13 @@ def emit_prefetch(builder: Any, address: Any, level: int) -> None:
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """To the second level of the cache. Any address will do, mapped or not."""
+    """Fetches an address into the second level of the cache. Any address will do, mapped or not."""
     return types.void(types.int64), lambda context, builder, signature, args: emit_prefetch(builder, args[0], 2)
 
 
 @intrinsic
 def prefetch_near(_: Any, address: Any) -> Any:
-    """To the first level."""
+    """Fetches an address into the first level of the cache."""
     return types.void(types.int64), lambda context, builder, signature, args: emit_prefetch(builder, args[0], 1)
 
 

@@ -1,7 +1,7 @@
-"""Single bytes for any number of live tensors: made ready while the model serves, and written in one call."""
+"""A patch: single bytes for any number of live tensors, made ready while the model serves and written in one call."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,13 +34,13 @@ class Runs(NamedTuple):
 
     @classmethod
     def joined(cls, parts: "Sequence[Edits | Runs]") -> "Runs":
-        rows = [
-            part.table
-            if isinstance(part, Runs)
-            else [[part.addresses.ctypes.data, part.values.ctypes.data, len(part.values), 0, 0, 1, 1, 1]]
-            for part in (NO_EDITS, *parts)
-        ]
-        return cls(np.concatenate(rows), parts)
+        tables: list[Any] = []
+        for part in (NO_EDITS, *parts):  # so that there is always a row
+            if isinstance(part, Runs):
+                tables.append(part.table)
+            else:  # its addresses serve as positions, on a route that leaves them as they are
+                tables.append([[part.addresses.ctypes.data, part.values.ctypes.data, len(part.values), 0, 0, 1, 1, 1]])
+        return cls(np.concatenate(tables), parts)
 
     def edits(self) -> Edits:
         ends = self.table[:, 2].cumsum()
@@ -59,12 +59,12 @@ def can_patch(device: torch.device) -> bool:
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values in row-major order."""
+    """Returns the bytes of a tensor's values, in row-major order."""
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """All of the memory that a tensor lies in."""
+    """Returns a view of all the memory that a tensor lies in."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -77,15 +77,16 @@ class _Load(NamedTuple):
 
 
 def _columns(packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """(addresses, values)"""
+    """Splits a load's bytes into its addresses and its values."""
     edge = len(packed) - len(packed) // BYTES_PER_CHANGE
     return packed[:edge].view(torch.int64), packed[edge:]
 
 
 class Patch:
-    """The addresses are not checked: the caller must hold the tensors that they lie in, and give none twice.
+    """Changed bytes and their live addresses, ready to be written.
 
-    For a device, the changes are packed in pinned memory, and as many as fit are copied into the arena at once.
+    For a device they are packed in pinned memory, and as many as fit are copied into the arena at once. The addresses
+    are not checked: the caller must hold the tensors that they lie in, and give none twice.
     """
 
     def __init__(self, parts: Sequence[Edits | Runs], arena: Arena | None, spans: Spans = NO_SPANS) -> None:
@@ -126,8 +127,9 @@ class Patch:
             slot[: len(packed)].copy_(packed, non_blocking=True)
 
     def write(self) -> None:
-        """Once the device is idle. Returns when the bytes are in place."""
-        if (arena := self._arena) is None:
+        """Writes the bytes, and returns when they are in place. The device must be idle."""
+        arena = self._arena
+        if arena is None:
             run_split(self._write_on_host, self.changes, self.changes * ELEMENTS_PER_CHANGE)
             return
         from ckptsync.device.scatter import padded, scatter
@@ -146,11 +148,12 @@ class Patch:
             arena.finish()
 
     def _write_on_host(self, first: int, last: int) -> None:
-        self._moved.append(moved := np.zeros(len(self._spans[0]), np.uint64))
+        moved = np.zeros(len(self._spans[0]), np.uint64)
+        self._moved.append(moved)
         host.write_runs(self._runs.table, self._ends, first, last, *self._spans, moved)
 
     def adjust(self, spans: Spans, sums: np.ndarray) -> None:
-        """Moves the checksums of these spans as `write` has."""
+        """Updates the checksums of these spans for what `write` has changed."""
         for moved in self._moved:
             sums += moved
         for packed, replaced, count in self._loads.values():

@@ -20,7 +20,7 @@ def scatter_kernel(
 
 
 def padded(count: int) -> int:
-    """Never 0, so that an empty patch compiles and loads the kernel that others will use."""
+    """Rounds up to whole tiles. It is never 0, so that an empty patch compiles and loads the kernel for later ones."""
     return max(-(-count // TILE), 1) * TILE
 
 

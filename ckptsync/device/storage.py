@@ -1,4 +1,4 @@
-"""Whether there is memory behind a tensor. torch reads through a freed one without a word, and so do the kernels."""
+"""Checks that there is memory behind a tensor. torch silently reads through a freed one, and so do the kernels."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def reach(tensor: torch.Tensor) -> int:
-    """The bytes from its first element to the end of its last. It must have some."""
+    """Returns the bytes from a tensor's first element to the end of its last. It must not be empty."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -19,13 +19,13 @@ def reach(tensor: torch.Tensor) -> int:
 
 
 def check_initialized(name: str, tensor: torch.Tensor) -> None:
-    """Such a tensor cannot even tell its shape."""
+    """Raises for a lazy module's tensor that has not been made yet, and cannot even tell its shape."""
     if type(tensor) not in PLAIN and is_lazy(tensor):
         raise InputError(f"{name} is uninitialized. Run a forward pass first, so that its lazy module makes it.")
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
-    """Reads none of its values."""
+    """Raises unless the tensor's values lie in dense memory of its own. It reads none of them."""
     if type(tensor) not in PLAIN:
         _check_subclass(name, tensor)
     if tensor.is_meta:
@@ -57,7 +57,7 @@ def _check_subclass(name: str, tensor: torch.Tensor) -> None:
 
 
 def without_hooks(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, without a subclass's own meaning for torch's functions."""
+    """Returns a tensor on the same memory, without a subclass's overrides of torch's functions."""
     kind: Any = type(tensor)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor

@@ -13,14 +13,14 @@ STEP, START = tl.constexpr(host.STEP), tl.constexpr(host.START)
 
 @triton.jit
 def weighted(values: tl.tensor, words: tl.tensor) -> tl.tensor:
-    """Both are uint32."""
+    """Multiplies values by `host.weight_of` their word numbers. Both are uint32."""
     weights = words * STEP + START
     return values.to(tl.uint64) * (weights ^ (weights >> 16 << 1)).to(tl.uint64)
 
 
 @triton.jit
 def chunk_sum(address: tl.tensor, size: tl.tensor, offset: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Of the `size` bytes at `address`, which lie `offset` bytes into their span. All are int64."""
+    """Sums the `size` bytes at `address`, which lie `offset` bytes into their span. All three are int64."""
     lanes, first = tl.arange(0, TILE), (offset // 4).to(tl.uint32)
     total, done = tl.zeros([TILE], tl.uint64), tl.zeros([], tl.int32)
     in_vectors = tl.where(address % 16 == 0, size, 0)
@@ -39,9 +39,7 @@ def chunk_sum(address: tl.tensor, size: tl.tensor, offset: tl.tensor, TILE: tl.c
 
 
 @triton.jit
-def table_kernel(
-    table: tl.tensor, chosen: tl.tensor, count: tl.tensor, news: tl.tensor, TILE: tl.constexpr
-) -> None:  # fmt: skip
+def table_kernel(table: tl.tensor, chosen: tl.tensor, count: tl.tensor, news: tl.tensor, TILE: tl.constexpr) -> None:
     chunk = tl.program_id(0).to(tl.int64) if chosen is None else tl.load(chosen + tl.program_id(0))
     row = table + 4 * chunk
     total = chunk_sum(tl.load(row), tl.load(row + 1), tl.load(row + 2), TILE)
@@ -61,9 +59,10 @@ def span_kernel(data: tl.tensor, size: tl.tensor, sums: tl.tensor, CHUNK: tl.con
 
 
 def sum_chunks(table: torch.Tensor, chosen: torch.Tensor | None, count: torch.Tensor, news: torch.Tensor) -> None:
-    """`table` is int64 [chunks, 4]: a checked address, size, offset and last sum. It does the `chosen` rows, or all.
+    """Sums the `chosen` chunks of `table`, or all, and reports those whose sum has changed.
 
-    Each chunk whose sum differs from the last is added to `news`, int64 [chunks, 2], with that sum, and counted.
+    `table` is int64 [chunks, 4]: a checked address, a size, an offset and the last sum. Each changed chunk is added to
+    `news`, int64 [chunks, 2], with its new sum, and is counted in `count`.
     """
     table_kernel[(len(table if chosen is None else chosen),)](table, chosen, count, news, TILE=TILE_WORDS)
 

@@ -33,7 +33,7 @@ def run_later(work: Callable[[], None]) -> Promise[None]:
 
 
 def share_cores(processes: int) -> None:
-    """For a process on a GPU, which launchers give one thread of torch's while its host has many to spare."""
+    """Lets a GPU process use a share of its host's cores, although launchers give it one thread of torch's."""
     global _least_threads
     _least_threads = min(len(os.sched_getaffinity(0)) // (2 * processes), MOST_SHARED_THREADS)
 
@@ -43,13 +43,18 @@ def thread_count() -> int:
 
 
 def run_each(work: Callable[[T], object], items: Sequence[T]) -> None:
-    """Each thread takes the next item when it is free."""
+    """Calls `work` on every item, on several threads. Each takes the next item when it is free."""
     remaining = iter(items)
-    run_split(lambda *_: list(map(work, remaining)), len(items), len(items) * MIN_ELEMENTS_PER_THREAD)
+
+    def take_items(start: int, stop: int) -> None:
+        for item in remaining:
+            work(item)
+
+    run_split(take_items, len(items), len(items) * MIN_ELEMENTS_PER_THREAD)
 
 
 def run_split(work: Callable[[int, int], object], units: int, elements: int) -> None:
-    """Calls `work(start, stop)` over `range(units)`, on several threads."""
+    """Calls `work(start, stop)` over `range(units)`, on as many threads as `elements` of work are worth."""
     threads = max(1, min(thread_count(), units, elements // MIN_ELEMENTS_PER_THREAD))
     edges = [units * i // threads for i in range(threads + 1)]
     pool = _pool("kernel")

@@ -53,7 +53,7 @@ def _shaped(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 class _DeviceQueue:
-    """One device's stream. Without a pinned mirror, the host fills one buffer while the device drains the other."""
+    """Uploads to one device. Without a pinned mirror, the host fills one buffer while the other is drained."""
 
     def __init__(self, device: torch.device, arena: Arena | None, unpinned_bytes: int) -> None:
         self._arena, self.stream = arena, arena.stream if arena else SideStream(device)
@@ -64,7 +64,7 @@ class _DeviceQueue:
         self._turn = 0
 
     def send(self, copies: list[Copy]) -> None:
-        """Only queues the work."""
+        """Queues these copies, and does not wait for them."""
         if self._arena:
             self._arena.claim()
         self.stream.follow_caller()
@@ -90,7 +90,10 @@ class _DeviceQueue:
 
 
 def _plain_copies(copies: list[Copy]) -> np.ndarray:
-    """Target, source and size of each. The size is 0 unless it is one stretch of host memory that no other writes."""
+    """Returns the target, source and size of each copy, for one native call that makes them all.
+
+    The size is 0, which leaves a copy to torch, unless it fills one stretch of host memory that no other copy writes.
+    """
     table = np.zeros((len(copies), 4), np.int64)
     for number, (live, mirrored) in enumerate(copies):
         if live.device.type == "cpu" and "cpu" not in KERNEL_DEVICES and live.numel():
@@ -111,10 +114,10 @@ class Uploader:
         pinned = _pin(pinnable, gpus[0], self) if gpus and pinnable is not None else False
         largest = 0 if pinned else max(mirrored.nbytes for _, mirrored in copies)
         arena_on = {arena.stream.device: arena for arena in arenas if arena}
-        self._lanes = {device: _DeviceQueue(device, arena_on.get(device), largest) for device in devices}
+        self._queues = {device: _DeviceQueue(device, arena_on.get(device), largest) for device in devices}
 
     def upload(self, which: np.ndarray | None = None) -> None:
-        """Starts after the work on the caller's streams, and returns once the bytes are in place."""
+        """Makes these copies, or all, after the work on the caller's streams. Returns once they are done."""
         numbers = np.arange(len(self._copies)) if which is None else which
         plain = self._plain[numbers]
         total = int(plain[:, 2].sum())
@@ -124,11 +127,11 @@ class Uploader:
             by_device.setdefault(self._copies[number][0].device, []).append(self._copies[number])
         try:
             for device, copies in by_device.items():
-                if lane := self._lanes.get(device):
-                    lane.send(copies)
+                if queue := self._queues.get(device):
+                    queue.send(copies)
                 else:
                     for live, mirrored in copies:
                         live.copy_(mirrored)
         finally:  # also after a failure, because undoing it changes the mirror that the copies read
-            for lane in self._lanes.values():
-                lane.stream.finish()
+            for queue in self._queues.values():
+                queue.stream.finish()
