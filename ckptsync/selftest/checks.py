@@ -30,12 +30,12 @@ GPU_ARGS: dict[str, Any] = dict(
     gpu_memory_utilization=0.02,  # beside a cache of fixed size, only the share that must be free
 )
 CARRYING_ON: tuple[InFlight, ...] = ("recompute", "keep")  # the settings under which a request outlives a commit
-PAGE = 64  # tokens. A multiple of the pages of the attention backends that these models get.
+PAGE = 64  # tokens: a multiple of the page size of every attention backend that these models get
 LAG = 16  # tokens that may be on their way from the engine
 
 
 def check_model(model: TinyModel, folder: Path, on_cpu: bool, engine_args: dict[str, Any]) -> Iterator[str]:
-    """Yields each check's name before it runs. Only one engine is up at a time."""
+    """Runs all checks on one model, and yields each one's name before it runs. One engine is up at a time."""
     args = ARGS | ({} if on_cpu else GPU_ARGS)
     args["kv_cache_dtype"] = "fp8" if model.fp8_kv else "auto"
     args |= engine_args
@@ -73,7 +73,7 @@ def check_model(model: TinyModel, folder: Path, on_cpu: bool, engine_args: dict[
 
 
 def cold_start(version: Path, args: dict[str, Any]) -> Observation:
-    """Of stock vLLM: it has no setting of ckptsync's."""
+    """Observes stock vLLM, with no setting of ckptsync's, after a start from `version`."""
     with contextlib.closing(ThreadedEngine(model=str(quantized(version)), **args)) as engine:
         first, second = observe(engine), observe(engine)
     require(
@@ -91,7 +91,7 @@ def check_reload(trial: Trial) -> None:
 
 
 def check_patch(trial: Trial) -> None:
-    """It starts from a version that was reloaded. Two patches, there and back, could hide each other's fault."""
+    """Checks a patch in each direction against a load of its version, or the two could hide each other's fault."""
     versions = trial.versions
     with trial.following():
         trial.publish(versions.far)
@@ -105,7 +105,7 @@ def check_patch(trial: Trial) -> None:
 
 
 def _across_a_commit(trial: Trial, version: Path, tokens_after: int) -> tuple[Any, str]:
-    """The output of a request that ran while `version` was committed, and that version's label."""
+    """Commits `version` under a running request. Returns that request's output, and the version's label."""
     request = OpenRequest(trial.engine, POSITIONS - len(PROMPT))
     label = trial.publish(version)
     request.advance(tokens_after + LAG)
@@ -113,7 +113,7 @@ def _across_a_commit(trial: Trial, version: Path, tokens_after: int) -> tuple[An
 
 
 def check_labels(trial: Trial, in_flight: InFlight) -> None:
-    """The tokens that carry the old label must be exactly those that the old weights made."""
+    """Checks that the tokens that carry the old label are exactly those that the old weights made."""
     when = f"With in-flight setting {in_flight!r}"
     with trial.following(in_flight):
         old = trial.publish(trial.versions.base)
@@ -147,7 +147,7 @@ def check_prefix_cache(trial: Trial, in_flight: InFlight) -> None:
 
 
 def check_kept_request_caches_nothing(trial: Trial) -> None:
-    """What it computes after the commit still rests on the old weights' cache."""
+    """Checks that no request reuses a kept one's cache, which rests on the old weights."""
     with trial.following("keep"):
         trial.publish(trial.versions.far)
         output, _ = _across_a_commit(trial, trial.versions.base, tokens_after=2 * PAGE + 1)
@@ -178,7 +178,7 @@ def check_undo(trial: Trial) -> None:
 
 
 def change_kv_scales(trial: Trial, rescaled: Path) -> Observation | None:
-    """None if the change was rightly refused, because captured graphs hold the scales by value."""
+    """Publishes other kv scales and observes. Returns None if captured graphs rightly made it refuse."""
     with trial.following():
         label = trial.publish(trial.versions.base)
         if (refusal := trial.refusal_of(rescaled)) is None:

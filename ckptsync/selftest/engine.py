@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
+import time
 import uuid
 from collections.abc import Coroutine
-from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ def logprobs_of(output: Any) -> Logprobs:
 
 
 def observe(llm: Any) -> Observation:
-    """Everything that the model of an `ThreadedEngine` or an `LLM` holds, on each rank, and what it computes."""
+    """Returns all that the model of a `ThreadedEngine` or an `LLM` holds, on each rank, and what it computes."""
     outputs = llm.generate([{"prompt_token_ids": PROMPT}], greedy(OBSERVED_TOKENS), use_tqdm=False)
     llm.reset_prefix_cache()  # so that observing twice computes the same thing twice
     logprobs = [step for output in outputs for step in logprobs_of(output)]
@@ -117,12 +117,12 @@ class OpenRequest:
         return output
 
     def advance(self, tokens: int) -> None:
-        """Waits for that many more, or for the request's end."""
+        """Waits for that many more tokens, or for the request's end."""
         wanted = self._tokens + tokens
-        while self._tokens < wanted and not futures.wait([self._reading], 0.005).done:
-            pass
+        while self._tokens < wanted and not self._reading.done():
+            time.sleep(0.005)
 
     def stop(self) -> Any:
-        """Returns all of its output."""
+        """Aborts the request, and returns all of its output."""
         self._engine.submit(self._engine.target.abort(self._name)).result()
         return self._reading.result()

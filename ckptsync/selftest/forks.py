@@ -5,7 +5,7 @@ import os
 
 
 def use_fork_server(preload: str = "ckptsync.selftest.preloaded") -> None:
-    """What vLLM would spawn from this process is forked from one that has imported the module `preload`."""
+    """Makes vLLM fork its processes from a server that has imported `preload`, instead of spawning them."""
     if os.environ.get("CKPTSYNC_CPU") == "1":
         # The platform sets these for the processes that it starts, but a fork server keeps the variables of its start.
         os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
@@ -15,6 +15,6 @@ def use_fork_server(preload: str = "ckptsync.selftest.preloaded") -> None:
 
 
 def replace_spawn(method: str) -> None:
-    """vLLM offers only `fork` and `spawn`, and the CPU platform insists on the second."""
+    """Makes `spawn` mean `method`. vLLM offers only `fork` and `spawn`, and the CPU platform needs `spawn`."""
     contexts = vars(multiprocessing.context)["_concrete_contexts"]
     contexts["spawn"] = multiprocessing.get_context(method)

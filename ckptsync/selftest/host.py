@@ -1,24 +1,23 @@
-"""The process that runs the checks. It is the trainer, and the front end of every engine."""
+"""The process that runs the checks. It is the trainer, and the front end of every engine.
+
+Its arguments are a scratch folder and the engines' settings as JSON. Each request runs one check, and is answered with
+the name of the next.
+"""
 
 import contextlib
+import json
 import multiprocessing.forkserver
 import os
 import sys
-import traceback
 from collections.abc import Generator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ckptsync.errors import describe
 from ckptsync.selftest.forks import use_fork_server
 
 
 def all_checks(folder: Path, engine_args: dict[str, Any]) -> Generator[str, None, None]:
     """Yields each check's name before it runs."""
-    use_fork_server()
-    multiprocessing.forkserver.ensure_running()  # it imports vLLM while this process does
-
     from ckptsync.selftest.checks import check_model
     from ckptsync.selftest.models import MODELS
 
@@ -27,21 +26,11 @@ def all_checks(folder: Path, engine_args: dict[str, Any]) -> Generator[str, None
             yield f"{check} ({model.name} model)"
 
 
-def serve(connection: Connection) -> None:
-    """Each request runs one check, and is answered with the name of the next. All requests are the same."""
-    request = connection.recv()
-    with contextlib.closing(all_checks(*request)) as checks:
-        while True:
-            reply: tuple[str | None, str | None]
-            try:
-                reply = None, next(checks, None)
-            except Exception as error:
-                traceback.print_exc()
-                reply = describe(error), None
-            connection.send(reply)
-            connection.recv()
-
-
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+    use_fork_server()
+    multiprocessing.forkserver.ensure_running()  # it imports torch and vLLM while this process does
+
+    from ckptsync.child import answer_calls
+
+    with contextlib.closing(all_checks(Path(sys.argv[1]), json.loads(sys.argv[2]))) as checks:
+        answer_calls(lambda: next(checks, None))

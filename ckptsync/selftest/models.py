@@ -61,7 +61,8 @@ def random_model(model_type: str, settings: Mapping[str, Any], seed: int, dtype:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        tensor.copy_(0.05 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
+        mean = 1 if "norm" in name else 0
+        tensor.copy_(mean + 0.05 * torch.randn(tensor.shape, generator=generator))
     return model.eval()
 
 
@@ -110,7 +111,7 @@ def save_versions(model: TinyModel, folder: Path) -> Versions:
 
 
 def quantized(version: Path) -> Path:
-    """A GPU's kernels differ in the scales that they want, but all take UE8M0 from a checkpoint that has it."""
+    """Quantizes a version with UE8M0 scales, which all GPU kernels take as they are, and returns the folder."""
     folder = version.with_suffix(".fp8")
     quantize_checkpoint(version, folder, block=(128, 128), scale="ue8m0")
     return folder

@@ -1,6 +1,7 @@
 """Running the self-test in a process of its own, so that a crash or a hang is a verdict too."""
 
 import contextlib
+import json
 import os
 import re
 import tempfile
@@ -23,18 +24,17 @@ DEFAULTS = {
 
 
 def run(engine_args: dict[str, Any], say: Callable[[str], None]) -> str | None:
-    """Stops at the first failure, and returns it. The verdict is recorded for this build, either way."""
+    """Runs the checks, and returns the first failure, if any. Either way it records the verdict for this build."""
     build = this_build()
     say(f"testing vLLM {build.vllm} with torch {build.torch} on {build.device}")
     descriptor, name = tempfile.mkstemp(prefix="ckptsync-selftest-", suffix=".log")
     os.close(descriptor)
     log, failure = Path(name), None
     try:
-        with (
-            tempfile.TemporaryDirectory(prefix="ckptsync-selftest-") as folder,
-            contextlib.closing(Child(["-m", "ckptsync.selftest.host"], log, _environment(build))) as host,
-        ):
-            failure = _first_failure(host, log, (Path(folder), engine_args), say)
+        with tempfile.TemporaryDirectory(prefix="ckptsync-selftest-") as folder:
+            arguments = ["-m", "ckptsync.selftest.host", folder, json.dumps(engine_args)]
+            with contextlib.closing(Child(arguments, log, _environment(build))) as host:
+                failure = _first_failure(host, log, say)
     finally:
         if failure is None:
             log.unlink()
@@ -52,11 +52,11 @@ def _environment(build: Build) -> dict[str, str]:
     return variables
 
 
-def _first_failure(host: Child, log: Path, request: tuple[Any, ...], say: Callable[[str], None]) -> str | None:
+def _first_failure(host: Child, log: Path, say: Callable[[str], None]) -> str | None:
     check: str | None = "set-up"
     while check:
         started, logged = time.monotonic(), log.stat().st_size
-        error, following = host.ask(request, CHECK_S)
+        error, following = host.ask((), CHECK_S)
         if error:
             lines = [f"The check that failed is {check}. {error}", *_root_cause(log, logged, error)]
             if check.startswith("cold start"):
@@ -68,7 +68,7 @@ def _first_failure(host: Child, log: Path, request: tuple[Any, ...], say: Callab
 
 
 def _root_cause(log: Path, start: int, error: str) -> list[str]:
-    """vLLM's front end says only that an engine died. The reason is in the first traceback that was logged."""
+    """Finds the first error logged since `start`, because vLLM's front end says only that an engine died."""
     if not re.match(r"\w+(Error|Exception): |Its process", error):  # ckptsync's own errors say it all
         return []
     _, _, traceback = log.read_bytes()[start:].decode(errors="replace").partition("Traceback (most recent call last)")

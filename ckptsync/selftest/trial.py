@@ -38,7 +38,7 @@ def require_same(found: Observation, wanted: Observation, when: str, reference: 
 
 
 class Trial:
-    """`cold` is what stock vLLM holds and computes after a start from `versions.base`."""
+    """A live engine under test. `cold` is what stock vLLM holds and computes after a start from `versions.base`."""
 
     def __init__(self, engine: ThreadedEngine, versions: Versions, cold: Observation) -> None:
         self.engine, self.versions, self.cold = engine, versions, cold
@@ -56,7 +56,7 @@ class Trial:
             yield
 
     def publish(self, version: Path, commit: str | None = None) -> str:
-        """Returns the version's label. `commit` is the kind that it must be."""
+        """Publishes `version`, and returns its label. `commit` is the kind of commit that it must get."""
         label = next(self._labels)
         report = self._publisher.publish(version, label)
         if commit == "patch":
@@ -66,7 +66,7 @@ class Trial:
         return label
 
     def refusal_of(self, version: Path) -> str | None:
-        """Publishes it, and returns the error, if there is one."""
+        """Publishes `version`, and returns the error, if there is one."""
         try:
             self.publish(version)
         except SyncError as error:
@@ -74,11 +74,11 @@ class Trial:
         return None
 
     def complete(self, tokens: list[int] = PROMPT, max_tokens: int = OBSERVED_TOKENS) -> Any:
-        """Unlike `observe`, it leaves the prefix cache alone."""
+        """Runs one request. Unlike `observe`, it leaves the prefix cache alone."""
         return self.engine.generate([{"prompt_token_ids": tokens}], greedy(max_tokens))[0]
 
     def observe(self) -> Observation:
-        """With an empty prefix cache, which has a check of its own. Graphs need every tensor to stay where it was."""
+        """Observes the engine on an empty prefix cache, and checks that no tensor has moved under its graphs."""
         self.engine.reset_prefix_cache()
         found = observe(self.engine)
         moved = _differing(self.engine.collective_rpc("addresses"), self._addresses)

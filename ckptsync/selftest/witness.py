@@ -53,7 +53,7 @@ class Witness:
         return int(compilation_counter.num_cudagraph_captured)
 
     def fail_next_commit(self, rank: int) -> None:
-        """After its bytes are written: the last act of a patch, and of a reload, is to tell the model runner."""
+        """Makes the next commit fail after its bytes are written, as it tells the model runner."""
         runner = self.model_runner
         hook = "on_target_weights_replaced" if hasattr(runner, "on_target_weights_replaced") else "reset_lora_state"
 
