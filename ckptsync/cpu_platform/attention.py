@@ -18,7 +18,7 @@ from .platform import refuse
 
 
 class PagedBackend(AttentionBackend):
-    """The cache is [pages, kv heads, page size, key then value], in the model's dtype or in e4m3."""
+    """Attention over a cache of [pages, kv heads, page size, key then value], in the model's dtype or e4m3."""
 
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
@@ -65,7 +65,7 @@ class Batch:
 
 class PagedMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)  # which is abstract
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         step = common_attn_metadata
@@ -152,7 +152,7 @@ def mla_decode(
     page_table: torch.Tensor,
     lengths: torch.Tensor,
 ) -> None:
-    """One token for each request. All heads share one latent key, whose start is also the value."""
+    """Attends with one token for each request. All heads share one latent key, whose start is also the value."""
     starts = torch.arange(len(lengths) + 1, dtype=torch.int32)
     values = range(out.shape[-1])
     out.copy_(attend(query, cache.unsqueeze(1), page_table, starts, lengths, value_columns=values, score_scale=scale))

@@ -31,7 +31,7 @@ def locate_tokens(
     enabled: bool,
     padding: int,
 ) -> None:
-    """Find the cache slot of each token."""
+    """Finds the cache slot of each token."""
     slots.fill_(padding)
     if enabled:
         rows, _ = _owners(requests, starts)
@@ -48,7 +48,7 @@ def feed_prompts(
     prefill_lengths: Tensor,
     computed: Tensor,
 ) -> None:
-    """Give each request that is still prefilling its next tokens. `upcoming` is only for a drafter."""
+    """Gives each request that is still prefilling its next tokens. `upcoming` is only for a drafter."""
     rows, steps = _owners(requests, starts)
     (prefill,) = np.nonzero((computed < prefill_lengths).numpy()[rows])
     rows = rows[prefill]
@@ -89,7 +89,7 @@ def feed_samples(
     prefill_lengths: Tensor,
     *drafts: object,
 ) -> Tensor:
-    """Give each decoding request the token that it sampled last. Returns the tokens that need logits."""
+    """Gives each decoding request the token that it sampled last. Returns the tokens that need logits."""
     ends = starts[1 : len(requests) + 1].long() - 1
     decoding = lengths[: len(requests)] > prefill_lengths[requests]
     input_ids[ends[decoding]] = last_sampled[requests[decoding], 0].to(input_ids.dtype)
@@ -108,7 +108,7 @@ def record_step(
     tokens: Tensor,
     total_lengths: Tensor,
 ) -> None:
-    """Append what was sampled: one token, or none in the middle of a prompt. A negative row is skipped."""
+    """Appends what was sampled: one token, or none in the middle of a prompt. A negative row is skipped."""
     (live,) = np.nonzero(requests.numpy() >= 0)
     scheduled = 0 if starts is None else np.diff(starts.numpy())[live]
     computed.numpy()[requests.numpy()[live]] += scheduled - rejected.numpy()[live]

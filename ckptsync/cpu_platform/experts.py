@@ -29,13 +29,13 @@ GPT_OSS = "swigluoai"
 
 
 def gpt_oss_activation(fused: torch.Tensor) -> torch.Tensor:
-    """Gate and up alternate. The constants are fixed in vLLM's kernel too."""
+    """gpt-oss's SwiGLU, in which gate and up alternate. The constants are fixed in vLLM's kernel too."""
     gate, up = fused[..., ::2].clamp(max=7), fused[..., 1::2].clamp(-7, 7)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
 class ExpertsKernel(FusedMoEExpertsModular):
-    """Experts in checkpoint layout, run one after another."""
+    """Runs experts one after another, straight from their checkpoint form."""
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)

@@ -16,12 +16,12 @@ settings = types.SimpleNamespace(round_activations=False)
 
 
 def _e4m3(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """As vLLM's CUDA kernel: it multiplies by the reciprocal, and its clamp turns NaN into 448."""
+    """Quantizes as vLLM's CUDA kernel does: it multiplies by the reciprocal, and its clamp turns NaN into 448."""
     return (x.float() * scale.float().reciprocal()).fmin(E4M3_MAX).fmax(-E4M3_MAX).to(torch.float8_e4m3fn)
 
 
 def dynamically_rounded(x: torch.Tensor, group: Sequence[int], ue8m0: bool = False) -> torch.Tensor:
-    """As vLLM's `QuantFP8` rounds it, if the engine is set to. `group` has tokens and channels, with -1 for all."""
+    """Rounds `x` as vLLM's `QuantFP8` does, if set to. `group` is tokens by channels, with -1 for all."""
     if not (settings.round_activations and x.numel()):
         return x
     rows = x.float().reshape(-1, x.shape[-1] if group[0] == 1 else x.numel())
@@ -36,7 +36,7 @@ def dynamically_rounded(x: torch.Tensor, group: Sequence[int], ue8m0: bool = Fal
 
 
 def static_quantize(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, group_shape: object = None) -> None:
-    """vLLM calls it while loading, to bring the parts of a fused layer under one scale."""
+    """Quantizes under a given scale. vLLM calls it to bring the parts of a fused layer under one."""
     out.copy_(_e4m3(x, scale.reshape(())))
 
 

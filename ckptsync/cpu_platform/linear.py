@@ -33,7 +33,7 @@ class RunsAnywhere:
 
 
 def finish(out: torch.Tensor, bias: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
-    """The bias is added in float32, so that the result is rounded once."""
+    """Adds the bias in float32, and then rounds once, to the dtype of `like`."""
     return (out if bias is None else out + bias).to(like.dtype)
 
 

@@ -33,7 +33,7 @@ _parallel = threading.Lock()
 
 
 def share_torch_threads() -> None:
-    """Hold numba to torch's thread count. Starting numba's pool would otherwise raise that of both."""
+    """Holds numba to torch's thread count. Starting numba's pool would otherwise raise that of both."""
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.get_num_threads()))
     torch.set_num_threads(threads)
@@ -123,7 +123,7 @@ def _multiply(
     start: int,
     stop: int,
 ) -> None:
-    """Fill the output's columns from `start` to `stop`."""
+    """Fills the output's columns from `start` to `stop`."""
     tokens, padded = x_MK.shape
     depth = weight_NK.shape[1]
     panel_RK = np.zeros((PANEL_ROWS, padded), np.float32)

@@ -19,16 +19,12 @@ from .linear import RoundsIfSet, RunsAnywhere, finish
 from .matmul import matmul
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return finish(matmul(x, weight, scales, (1, weight.shape[1] // scales.shape[1])), bias, x)
-
-
 def nvfp4_matmul(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     return matmul(x, break_fp4_bytes(packed, torch.float32), scales.float() * factor, (1, 16))
 
 
 def mx_matmul(x: torch.Tensor, weight: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """For MXFP8 and MXFP4."""
+    """Multiplies by a weight in MXFP8 or MXFP4."""
     values = break_fp4_bytes(weight, torch.float32) if weight.dtype == torch.uint8 else weight
     return matmul(x, values, exponents.view(torch.float8_e8m0fnu), (1, 32))
 
@@ -43,7 +39,7 @@ class Int4Kernel(MPLinearKernel):
         return config.weight_type == scalar_types.uint4b8, "the CPU platform takes only symmetric 4-bit integers"
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        """To [out, in], which GPTQ's are not."""
+        """Turns the weight and its scales to [out, in], which GPTQ's are not."""
 
         def upright(parameter: Any) -> Any:
             return permute_param_layout_(parameter, input_dim=1, output_dim=0).data.contiguous()
@@ -54,7 +50,8 @@ class Int4Kernel(MPLinearKernel):
     def apply_weights(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         packed, scales, _ = self._get_weight_params(layer)
         codes = packed.unsqueeze(-1) >> torch.arange(0, 32, 4) & 15
-        return _linear(x, (codes.flatten(1) - 8).float(), scales, bias)
+        weight = (codes.flatten(1) - 8).float()
+        return finish(matmul(x, weight, scales, (1, weight.shape[1] // scales.shape[1])), bias, x)
 
 
 class _WeightsOnly(RunsAnywhere):
@@ -78,7 +75,7 @@ class Mxfp8Kernel(RoundsIfSet, _WeightsOnly, Mxfp8LinearKernel):
 
 
 class Nvfp4Kernel(_WeightsOnly, NvFp4LinearKernel):
-    """For a checkpoint that has no activation scales."""
+    """NVFP4 weights, from a checkpoint that has no activation scales."""
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return finish(nvfp4_matmul(x, layer.weight, layer.weight_scale, layer.weight_global_scale), bias, x)

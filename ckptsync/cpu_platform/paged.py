@@ -11,7 +11,7 @@ from .floats import bits, widen
 
 
 def store(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:
-    """Write `rows` [tokens, kv heads, width] to their slots in the cache. A negative slot marks padding."""
+    """Writes `rows` [tokens, kv heads, width] to their slots in the cache. A negative slot marks padding."""
     tokens = np.flatnonzero(slots.numpy() >= 0)
     pages, offsets = np.divmod(slots.numpy()[tokens], cache.shape[2])
     bits(cache)[pages, :, offsets] = bits(rows)[tokens]
@@ -33,7 +33,7 @@ def attend(
     soft_cap: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attend with `query` [tokens, heads, key size] over `cache` [pages, kv heads, page size, width].
+    """Attends with `query` [tokens, heads, key size] over `cache` [pages, kv heads, page size, width].
 
     Request `i` has `lengths[i]` tokens in the pages `page_table[i]`. The last of them are its queries,
     `query[query_starts[i] : query_starts[i + 1]]`. A cache row starts with the key.

@@ -47,7 +47,10 @@ def delta_rule(
     checkpoint_slots: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Inputs are [1, tokens, heads, ...]. A checkpoint is the state after that many tokens, for the prefix cache."""
+    """Runs the gated delta rule over inputs of [1, tokens, heads, ...].
+
+    A checkpoint here is the state after that many tokens, which vLLM keeps for the prefix cache.
+    """
     cache, value_THV, decay_TH = initial_state, value[0].float(), g[0].exp()
     query_THK, key_THK = (_unit(x[0].float(), heads=value.shape[2]) for x in (query, key))
     query_THK = query_THK * query.shape[-1] ** -0.5
@@ -68,7 +71,7 @@ def delta_rule(
 
 
 def _unit(x_TGK: Tensor, heads: int) -> Tensor:
-    """Of length one, and repeated for each of the value heads that share it."""
+    """Scales vectors to length one, and repeats each for the value heads that share it."""
     return _for_each_head(x_TGK * (x_TGK.square().sum(-1, keepdim=True) + 1e-6).rsqrt(), heads)
 
 
@@ -158,7 +161,7 @@ def export_checkpoints(
     recurrent_state: Tensor | None = None,
     recurrent_rows: Tensor | None = None,
 ) -> None:
-    """Keep, for the prefix cache, a state from within each prompt and the convolution's inputs just before it."""
+    """Keeps, for the prefix cache, a state from within each prompt and the convolution's last inputs."""
     window = exporter.state_len or conv_state.shape[-1]
     places = zip(checkpoint.checkpoint_offsets.tolist(), checkpoint.state_indices.tolist(), strict=True)
     for row, (offset, slot) in enumerate(places):

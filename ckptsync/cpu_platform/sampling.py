@@ -15,7 +15,7 @@ def sample(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    """Draw a token for each row of `logits`, as a function of its request's seed and its position only.
+    """Draws a token for each row of `logits`, as a function of its request's seed and its position only.
 
     Inverting the distribution takes one random number a row, where vLLM's Gumbel trick takes one a logit.
     """
@@ -48,7 +48,7 @@ def bias_logits(
     stop_ids: Tensor,
     check_all_masked: bool,
 ) -> None:
-    """Apply `allowed_token_ids`, `logit_bias` and `min_tokens`, in place."""
+    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`, in place."""
     for row, request, position in zip(logits, requests.tolist(), positions.tolist(), strict=True):
         allowed = allowed_ids[request, : allowed_counts[request]]
         if len(allowed):

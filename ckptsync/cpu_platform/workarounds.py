@@ -21,7 +21,7 @@ from .platform import MOE_BACKEND, PlainCpuPlatform
 
 
 def install_recurrences() -> None:
-    """For 0.36. Only a model with such layers pays for the imports."""
+    """Installs the kernels of state-space layers, for 0.36. Only such models pay for the imports."""
     from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
     from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
@@ -40,7 +40,7 @@ def install_recurrences() -> None:
 
 
 def install(linear_kernel: type, experts: type) -> None:
-    """Prepare this process for a worker. A later call replaces the kernels of an earlier one."""
+    """Prepares this process for a worker. A later call replaces the kernels of an earlier one."""
     # vLLM's CPU model runner calls these wrappers of its C++ extension.
     _cpu_ops.gather_block_table_cpu = batch.gather_pages
     _cpu_ops.compute_slot_mapping_cpu = batch.locate_tokens

@@ -4,13 +4,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm import SamplingParams
 
 from ckptsync.checkpoint.names import nested_towers
 from ckptsync.selftest.engine import greedy, logprobs_of
 from ckptsync.vllm_release import installed_release
-from tests.models import hybrids
+from tests.models import hybrids, processors
 from tests.models.families import TEXT, Family, make_model, save
 from tests.support.engines import ENGINE, PROMPT, running
 from tests.support.models import tensors_of
@@ -101,22 +100,14 @@ def finish_gemma(folder):
     tensors = tensors_of(folder)
     nested = nested_towers(tensors, transformers.AutoConfig.from_pretrained(folder).to_dict())
     save_file({nested.get(name, name): tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
-    marks = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
-    words = [*(f"w{number}" for number in range(500)), *marks.values(), *("\n" * count for count in (1, 2, 3, 4))]
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, unk_token="w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
-    transformers.Gemma3Processor(
-        transformers.Gemma3ImageProcessor(size=dict(height=32, width=32)),
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w2", extra_special_tokens=marks),
-        image_seq_length=16,
-    ).save_pretrained(folder)
+    processors.save_gemma_3(folder)
 
 
 def test_the_tokens_of_an_image_see_each_other(tmp_path):
     vision = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
     settings = dict(
         text_config=TEXT | WINDOWS | dict(sliding_window=24),
-        vision_config=vision | dict(image_size=32, patch_size=4, vision_use_head=False),
+        vision_config=vision | dict(image_size=processors.SIDE, patch_size=7, vision_use_head=False),
         mm_tokens_per_image=16,
         boi_token_index=500,
         eoi_token_index=501,
