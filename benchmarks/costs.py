@@ -6,15 +6,11 @@ Each has one torch thread, except on the wire. CPU time is a whole process's, un
 
 import argparse
 import contextlib
-import json
-import multiprocessing
 import os
 import secrets
-import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -23,13 +19,14 @@ import psutil
 import torch
 
 import ckptsync
+from benchmarks.harness import Worker, expect, keep_following, leave, medians, progress, report
 from benchmarks.heap import release_free_heap
 from benchmarks.workload import fingerprint, module_of, quantized, served_module
 from ckptsync.bench.agenda import WORKLOADS
 from ckptsync.bench.memory import Peak
 from ckptsync.bench.model import RandomQwen3
-from ckptsync.bench.ratios import Ratio, judged
-from ckptsync.bench.stats import interleave, wait_until_quiet
+from ckptsync.bench.ratios import Ratio
+from ckptsync.bench.stats import wait_until_quiet
 from ckptsync.bench.table import markdown, ratios_table
 from ckptsync.bench.workload import STEP, Pair
 from ckptsync.bench.yardsticks import on_the_wire
@@ -40,30 +37,13 @@ FEW_WEIGHTS = 64
 SPARSE_STEPS = 10  # enough to fill a publisher's log
 ALL_THREADS = torch.get_num_threads()
 
-followers = {}  # in the worker's process: for each publisher's address, a module and its replica
-
 
 def follow(address, shapes, token):
     module = served_module({name: torch.empty(shape, dtype=torch.uint8) for name, shape in shapes.items()})
-    followers[address] = module, ckptsync.attach(module, address, token=token)
+    keep_following(module, address, token)
 
 
-def served(address):
-    return fingerprint(followers[address][0].state_dict())
-
-
-def leave(address):
-    followers.pop(address)[1].close()
-
-
-class Worker(ProcessPoolExecutor):
-    def __init__(self):
-        super().__init__(1, multiprocessing.get_context("spawn"))
-        self.pid = self.call(os.getpid)
-
-    def call(self, function, *args):
-        return self.submit(function, *args).result()
-
+class CostedWorker(Worker):
     def set_threads(self, count):
         """On both sides."""
         torch.set_num_threads(count)
@@ -124,33 +104,27 @@ class Link:
         self.publish()
 
     def publish(self):
-        report = self._publisher.publish(self.source)
-        return {"total_s": report.total_s, "wire_bytes": report.wire_bytes}
+        sync = self._publisher.publish(self.source)
+        return {"total_s": sync.total_s, "wire_bytes": sync.wire_bytes}
 
     def step(self):
         self._trainer.flip()
         return self._worker.cpu_during(self.publish)
 
-    def check(self):
-        if self._worker.call(served, self._publisher.address) != fingerprint(quantized(self._trainer.weights)):
-            raise SystemExit("The worker does not hold the trainer's weights, so the figures cannot be trusted.")
-
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *details):
+    def __exit__(self, kind, *_):
         with self._publisher:
             if kind is None:
-                self.check()
-                self._worker.call(leave, self._publisher.address)
+                served = self._worker.call(leave, self._publisher.address)
+                expect(served == fingerprint(quantized(self._trainer.weights)), "The worker")
 
 
-def medians(contenders, rounds, worker):
-    """After a warm-up of each."""
+def warmed_medians(contenders, rounds, worker):
     for warm_up in contenders.values():
         warm_up()
-    rows = interleave(contenders, rounds, [worker.pid])
-    return {name: {measure: summary["median"] for measure, summary in row.items()} for name, row in rows.items()}
+    return medians(contenders, rounds, [worker.pid])
 
 
 def measure_memory_and_idling(trainer, worker, idle_s):
@@ -183,7 +157,7 @@ def measure_steps(trainer, worker, rounds):
             contenders = {"step": link.step, "copy": trainer.copy}
             if name == "standard":
                 contenders["no change"] = partial(worker.cpu_during, link.publish)
-            rows = medians(contenders, rounds, worker)
+            rows = warmed_medians(contenders, rounds, worker)
             copy = {"copy_s": rows["copy"]["trainer_s"]}
             if "no change" in rows:
                 results["no change"] = rows["no change"] | copy
@@ -220,7 +194,7 @@ def measure_wire(trainer, worker, rounds):
                 raise SystemExit("The update did not go over TCP, so it cannot be compared with pyzmq.")
             return sample | {"io_threads": sum(seconds >= sum(spent) / 10 for seconds in spent)}
 
-        rows = medians({"ckptsync": update} | bare, rounds, worker)
+        rows = warmed_medians({"ckptsync": update} | bare, rounds, worker)
     worker.set_threads(1)
     return {"ckptsync": rows.pop("ckptsync"), "pyzmq": min(rows.values(), key=lambda row: row["total_s"])}
 
@@ -235,24 +209,20 @@ def measure_tensors(count, worker, rounds):
     with contextlib.ExitStack() as exits:
         links = {size: exits.enter_context(Link(Trainer(shapes[size]), worker)) for size in shapes}
         steps = {size: link.step for size, link in links.items()}
-        results["mapping"] = medians(steps, rounds, worker)
+        results["mapping"] = warmed_medians(steps, rounds, worker)
         for link in links.values():
             link.source = module_of(link.source)
-        results["module"] = medians(steps, rounds, worker)
+        results["module"] = warmed_medians(steps, rounds, worker)
         with mock.patch.multiple(catalog, TILE_BYTES=128 * 128, WIDEST_TILE_BYTES=128 * 128):  # as many ranks cut them
             cut = exits.enter_context(Link(Trainer(shapes["few"]), worker))
         cut.source = module_of(cut.source)
-        results["boxes"] = medians({"many": cut.step, "few": steps["few"]}, rounds, worker)
+        results["boxes"] = warmed_medians({"many": cut.step, "few": steps["few"]}, rounds, worker)
     return results
 
 
 def measure(options):
-    started = time.monotonic()
-
-    def say(text):
-        print(f"{time.monotonic() - started:.0f} s: {text}", file=sys.stderr)
-
-    with Worker() as worker:
+    say = progress()
+    with CostedWorker() as worker:
         worker.set_threads(1)
         trainer = Trainer(RandomQwen3(options.size_mb, "float").quantized)
         result = {"fp8_bytes": trainer.fp8_bytes, "threads": ALL_THREADS}
@@ -349,9 +319,7 @@ def main():
         parser.error("--size-mb, --rounds and --idle-s must be positive, and --tensors a positive multiple of 1024")
     options.out.parent.mkdir(parents=True, exist_ok=True)
     result = measure(options)
-    result["ratios"] = judged(ratios(result))
-    print(*tables(result), sep="\n")
-    options.out.write_text(json.dumps(result, indent=2))
+    report(result, ratios(result), tables, options.out)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,12 @@ Times are CPU time, of the publisher and a plain module together, so that other 
 """
 
 import argparse
-import time
 from statistics import median
 
 import torch
 
 import ckptsync
+from benchmarks.harness import cpu_timed
 from benchmarks.workload import matrices, module_of, served_module
 from ckptsync.bench.table import markdown
 from ckptsync.bench.workload import STD, STEP, Pair
@@ -20,11 +20,6 @@ from ckptsync.formats.scheme import Scheme
 
 FACTORS = (1, 10, 100)  # of the standard step
 ROUNDS = 3
-
-
-def cpu_timed(work, *args):
-    start = time.process_time()
-    return work(*args), time.process_time() - start
 
 
 def module_in(name, weights):

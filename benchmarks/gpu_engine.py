@@ -29,18 +29,6 @@ QWEN3_VOCABULARY = 151_936
 GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
 
-class WithVocabulary(RandomQwen3):
-    def __init__(self, size_mb, scale, vocabulary):
-        super().__init__(size_mb, scale)
-        self.vocabulary = vocabulary
-        self.shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, self.hidden))
-
-    def save(self, checkpoint, folder):
-        super().save(checkpoint, folder)
-        config = folder / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": self.vocabulary}))
-
-
 class TrainerOnDevice(Bench):
     def _contenders(self, workload, methods, exits):
         """Without the host's copies as yardsticks, which say nothing about a GPU."""
@@ -63,7 +51,7 @@ def main():
 
     on_gpu = not uses_cpu_platform()
     scale = "ue8m0" if on_gpu else "float"  # which vLLM's default kernels would otherwise requantize to
-    model = WithVocabulary(options.size_mb, scale, options.vocabulary)
+    model = RandomQwen3(options.size_mb, scale, options.vocabulary)
     # The default is a share of the free memory, which here is what two engines and two versions have left.
     os.environ.setdefault("CKPTSYNC_PUBLISHER_DEVICE_BYTES", str(2 * model.fp8_bytes))
     agenda = Agenda(

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.heap import release_free_heap
 from ckptsync.bench.memory import Peak
+from ckptsync.checkpoint.names import fused_by_name
 from ckptsync.formats.block_fp8 import BlockFp8
 from ckptsync.formats.choices import GROUPED
 from ckptsync.formats.scheme import Scheme
@@ -25,7 +26,6 @@ from ckptsync.source.catalog import Catalog
 from ckptsync.weights.layout import Arithmetic, Layout, layer_of
 from ckptsync.weights.slice import Slice, dtype_name, whole
 
-FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 GPU = torch.cuda.is_available()
 # Hidden and inner widths, heads, kv heads, layers, vocabulary, and the side of a block.
 MODELS = {"SmolLM2-135M": (576, 1536, 9, 3, 30, 49152, 64), "Llama-8B": (4096, 14336, 32, 8, 32, 128256, 128)}
@@ -50,12 +50,11 @@ def make_model(name, layers, dtype):
 def catalog_of(model, format, side):
     """What an engine would ask for, whose FP8 kernels round activations."""
     slices, arithmetic = [], {}
+    fused = fused_by_name(model.state_dict()) if format == "nvfp4" else {}
     for name, weight in model.state_dict().items():
         shape = tuple(weight.shape)
         if "_proj" in name and format in GROUPED:
-            fused = next((parts for parts in FUSED if name.split(".")[-2] in parts and format == "nvfp4"), ())
-            fused = tuple(f"{name.rsplit('.', 2)[0]}.{part}.weight" for part in fused)
-            form = GROUPED[format].of(name, fused=fused)
+            form = GROUPED[format].of(name, fused=fused.get(name, ()))
             for own, header in form.headers(shape).items():
                 size = tuple(header.shape)
                 slices.append(Slice(own, size, whole(size), dtype_name(header.dtype), "weight", form.short()))

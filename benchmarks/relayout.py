@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptsync.bench.agenda import WORKLOADS
 from ckptsync.bench.engines import EngineHandle, start_host
-from ckptsync.bench.methods import Ckptsync, Method
+from ckptsync.bench.methods import Ckptsync, SyncMethod
 from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import Ratio, judged
 from ckptsync.bench.stats import interleave
@@ -31,7 +31,7 @@ def start(name, size_mb, pair, host, scratch, exits):
         model.save(model.quantize(pair.versions[0], model.empty_checkpoint()), folder)
     sync = exits.enter_context(contextlib.closing(Ckptsync()))
     args = args | {"model": str(folder), "kv_cache_memory_bytes": 2 * model.cache_bytes}
-    return Method(EngineHandle(host, name, args, sync.address), pair, lambda: sync)
+    return SyncMethod(EngineHandle(host, name, args, sync.address), pair, lambda: sync)
 
 
 def measure(methods, rounds):

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weig
 from vllm.model_executor.utils import replace_parameter
 
 from ckptsync.cpu_platform.experts import ExpertsKernel
-from ckptsync.cpu_platform.linear import BlockFp8Kernel
+from ckptsync.cpu_platform.linear import BlockFp8Kernel, finish
 from ckptsync.cpu_platform.matmul import matmul
 from ckptsync.vllm_release import installed_release
 
@@ -28,8 +28,7 @@ class RelayoutKernel(BlockFp8Kernel):
         layer.quant_method.use_deep_gemm = True
 
     def apply_weights(self, layer, x, bias=None, **_):
-        out = matmul(x, layer.weight.T, layer.weight_scale_inv.T, self.weight_group_shape)
-        return (out if bias is None else out + bias).to(x.dtype)
+        return finish(matmul(x, layer.weight.T, layer.weight_scale_inv.T, self.weight_group_shape), bias, x)
 
 
 class RelayoutExperts(ExpertsKernel):

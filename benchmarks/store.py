@@ -6,14 +6,12 @@ Every reader is compared with the trainer's weights, bit for bit.
 
 import argparse
 import contextlib
-import json
-import multiprocessing
 import os
 import secrets
+import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,12 +21,12 @@ import torch
 
 import ckptsync
 from benchmarks import s3_server
+from benchmarks.harness import Worker, cpu_timed, expect, keep_following, leave, medians, progress, report
 from benchmarks.stored import Reader, bytes_read, chain_at, counted, sharded
 from benchmarks.workload import fingerprint, module_of, quantized, served_module
 from ckptsync.bench.agenda import WORKLOADS
 from ckptsync.bench.model import RandomQwen3
-from ckptsync.bench.ratios import Ratio, judged
-from ckptsync.bench.stats import interleave
+from ckptsync.bench.ratios import Ratio
 from ckptsync.bench.table import markdown, ratios_table
 from ckptsync.bench.workload import STEP, Pair
 from ckptsync.engines.live_module import LiveModule
@@ -44,8 +42,6 @@ SOCKETS, ADDRESS, BESIDE = "sockets", "the store as the address", "store= beside
 FOLLOWED = "the store as the address, until a replica serves"
 ANCHOR, WARM, COLD = "an anchor", f"{BEHIND} deltas", f"an anchor and {BEHIND} deltas"
 LOOPBACK = "tcp://127.0.0.1:0"
-
-followers = {}  # in the worker's process: for each address, a module and its replica
 
 
 class Place(NamedTuple):
@@ -64,16 +60,6 @@ class Place(NamedTuple):
         from obstore.store import from_url
 
         return {meta["path"]: meta["size"] for meta in from_url(self.address(run)).list().collect()}
-
-
-def expect(is_right, who):
-    if not is_right:
-        raise SystemExit(f"{who} does not hold the trainer's weights, so the figures cannot be trusted.")
-
-
-def medians(contenders, rounds, pids=()):
-    rows = interleave(contenders, rounds, pids)
-    return {name: {measure: summary["median"] for measure, summary in row.items()} for name, row in rows.items()}
 
 
 def write_history(places, model, pair, like):
@@ -102,15 +88,9 @@ def measure_reads(place, layout, first):
                 reader.load(records[0])
             read.append(bytes_read(requests))
             expect(not reader.differing(first), f"A worker at TP={size}")
-            step_s += [cpu_s(partial(reader.load, record)) for record in records[1:]]
-        rows[size] = {"bytes": max(read), "step_cpu_s": sorted(step_s)[len(step_s) // 2]}
+            step_s += [cpu_timed(reader.load, record)[1] for record in records[1:]]
+        rows[size] = {"bytes": max(read), "step_cpu_s": statistics.median_high(step_s)}
     return rows
-
-
-def cpu_s(work):
-    started = time.process_time()
-    work()
-    return time.process_time() - started
 
 
 def catch_up(place, module, held, number, expected):
@@ -152,13 +132,7 @@ def measure_late(place, module, first, late, rounds):
 
 def follow(address, size_mb, token):
     module = module_of(RandomQwen3(size_mb, "float").empty_checkpoint())
-    followers[address] = module, ckptsync.attach(module, address, token=token)
-
-
-def leave(address):
-    module, replica = followers.pop(address)
-    replica.close()
-    return fingerprint(module.state_dict())
+    keep_following(module, address, token)
 
 
 class Link:
@@ -177,11 +151,11 @@ class Link:
 
 def measure_stalls(place, pair, like, worker, options, fingerprints):
     """The replica is in another process. That of the store joins last, since its work is no part of storing."""
-    pids, address, token = [worker.submit(os.getpid).result()], place.address("stalls"), place.token
+    pids, address, token = [worker.pid], place.address("stalls"), place.token
     pair.step(STEP)
 
     def join(link, at):
-        worker.submit(follow, at, options.size_mb, token).result()
+        worker.call(follow, at, options.size_mb, token)
         link.step(min_replicas=1)
 
     with contextlib.ExitStack() as exits:
@@ -206,7 +180,7 @@ def measure_stalls(place, pair, like, worker, options, fingerprints):
         followed = medians({FOLLOWED: partial(links[ADDRESS].step, min_replicas=1)}, options.rounds, pids)
         stalls["wait=True"][FOLLOWED] = followed[FOLLOWED]["stall_s"]
         for link in links.values():
-            expect(worker.submit(leave, link.publisher.address).result() == fingerprints[link.held], "A replica")
+            expect(worker.call(leave, link.publisher.address) == fingerprints[link.held], "A replica")
     return stalls
 
 
@@ -239,7 +213,7 @@ def measure_requests(place, count, values):
                 link.step()
             record = reader.chain.newest()
             with counted() as read:
-                step_s = cpu_s(partial(reader.load, record))
+                _, step_s = cpu_timed(reader.load, record)
     expect(not reader.differing(dict(quantized(pair.versions[link.held]))), "A worker")
     return {"writer": len(written), "worker": len(read), "worker_cpu_s": step_s}
 
@@ -269,11 +243,7 @@ def places_of(options):
 
 
 def measure(places, options):
-    started = time.monotonic()
-
-    def say(text):
-        print(f"{time.monotonic() - started:.0f} s: {text}", file=sys.stderr)
-
+    say = progress()
     model = RandomQwen3(options.size_mb, "float")
     pair, module = Pair(model.shapes), module_of(model.empty_checkpoint())
     first = model.quantize(pair.versions[0], model.empty_checkpoint())
@@ -290,7 +260,7 @@ def measure(places, options):
     pair.step(STEP)
     fingerprints = [fingerprint(first), fingerprint(model.quantize(pair.versions[1], late))]
     del first, late
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+    with Worker() as worker:
         for place in places:
             say(f"{place.name}: stalls")
             rows[place.name]["stalls"] = measure_stalls(place, pair, module, worker, options, fingerprints)
@@ -367,9 +337,7 @@ def main():
     options.out.parent.mkdir(parents=True, exist_ok=True)
     with places_of(options) as places:
         result = measure(places, options)
-    result["ratios"] = judged(ratios(result))
-    print(*tables(result), sep="\n")
-    options.out.write_text(json.dumps(result, indent=2))
+    report(result, ratios(result), tables, options.out)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def start_host(scratch: Path) -> Child:
 
 
 class EngineHandle:
-    """`follows` is a publisher's address. Without one it is stock vLLM."""
+    """Starts an engine in the host, and calls it. It `follows` a publisher's address, or else is stock vLLM."""
 
     def __init__(self, host: Child, name: str, args: dict[str, Any], follows: str | None = None) -> None:
         self._host, self._name = host, name

@@ -5,11 +5,8 @@ It is apart from the trainer so that neither a replica's agent nor the streaming
 
 import asyncio
 import contextlib
-import sys
 import time
-import traceback
 import uuid
-from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
@@ -18,10 +15,11 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ckptsync.bench.model import POSITIONS, VOCABULARY
+from ckptsync.child import answer_calls
 from ckptsync.engines.attach import attach
 from ckptsync.engines.vllm.backports import keeping_input_cache
 from ckptsync.engines.vllm.settings import vllm_args
-from ckptsync.errors import ReplicaError, describe
+from ckptsync.errors import ReplicaError
 
 PROMPT = [(7 * i + 3) % VOCABULARY for i in range(20)]  # fills a page of the prefix cache, so stale cache would show
 STREAM_PROMPT = PROMPT[:4]  # short, so that recomputing it hides little of the pause
@@ -38,7 +36,7 @@ class HostedEngine:
             exits.enter_context(attach(self._llm, follows))
 
     async def pids(self) -> list[int]:
-        """Some of the processes that a start-up spawns soon end."""
+        """Returns the engine's processes that still run. Some of those that a start-up spawns soon end."""
         return [process.pid for process in self._processes if process.is_running()]
 
     async def rpc(self, method: str, *args: Any) -> None:
@@ -58,7 +56,7 @@ class HostedEngine:
         return {"pause_s": time.perf_counter() - paused, "write_s": written - writing}
 
     async def logprobs(self) -> list[tuple[int, float]]:
-        """Of the whole vocabulary. The prompt is in the prefix cache only if an update has failed to reset it."""
+        """Returns the whole vocabulary's logprobs after one prompt, which stale cache would change."""
         sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=VOCABULARY, detokenize=False)
         [*_, last] = [out async for out in self._llm.generate({"prompt_token_ids": PROMPT}, sampling, uuid.uuid4().hex)]
         return sorted((token, entry.logprob) for token, entry in last.outputs[0].logprobs[0].items())
@@ -70,7 +68,7 @@ class HostedEngine:
         await self._settle()
 
     async def stop_stream(self) -> tuple[list[float], int]:
-        """When each token arrived, on the monotonic clock, and how many of them the old weights made."""
+        """Returns each token's arrival on the monotonic clock, and how many the old weights made."""
         await self._settle()
         await self._llm.abort(self._request)
         spans = await self._stream
@@ -96,22 +94,23 @@ class HostedEngine:
                 raise ReplicaError("The stream ended before the update did. Try a larger --size-mb.")
 
 
-async def serve(connection: Connection) -> None:
+async def serve() -> None:
+    """Answers the calls of `EngineHandle`s. Requests are awaited on another thread, so that streams go on."""
     engines: dict[str, HostedEngine] = {}
-    with contextlib.ExitStack() as exits, contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, name, *args = await asyncio.to_thread(connection.recv)
-            reply: tuple[str | None, Any]
-            try:
-                if method == "start":
-                    engines[name] = HostedEngine(args[0], args[1], exits)
-                    method, args = "pids", []
-                reply = None, await getattr(engines[name], method)(*args)
-            except Exception as error:
-                traceback.print_exc()
-                reply = describe(error), None
-            connection.send(reply)
+    loop = asyncio.get_running_loop()
+
+    async def call(method: str, name: str, *args: Any) -> Any:
+        if method != "start":
+            return await getattr(engines[name], method)(*args)
+        engines[name] = HostedEngine(args[0], args[1], exits)
+        return None
+
+    def answer(*request: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(call(*request), loop).result()
+
+    with contextlib.ExitStack() as exits:
+        await asyncio.to_thread(answer_calls, answer)
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Connection(int(sys.argv[1]))))
+    asyncio.run(serve())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 class Peak:
-    """A process's resident memory since this was made, as the kernel counts it."""
+    """Watches a process's resident memory from now on, as the kernel counts it."""
 
     def __init__(self, pid: int | str = "self") -> None:
         self._folder = Path(f"/proc/{pid}")

@@ -21,7 +21,7 @@ Measures = dict[str, Any]
 Sync = Callable[[Weights], Measures]
 
 
-class Method:
+class SyncMethod:
     """A way of syncing, and the engine that it updates."""
 
     def __init__(self, engine: EngineHandle, pair: Pair, make: Callable[[], Sync]) -> None:
@@ -31,9 +31,11 @@ class Method:
         self._kept = trainer.kept  # all methods share the trainer's process, so each counts what it added
 
     def flip(self, sync: Sync | None = None, change: bool = True) -> Measures:
-        """Moves the engine to the version that it does not hold."""
+        """Times a sync to the version that the engine does not hold, or without `change` to the one it does."""
         engine = self.engine
-        engine.held, engine.label = engine.held ^ change, engine.label + 1
+        engine.label += 1
+        if change:
+            engine.held = 1 - engine.held
         trainer, workers = Peak(), [Peak(pid) for pid in engine.pids]
         measures = (sync or self.sync)(self._pair.versions[engine.held])
         measures["trainer_bytes"] = max(0, self._kept + trainer.bytes)
@@ -114,7 +116,7 @@ class Reload:
 
 
 class MappedReload(Reload):
-    """The same at its very best: it quantizes straight into the file, which stays mapped, so nothing is saved."""
+    """A reload at its very best: it quantizes straight into the file, which stays mapped, and saves nothing."""
 
     def __init__(self, engine: EngineHandle, model: RandomQwen3, folder: Path) -> None:
         super().__init__(engine, model, folder)

@@ -19,14 +19,14 @@ FILE = "model.safetensors"
 
 
 class RandomQwen3:
-    """Has at least `size_mb` million FP8 weights."""
+    """The shapes of a Qwen3 with at least `size_mb` million FP8 weights."""
 
-    def __init__(self, size_mb: int, scale: ScaleFormat) -> None:
+    def __init__(self, size_mb: int, scale: ScaleFormat, vocabulary: int = VOCABULARY) -> None:
         def layers_at(hidden: int) -> int:
             return math.ceil(size_mb * 1e6 / sum(map(math.prod, layer_shapes(hidden).values())))
 
         self.hidden = hidden = next((width for width in (4096, 2048, 1024) if layers_at(width) >= 8), 512)
-        self.layers, self.scheme = layers_at(hidden), Scheme(scale=scale)
+        self.layers, self.scheme, self.vocabulary = layers_at(hidden), Scheme(scale=scale), vocabulary
         layer: dict[str, tuple[int, ...]] = {
             f"{'self_attn' if len(name) == 1 else 'mlp'}.{name}_proj": shape
             for name, shape in layer_shapes(hidden).items()
@@ -34,14 +34,14 @@ class RandomQwen3:
         layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,))
         layer |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (HEAD,))
         self.shapes = {f"model.layers.{i}.{name}.weight": layer[name] for i in range(self.layers) for name in layer}
-        self.shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, hidden))
+        self.shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden))
         self.shapes["model.norm.weight"] = (hidden,)
         self.quantized = {name: shape for name, shape in self.shapes.items() if len(shape) == 2 and is_candidate(name)}
         self.cache_bytes = POSITIONS * self.layers * 2 * layer_shapes(hidden)["k"][0] * torch.bfloat16.itemsize
         self.fp8_bytes = sum(map(math.prod, self.quantized.values()))
 
     def empty_checkpoint(self) -> Weights:
-        """Its pages are touched, so that writing to it later costs no faults."""
+        """Returns a checkpoint of zeros. Its pages are touched, so later writes cost no faults."""
         tensors = {}
         for name, shape in self.shapes.items():
             tensors[name] = torch.zeros(shape, dtype=FP8 if name in self.quantized else torch.bfloat16)
@@ -63,7 +63,7 @@ class RandomQwen3:
             "architectures": ["Qwen3ForCausalLM"],
             "model_type": "qwen3",
             "dtype": "bfloat16",
-            "vocab_size": VOCABULARY,
+            "vocab_size": self.vocabulary,
             "hidden_size": self.hidden,
             "intermediate_size": layer_shapes(self.hidden)["up"][0],
             "num_hidden_layers": self.layers,

@@ -1,5 +1,6 @@
 """The ratios that ckptsync is held to. Each is between medians of the same interleaved rounds."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,18 +14,19 @@ SERVED_AIMS = {"standard": 1, "dense": 1.5, "denser": 1.5, "full": 1.5, "full-tc
 
 class Ratio(NamedTuple):
     name: str
-    above: float | None  # None where the run did not measure it
-    below: float | None
+    numerator: float | None  # None where the run did not measure it
+    denominator: float | None
     at_least: float | None = None
     at_most: float | None = None
 
 
 def judged(ratios: Iterable[Ratio]) -> list[dict[str, Any]]:
     verdicts = []
-    for name, above, below, at_least, at_most in ratios:
-        if above is not None and below:
-            value = above / below
-            met = (at_least or 0) <= value <= (at_most or value) if at_least or at_most else None
+    for name, numerator, denominator, at_least, at_most in ratios:
+        if numerator is not None and denominator:
+            value = numerator / denominator
+            has_aim = at_least or at_most
+            met = (at_least or 0) <= value <= (at_most or math.inf) if has_aim else None
             verdicts.append({"name": name, "value": value, "at_least": at_least, "at_most": at_most, "met": met})
     return verdicts
 
@@ -47,12 +49,8 @@ def _ratios(results: Mapping[str, Rows]) -> Iterator[Ratio]:
     for workload, aim in SERVED_AIMS.items():
         title, served = WORKLOADS[workload].title, median(workload, OURS)
         for name in baselines:
-            yield Ratio(
-                f"{title}, until served: ours / {name}",
-                served,
-                median(workload, name),
-                at_most=aim if name == MAPPED else None,
-            )
+            at_most = aim if name == MAPPED else None
+            yield Ratio(f"{title}, until served: ours / {name}", served, median(workload, name), at_most=at_most)
         best, pause = least(workload, baselines, "pause_s"), median(workload, OURS, "pause_s")
         yield Ratio(f"{title}, pause: best baseline / ours", best, pause, 10 if workload == "standard" else None)
     # A write of zero seconds was not timed, and must not pass for a fast one.

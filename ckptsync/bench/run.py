@@ -18,7 +18,7 @@ import torch
 from ckptsync.bench import yardsticks
 from ckptsync.bench.agenda import FROM_FP8, MAPPED, NO_CHANGE, NO_WAIT, OURS, RELOAD, SPARSE, WORKLOADS, Agenda
 from ckptsync.bench.engines import EngineHandle, start_host, vllm_environment
-from ckptsync.bench.methods import Ckptsync, MappedReload, Method, Reload
+from ckptsync.bench.methods import Ckptsync, MappedReload, Reload, SyncMethod
 from ckptsync.bench.model import RandomQwen3
 from ckptsync.bench.ratios import ratios
 from ckptsync.bench.stats import Rows, Sample, interleave
@@ -58,7 +58,7 @@ def run(agenda: Agenda, say: Callable[[str], None]) -> dict[str, Any]:
 
 
 class Bench:
-    """Between workloads, every engine serves the first of the two versions."""
+    """The engines and methods of one run. Between workloads, every engine serves the first of the two versions."""
 
     def __init__(
         self,
@@ -75,19 +75,19 @@ class Bench:
         args = {"kv_cache_memory_bytes": 2 * model.cache_bytes} | agenda.engine_args | {"model": str(scratch / "start")}
 
         self._ours = exits.enter_context(contextlib.closing(Ckptsync()))
-        self._methods = {OURS: Method(EngineHandle(host, OURS, args, self._ours.address), pair, lambda: self._ours)}
+        self._methods = {OURS: SyncMethod(EngineHandle(host, OURS, args, self._ours.address), pair, lambda: self._ours)}
         if reloads := [name for name in (RELOAD, MAPPED) if name in agenda.methods]:
             engine = EngineHandle(host, RELOAD, args)
             for name in reloads:
                 kind = Reload if name == RELOAD else MappedReload
-                self._methods[name] = Method(engine, pair, partial(kind, engine, model, scratch / name))
+                self._methods[name] = SyncMethod(engine, pair, partial(kind, engine, model, scratch / name))
         if SPARSE in agenda.methods:
             with mock.patch.dict(os.environ, vllm_environment()):
                 from ckptsync.bench.sparse import SparseDisk
 
             engine = EngineHandle(host, SPARSE, args | {"weight_transfer_config": {"backend": "sparse_disk"}})
             make = partial(SparseDisk, engine, model, scratch / SPARSE, pair.versions[0])
-            self._methods[SPARSE] = Method(engine, pair, make)
+            self._methods[SPARSE] = SyncMethod(engine, pair, make)
         self._cold_start = self._methods[OURS].engine.call("logprobs")
 
     def measure(self, name: str) -> Rows:
@@ -108,14 +108,14 @@ class Bench:
             pids = list({pid for method in methods.values() for pid in method.engine.pids})
             rows = interleave(self._contenders(name, methods, exits), self._agenda.rounds, pids)
 
-        for key, method in {method.engine: (key, method) for key, method in methods.items()}.values():
-            if method.engine.held:
-                method.flip()
+        for engine, key in {method.engine: key for key, method in methods.items()}.items():
+            if engine.held:
+                methods[key].flip()
             self._check(key, expected)
         return rows
 
     def _contenders(
-        self, workload: str, methods: dict[str, Method], exits: contextlib.ExitStack
+        self, workload: str, methods: dict[str, SyncMethod], exits: contextlib.ExitStack
     ) -> dict[str, Callable[[], Sample]]:
         ours, model = methods[OURS], self._model
         extras: dict[str, Callable[[], Sample]] = {}
@@ -134,7 +134,7 @@ class Bench:
         return {name: method.flip for name, method in methods.items()} | extras
 
     def _check(self, name: str, expected: list[Any]) -> None:
-        """The first version must give a cold start's logprobs. The second must give others, the same everywhere."""
+        """Checks that the first version gives a cold start's logprobs, and the second others, alike everywhere."""
         engine = self._methods[name].engine
         logprobs = engine.call("logprobs")
         if len(expected) == 1:

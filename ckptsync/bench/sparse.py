@@ -29,9 +29,8 @@ class SparseDisk:
         file = save_sparse_patches(self._patches(weights), self._folder, label)
         stall_s = time.perf_counter() - started  # from here on the trainer need not wait
         update = ("update_weights", {"update_info": {"version": label}})
-        measures = self._engine.call(
-            "update", label, [("start_weight_update", {}), update, ("finish_weight_update", {})]
-        )
+        calls = [("start_weight_update", {}), update, ("finish_weight_update", {})]
+        measures = self._engine.call("update", label, calls)
         measures |= {"stall_s": stall_s, "total_s": time.perf_counter() - started, "wire_bytes": file.stat().st_size}
         file.unlink()
         return measures
@@ -43,7 +42,7 @@ class SparseDisk:
                 yield SparseWeightPatch(name, indices, values, tuple(tensor.shape))
 
     def _checkpoint_form(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-        """Every weight goes through one buffer, so that it is still in the cache when it is compared."""
+        """Quantizes each weight into one buffer, so that it is still cached when it is compared."""
         for name, weight in weights.items():
             if name in self._model.quantized:
                 values = self._scratch[: weight.numel()].view(weight.shape)

@@ -1,12 +1,12 @@
 """Interleaved rounds, and their medians and spread."""
 
-import os
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
+
+import psutil
 
 Sample = Mapping[str, float | str | None]
 Rows = dict[str, dict[str, Any]]  # by contender, then by measure
@@ -16,7 +16,7 @@ PATIENCE_S = 3
 
 
 def interleave(contenders: Mapping[str, Callable[[], Sample]], rounds: int, pids: Sequence[int] = ()) -> Rows:
-    """Each round runs every contender once, and starts one further along than the last. `pids` work for them."""
+    """Runs every contender once a round, starting one further along each time. `pids` are their helpers."""
     names = list(contenders)
     samples: dict[str, list[Sample]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -28,11 +28,11 @@ def interleave(contenders: Mapping[str, Callable[[], Sample]], rounds: int, pids
 
 
 def wait_until_quiet(pids: Sequence[int]) -> None:
-    """What one contender leaves running, be it only torch's spinning threads, must not slow the next."""
+    """Waits until this process and `pids` are idle, so that one contender's threads do not slow the next."""
 
     def busy_s() -> float:
-        stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
-        return time.process_time() + sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+        others = (psutil.Process(pid).cpu_times() for pid in pids)
+        return time.process_time() + sum(times.user + times.system for times in others)
 
     for _ in range(round(PATIENCE_S / QUIET_S)):
         before = busy_s()

@@ -29,7 +29,7 @@ def figure(value: float) -> str:
 
 
 def markdown(headings: Sequence[str], rows: Iterable[Sequence[str | float]]) -> str:
-    """Padded, so that it also reads as a table in a terminal. It ends with a line break."""
+    """Returns a table that ends with a line break. It is padded, so that it also reads well in a terminal."""
     lines = [headings, *([cell if isinstance(cell, str) else figure(cell) for cell in row] for row in rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

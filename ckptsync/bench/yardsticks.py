@@ -55,8 +55,13 @@ def on_the_wire(nbytes: int, scratch: Path, curve: bool = False) -> Iterator[dic
 
         def send(frame: int) -> Sample:
             starts = range(0, nbytes, frame)
+
+            def send_frames() -> None:
+                for at in starts:
+                    socket.send(data[at : at + frame], copy=False)
+
             # The receiver must be reading from the start, or frames would pile up in fresh memory.
-            sender = threading.Thread(target=lambda: [socket.send(data[at : at + frame], copy=False) for at in starts])
+            sender = threading.Thread(target=send_frames)
             started = time.perf_counter()
             sender.start()
             try:
