@@ -46,7 +46,7 @@ class RoundsIfSet:
 
 
 class BlockFp8Kernel(RoundsIfSet, Fp8BlockLinearKernel):
-    """Block-FP8 weights in checkpoint layout."""
+    """Block-FP8 weights in checkpoint form."""
 
     apply_input_quant = False
 

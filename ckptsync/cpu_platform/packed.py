@@ -60,7 +60,7 @@ class _WeightsOnly(RunsAnywhere):
         """Activations are not quantized."""
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        """It keeps the checkpoint's layout."""
+        """Leaves the weights in checkpoint form."""
 
 
 class Mxfp4Kernel(_WeightsOnly, MxFp4LinearKernel):

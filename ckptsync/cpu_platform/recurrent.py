@@ -23,7 +23,7 @@ def convolve_step(
     starts: Tensor | None,
     padding_slot: int,
 ) -> Tensor:
-    """One more token for each sequence, by vLLM's own convolution of prompts."""
+    """Convolves one more token for each sequence, with vLLM's own convolution of prompts."""
     starts, continues = torch.arange(len(x_TD) + 1), torch.ones(len(x_TD), dtype=torch.bool)
     return causal_conv1d_fn_cpu(x_TD.T, weight, bias, cache, starts, slots, continues, activation, padding_slot).T
 
@@ -141,7 +141,7 @@ def scan_step(
     out_THP: Tensor,
     *_: Any,
 ) -> None:
-    """One more token for each sequence. vLLM broadcasts what is one number for each head."""
+    """Runs `scan` on one more token for each sequence. vLLM passes each head's numbers broadcast."""
     dt_TH = dt_THP[..., 0].float() + dt_bias_HP[:, 0].float()
     dt_TH = F.softplus(dt_TH) if softplus else dt_TH
     states, starts = cache[slots.flatten()].float(), torch.arange(len(x_THP) + 1)

@@ -116,7 +116,7 @@ class Checksums:
     """
 
     def __init__(self, spans: list[torch.Tensor], stream: SideStream | None) -> None:
-        """`spans` are flat bytes. `stream` is None for host memory."""
+        """Watches `spans`, which are flat bytes. `stream` is None for host memory."""
         self._spans, self._stream = spans, stream  # which keeps the memory alive
         starts = np.array([span.data_ptr() for span in spans], np.int64)
         order = np.argsort(starts)  # the arrays below go by address

@@ -90,7 +90,7 @@ class Patch:
     """
 
     def __init__(self, parts: Sequence[Edits | Runs], arena: Arena | None, spans: Spans = NO_SPANS) -> None:
-        """`arena` is None for host memory, where `write` needs the `spans` that `adjust` will be given."""
+        """Packs the changes. `arena` is None for host memory, where `write` also updates the sums of `spans`."""
         self._arena, self._spans, self._runs = arena, spans, Runs.joined(parts)
         self._ends = self._runs.table[:, 2].cumsum()
         self.changes = int(self._ends[-1])  # at most

@@ -107,7 +107,7 @@ def _plain_copies(copies: list[Copy]) -> np.ndarray:
 
 class Uploader:
     def __init__(self, copies: list[Copy], pinnable: np.ndarray | None, arenas: Iterable[Arena | None]) -> None:
-        """`pinnable` is the memory that the mirrored tensors lie in, unless that is a mapped file."""
+        """Prepares these copies. It pins `pinnable`, the mirror's memory, which is None for a mapped file."""
         self._copies, self._plain = copies, _plain_copies(copies)
         devices = list(dict.fromkeys(live.device for live, _ in copies if live.device.type in KERNEL_DEVICES))
         gpus = [device for device in devices if device.type == "cuda"]

@@ -33,7 +33,7 @@ class Weight:
     """One rearranged weight. The caller keeps its `Blocks`, so a patch that is dropped leaves no trace here."""
 
     def __init__(self, arrangement: Arrangement, data: np.ndarray, positions: BlockPositions | None) -> None:
-        """`data` is the mirror. `positions` is None if the weight has no scales."""
+        """Reads the weight from `data`, the mirror. `positions` is None if the weight has no scales."""
         self._data, self._scaling, self._positions = np.asarray(data), arrangement.scaling, positions
         _, rows, columns = arrangement.values.shape
         height, width = arrangement.scaling.block if arrangement.scaling else (rows, columns)
