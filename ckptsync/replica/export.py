@@ -24,7 +24,7 @@ class Exported(NamedTuple):
     has_config: bool
 
 
-class _Checkpoint(NamedTuple):
+class _ToExport(NamedTuple):
     version: Label
     files: list[File]
     others: dict[str, bytes]
@@ -56,7 +56,7 @@ def export(endpoint: Endpoint, dst: Path, version: Label | None, progress: Progr
     return Exported(found.version, CONFIG in found.others)
 
 
-def _stored(chain: Chain, version: Label | None) -> _Checkpoint:
+def _stored(chain: Chain, version: Label | None) -> _ToExport:
     chain.check_exists()
     record = chain.newest() if version is None else chain.labelled(version, chain.numbers())
     if record is None:
@@ -64,10 +64,10 @@ def _stored(chain: Chain, version: Label | None) -> _Checkpoint:
         raise InputError(f"{chain.address} has no version {which}. `ckptsync versions` lists what it has.")
     files = files_of(chain, record)
     others = chain.model_files(record.manifest.model)
-    return _Checkpoint(record.manifest.label, files, others, lambda save: assemble(chain, record, files, save))
+    return _ToExport(record.manifest.label, files, others, lambda save: assemble(chain, record, files, save))
 
 
-def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _Checkpoint:
+def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _ToExport:
     """Fetches a live publisher's version. That counts as the first half of the progress."""
     fetched = fetch_newest(endpoint, version, lambda done, total: progress(done, 2 * total))
     mirror, slices = fetched.mirror, fetched.mirror.layout.slices
@@ -81,4 +81,4 @@ def _live(endpoint: Endpoint, version: Label | None, progress: Progress) -> _Che
                 content[start : start + slices[number].nbytes] = mirror.bytes_of(number)[: slices[number].nbytes]
             save(file, content)
 
-    return _Checkpoint(fetched.version, files, fetched.files, write, len(mirror.data))
+    return _ToExport(fetched.version, files, fetched.files, write, len(mirror.data))
