@@ -194,3 +194,14 @@ def test_the_ray_page_syncs_a_server(reader):
         with reader.serving(block("deploying#ray", "ckptsync serve")):
             reader.python(LOOP, block("deploying#ray", "Publisher"), "print('done')")
             assert reader.answer()[1] == "1"
+
+
+@pytest.mark.long
+def test_a_server_follows_a_store_whose_versions_can_be_listed_and_exported(reader):
+    reader.names |= {"data/run": (reader.folder / "run").relative_to("/")}
+    with reader.serving(block("deploying#stores", "ckptsync serve")):
+        assert reader.python(LOOP, block("deploying#stores", "for step, batch"), "print(step)") == "2"
+        assert reader.answer()[1] == "2"
+    reader.shell(block("commands", "ckptsync export"))
+    assert "quantization_config" in json.loads((reader.names["DST"] / "config.json").read_text())
+    reader.python(LOOP, block("deploying#stores", "store="), "pub.close()", "print('done')")
