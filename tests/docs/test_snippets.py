@@ -31,6 +31,7 @@ def train_step(model, batch):
     torch.optim.SGD(model.parameters(), lr=1e-2).step()
     model.zero_grad()
 """
+ONE_RANK = 'torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)'
 
 
 class Reader:
@@ -155,8 +156,7 @@ def test_the_publisher_exports_its_metrics(served):
 
 @pytest.mark.long
 def test_the_sharded_loop_reaches_the_server(served):
-    before = "from torch.distributed.fsdp import fully_shard\n"
-    before += 'torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)'
+    before = f"from torch.distributed.fsdp import fully_shard\n{ONE_RANK}"
     assert (
         served.python(LOOP, before, block("deploying#sharded-trainers", "fully_shard"), "print(report.version)") == "2"
     )
@@ -179,9 +179,17 @@ def test_an_engine_in_the_trainers_process_follows_it_and_sleeps(reader):
     script = block("api#vllmllm-and-asyncllm", "vllm.LLM").replace(
         "max_model_len", "enable_sleep_mode=True, max_model_len"
     )
-    inside = "".join(f"    {line}\n" for line in block("api#colocated-engines", "llm.sleep").splitlines())
+    inside = "".join(f"    {line}\n" for line in block("api#sleep", "llm.sleep").splitlines())
     ask = "    print(llm.generate(prompts)[0].outputs[0].weight_versions[0].version, file=open('v', 'w'))"
     reader.python(LOOP, "import vllm", script + inside + ask, "print('done')")
+    assert (reader.folder / "v").read_text() == "2\n"
+
+
+@pytest.mark.long
+def test_a_colocated_engine_rolls_out_from_each_version(reader):
+    reader.env |= {"RANK": "0", "LOCAL_RANK": "0"}  # as torchrun sets them
+    show = "print(rollouts[0].outputs[0].weight_versions[0].version, file=open('v', 'w'))"
+    reader.python(LOOP, "import vllm", ONE_RANK, block("api#colocated-engines", "vllm.LLM"), show, "print('done')")
     assert (reader.folder / "v").read_text() == "2\n"
 
 
