@@ -56,6 +56,7 @@ PLOTS = {
 
 
 def make_question(rng):
+    """A short text with a question, and the city that answers it."""
     homes = dict(zip(rng.sample(NAMES, 3), rng.sample(CITIES, 3), strict=True))
     name = rng.choice(list(homes))
     facts = " ".join(f"{person} lives in {city}." for person, city in homes.items())
@@ -244,25 +245,37 @@ def train(args, publisher, generate, replicas=1):
 
 
 def report_of(sync):
+    """The `Report` of a publish, once it has ended. With `wait=False`, `publish` returned a `Future` of it."""
     return sync.result() if isinstance(sync, Future) else sync
 
 
 def with_sync(row, sync):
+    """The row, with what its sync cost."""
     if not (done := report_of(sync)):
         return row | {"wire_bytes": 0, "pause_s": 0.0, "sync_s": 0.0, "commit": None}
     return row | {"wire_bytes": done.wire_bytes, "pause_s": done.pause_s, "sync_s": done.total_s, "commit": done.commit}
 
 
 def record(steps, out):
-    """Prints and saves each row as it comes, and then plots them."""
-    rows = []
-    with (out / "metrics.jsonl").open("w") as metrics:
+    with recording(out) as add:
         for row in steps:
-            if not rows:
-                print(f"\nA question: {row['question']}\n\n{HEADER}")
-            rows.append(row)
-            print(json.dumps(row), file=metrics, flush=True)
-            print(ROW.format(**row, bar="#" * round(10 * row["reward"])), flush=True)
+            add(row)
+
+
+@contextlib.contextmanager
+def recording(out):
+    """Yields a function that prints and saves a row of metrics. At the end it plots them all."""
+    rows = []
+
+    def add(row):
+        if not rows:
+            print(f"\nA question: {row['question']}\n\n{HEADER}")
+        rows.append(row)
+        print(json.dumps(row), file=metrics, flush=True)
+        print(ROW.format(**row, bar="#" * round(10 * row["reward"])), flush=True)
+
+    with (out / "metrics.jsonl").open("w") as metrics:
+        yield add
 
     plot(rows, out / "plot.png")
     quarter = max(1, len(rows) // 4)

@@ -1,45 +1,52 @@
-"""TRL's GRPOTrainer with rollouts from a live FP8 vLLM server, on the task of grpo_fp8.py.
+"""TRL's GRPOTrainer with rollouts from a live FP8 vLLM, on the task of grpo_fp8.py.
 
 python examples/trl_grpo.py --out out/trl
 python examples/trl_grpo.py --out out/lora --lora
+python examples/trl_grpo.py --out out/colocated --colocate
+torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/trl_grpo.py --out out/ranks --colocate
 """
 
 import argparse
+import contextlib
 import os
-import queue
 import random
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-# Both are read on import. By default torch's threads spin so long that one busy core slows a step fivefold.
+# These are read on import. By default torch's threads spin so long that one busy core slows a step fivefold.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+# Nothing leaves this machine.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import torch
 from datasets import Dataset
-from grpo_fp8 import dither, encode, fp8_server, make_question, positive, record, score
+from grpo_fp8 import dither, encode, fp8_server, make_question, positive, recording, score
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig
 
 import ckptsync
 from ckptsync.integrations.trl import GRPOTrainer
 
-PROMPTS, GROUP, MAX_TOKENS = 2, 8, 6  # Questions a step, answers a question, tokens an answer.
+PROMPTS, GROUP, MAX_TOKENS = 2, 8, 6  # Questions a step in each process, answers a question, tokens an answer.
 
 
 class Rows(TrainerCallback):
     """Scores the answers, and turns TRL's log of each step into a row of metrics."""
 
-    def __init__(self, emit):
-        self.emit, self.trainer, self.shown = emit, None, {}
+    def __init__(self):
+        self.add, self.trainer, self.shown = None, None, {}
 
     def f1(self, completions, question, answer, **_):
         self.shown = {"question": question[0], "answer": answer[0], "sample": statistics.mode(completions[:GROUP])}
         return list(map(score, completions, answer))
 
     def on_log(self, args, state, control, logs, **_):
-        if "reward" not in logs:  # the run's summary
+        if not self.add or "reward" not in logs:  # The run's summary has none.
             return
         sync = self.trainer.last_sync  # The one before this step's rollouts, whose every token carried its version.
         row = {
@@ -52,7 +59,7 @@ class Rows(TrainerCallback):
             "commit": sync.commit,
             "logprob_gap": logs["sampling/sampling_logp_difference/mean"],
         }
-        self.emit(row | self.shown)
+        self.add(row | self.shown)
 
 
 def make_dataset(tokenizer, size, rng):
@@ -61,8 +68,8 @@ def make_dataset(tokenizer, size, rng):
     return Dataset.from_list(rows)
 
 
-def train(args, publisher, url, emit):
-    """Passes each step's row to `emit`, and returns the trained model."""
+def train(args, publisher, **vllm_settings):
+    """Returns the trainer, once it has trained."""
     torch.manual_seed(args.seed)
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -76,8 +83,7 @@ def train(args, publisher, url, emit):
     config = GRPOConfig(
         output_dir=str(args.out),
         use_vllm=True,
-        vllm_mode="server",
-        vllm_server_base_url=url,
+        **vllm_settings,
         vllm_importance_sampling_mode="token_truncate",
         max_steps=args.steps,
         seed=args.seed,
@@ -94,21 +100,44 @@ def train(args, publisher, url, emit):
         disable_tqdm=True,
         report_to="none",
     )
-    rows = Rows(emit)
-    publisher.wait_for(1, timeout=900)  # The server measures the GPU before the trainer takes its part.
+    rows = Rows()
     rows.trainer = trainer = GRPOTrainer(
         model,
         reward_funcs=rows.f1,
         args=config,
-        train_dataset=make_dataset(tokenizer, args.steps * PROMPTS, random.Random(args.seed)),
+        train_dataset=make_dataset(tokenizer, args.steps * PROMPTS * config.world_size, random.Random(args.seed)),
         processing_class=tokenizer,
         peft_config=lora,
         callbacks=[rows],
         publisher=publisher,
+        match=args.match,
     )
     trainer.remove_callback(PrinterCallback)
-    trainer.train()
-    return trainer.model
+    with recording(args.out) if trainer.is_world_process_zero() else contextlib.nullcontext() as rows.add:
+        trainer.train()
+    return trainer
+
+
+def train_with_server(args):
+    print(f"Starting the server, which takes about a minute. Its log is {args.out / 'server.log'}.", flush=True)
+    with (
+        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
+        fp8_server(args.model, publisher, args.out / "server.log") as client,
+    ):
+        publisher.wait_for(1, timeout=900)  # The server measures the GPU before the trainer takes its part.
+        return train(args, publisher, vllm_mode="server", vllm_server_base_url=str(client.base_url))
+
+
+def train_colocated(args):
+    """Each process has its engine, or its part of one. The engine sleeps while the trainer needs the memory."""
+    return train(
+        args,
+        publisher=None,
+        vllm_mode="colocate",
+        vllm_tensor_parallel_size=args.tp,
+        vllm_enable_sleep_mode=True,
+        vllm_max_model_length=256,
+    )
 
 
 def main():
@@ -118,23 +147,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out/trl"), help="folder for metrics, plot and log")
     parser.add_argument("--lora", action="store_true", help="train an adapter, which needs peft")
+    parser.add_argument("--match", action="store_true", help="compute with the weights that vLLM holds")
+    parser.add_argument("--colocate", action="store_true", help="run vLLM in the trainer's processes")
+    parser.add_argument("--tp", type=positive, default=1, help="with --colocate: the processes that share an engine")
     args = parser.parse_args()
+    if not args.colocate and (args.tp > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+        parser.error("--tp and torchrun need --colocate")
     args.out.mkdir(parents=True, exist_ok=True)
-    print(f"Starting the server, which takes about a minute. Its log is {args.out / 'server.log'}.", flush=True)
-
-    rows = queue.SimpleQueue()
-    with (
-        ckptsync.Publisher("tcp://127.0.0.1:0") as publisher,
-        fp8_server(args.model, publisher, args.out / "server.log") as client,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        recorded = pool.submit(record, iter(rows.get, None), args.out)  # It pulls rows, and TRL pushes them.
-        try:
-            model = train(args, publisher, str(client.base_url), rows.put)
-        finally:
-            rows.put(None)
-        recorded.result()
-    return model
+    return train_colocated(args) if args.colocate else train_with_server(args)
 
 
 if __name__ == "__main__":

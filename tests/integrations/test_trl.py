@@ -1,10 +1,9 @@
-"""TRL's real trainer against a real server."""
+"""TRL's real trainers against a real server."""
 
 import contextlib
 import importlib
 import json
 import re
-import runpy
 import sys
 import threading
 
@@ -18,8 +17,9 @@ from tests.conftest import ROOT
 from tests.support import served_oracle
 from tests.support.engines import Server
 from tests.support.manual import ADDRESS, blocks
-from tests.support.models import make_model
+from tests.support.models import make_model, tensors_of
 from tests.support.served_oracle import assert_equals_a_cold_start, observe_server
+from tests.support.stored import exported
 
 long = pytest.mark.long
 KEY = "the-api-key"
@@ -31,13 +31,13 @@ def steps(seen):
 
 
 @pytest.fixture(scope="module")
-def grpo():
-    return importlib.import_module("tests.support.grpo_trainers")
+def trainers():
+    return importlib.import_module("tests.support.trl_trainers")
 
 
 @pytest.fixture(scope="module")
-def model(grpo, tmp_path_factory):
-    return grpo.save_with_tokenizer(tmp_path_factory.mktemp("model"))
+def model(trainers, tmp_path_factory):
+    return trainers.save_with_tokenizer(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(autouse=True)
@@ -63,9 +63,9 @@ def server(model, tmp_path_factory):
 
 
 @pytest.fixture
-def make(grpo, model, server, tmp_path):
+def make(trainers, model, server, tmp_path):
     def make(publisher=server.address, **settings):
-        return grpo.make(model, tmp_path, server.url, publisher, **settings)
+        return trainers.make(model, tmp_path, server.url, publisher, **settings)
 
     return make
 
@@ -80,10 +80,10 @@ def assert_serves(server, tmp_path):
 
 
 @long
-def test_the_documented_lines_leave_the_last_step_on_the_server(grpo, model, server, assert_serves, tmp_path):
+def test_the_documented_lines_leave_the_last_step_on_the_server(trainers, model, server, assert_serves, tmp_path):
     code = blocks("frameworks.md#trl", "python", server.address)[0].replace("http://127.0.0.1:8000", server.url)
-    settings = grpo.SETTINGS | dict(output_dir=str(tmp_path))
-    exec(code, names := dict(model=model, reward=grpo.reward, dataset=grpo.DATASET, settings=settings))
+    settings = trainers.SETTINGS | dict(output_dir=str(tmp_path))
+    exec(code, names := dict(model=model, reward=trainers.reward, dataset=trainers.DATASET, settings=settings))
     trainer = names["trainer"]
     assert "/server_info" not in server.http.get("/openapi.json").json()["paths"]
     assert [row["sync/wire_bytes"] > 10_000 for row in trainer.state.log_history[:-1]] == [True] * 3
@@ -93,9 +93,43 @@ def test_the_documented_lines_leave_the_last_step_on_the_server(grpo, model, ser
 
 
 @long
-def test_lora_with_accumulation_and_evaluation_syncs_once_a_step(grpo, model, make, assert_serves):
+@pytest.mark.parametrize("kind", ["rloo", "distillation", "experimental"])
+def test_every_trainer_rolls_out_from_each_new_version(trainers, make, assert_serves, kind):
+    trainer = make(kind=kind)
+    seen = trainers.watch(trainer)
+    trainer.train()
+    assert steps(seen) == [(0, 0), (1, 1), (2, 2)]
+    assert [row["sync/wire_bytes"] > 10_000 for row in trainer.state.log_history[1:-1]] == [True] * 2
+    assert_serves(trainer.model)
+
+
+@long
+def test_match_narrows_the_gap_in_logprobs_and_ends_with_the_training(make):
+    gaps = {}
+    for match in (False, True):
+        trainer = make(match=match, max_steps=2)
+        trainer.train()
+        gaps[match] = sum(row["sampling/sampling_logp_difference/mean"] for row in trainer.state.log_history[:-1])
+        assert "forward" not in vars(trainer.model.model.layers[0].mlp.up_proj)
+    assert gaps[True] < gaps[False] / 2
+
+
+@long
+def test_a_store_beside_the_address_keeps_every_step(make, tmp_path):
+    trainer = make(store=f"file://{tmp_path}/run", max_steps=1)
+    trainer.evaluate()
+    first = trainer.last_sync.version
+    trainer.train()
+    for version in (first, trainer.last_sync.version):
+        stored = tensors_of(exported(f"file://{tmp_path}/run", tmp_path / version, version))
+        expected, _ = ckptsync.quantize(trainer.model.state_dict()[name := "model.layers.0.mlp.up_proj.weight"])
+        assert stored[name].float().equal(expected.float()) == (version != first)
+
+
+@long
+def test_lora_with_accumulation_and_evaluation_syncs_once_a_step(trainers, model, make, assert_serves):
     trainer = make(lora=True, gradient_accumulation_steps=2, steps_per_generation=1, eval_strategy="steps", max_steps=2)
-    seen = grpo.watch(trainer)
+    seen = trainers.watch(trainer)
     trainer.train()
     assert steps(seen) == [(0, 0)] * 2 + [(1, 1)] * 4 + [(2, 2)] * 2
     assert len(set(seen)) == 3
@@ -109,11 +143,11 @@ def test_lora_with_accumulation_and_evaluation_syncs_once_a_step(grpo, model, ma
 
 
 @long
-def test_through_a_store_each_rollout_is_asked_for_once_and_is_on_policy(grpo, model, tmp_path, caplog):
+def test_through_a_store_each_rollout_is_asked_for_once_and_is_on_policy(trainers, model, tmp_path, caplog):
     flags = [*blocks("frameworks.md#trl", "sh")[0].partition(ADDRESS)[2].split(), *served_oracle.FLAGS]
     with serving(model, tmp_path, *flags, address=f"file://{tmp_path}/run") as server:
-        trainer = grpo.make(model, tmp_path, server.url, server.address)
-        seen = grpo.watch(trainer)
+        trainer = trainers.make(model, tmp_path, server.url, None, store=server.address)
+        seen = trainers.watch(trainer)
         trainer.train()
         assert trainer.last_sync.replicas == 1
         served = observe_server(server.http)
@@ -123,14 +157,14 @@ def test_through_a_store_each_rollout_is_asked_for_once_and_is_on_policy(grpo, m
 
 
 @long
-def test_a_resumed_run_rolls_out_from_its_checkpoint(grpo, server, make, tmp_path):
+def test_a_resumed_run_rolls_out_from_its_checkpoint(trainers, server, make, tmp_path):
     make(max_steps=1, save_strategy="steps", save_steps=1).train()
     checkpoint = observe_server(server.http).contents
 
     trainer, held = make(max_steps=2), []
     trainer.evaluate()
     assert observe_server(server.http).contents != checkpoint
-    seen = grpo.watch(trainer)
+    seen = trainers.watch(trainer)
     hooks = trainer.vllm_generation.vllm_client.session.hooks["response"]
     hooks.append(lambda response, **_: held.append(observe_server(server.http).contents))
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
@@ -166,12 +200,12 @@ def test_another_runs_weights_at_the_same_step_are_never_trained_on(make):
 
 
 @long
-def test_a_server_that_lags_is_asked_again_until_it_has_caught_up(grpo, server, make, caplog):
+def test_a_server_that_lags_is_asked_again_until_it_has_caught_up(trainers, server, make, caplog):
     with ckptsync.Publisher(server.address) as publisher:
         trainer = make(publisher)
         trainer.evaluate()
         publisher.publish(trainer.model, version="old")
-        seen, version, answered = grpo.watch(trainer), trainer.last_sync.version, threading.Event()
+        seen, version, answered = trainers.watch(trainer), trainer.last_sync.version, threading.Event()
 
         def catch_up(response, **_):
             if not answered.is_set():
@@ -217,21 +251,61 @@ def test_a_server_without_sampling_masks_gets_trls_warning_or_refusal(make, capl
 
 
 @long
-def test_two_ddp_ranks_publish_together(grpo, model, server, assert_serves, tmp_path):
+def test_two_ddp_ranks_publish_together(trainers, model, server, assert_serves, tmp_path):
     with Ranks(2) as ranks:
-        first, second = ranks.run(grpo.train_as_a_rank, model, tmp_path, server.url, server.address)
+        first, second = ranks.run(trainers.train_as_a_rank, model, tmp_path, server.url, server.address)
     assert first[:2] == second[:2]
     assert first[0] == "DistributedDataParallel"
     assert steps(first[2]) == [(0, 0), (1, 1), (2, 2)]
     assert_serves(AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
+@pytest.fixture
+def make_async(model, server, tmp_path, monkeypatch):
+    from tests.support import trl_async
+
+    monkeypatch.setattr("trl.trainer.async_grpo_trainer._flash_attn", trl_async.kernel)
+    return lambda publisher=server.address, **own: trl_async.make(model, tmp_path, server.url, publisher, **own)
+
+
 @long
-def test_sampling_masks_reach_the_trainer_with_their_versions(grpo, model, tmp_path, caplog):
+def test_asynchronous_rollouts_are_never_older_than_trl_takes_them_for(make_async, assert_serves, tmp_path):
+    trainer = make_async(
+        max_steps=7, weight_sync_steps=2, temperature=0.9, token_budget=None, max_completion_length=200
+    )
+    trainer.train()
+    rows = [line.split() for line in (tmp_path / "versions").read_text().splitlines()]
+    served = [(int(asked_at), int(version.partition("-")[0])) for asked_at, *versions in rows for version in versions]
+    assert all(version >= asked_at for asked_at, version in served)
+    assert len({version for _, version in served}) > 2
+    assert trainer.last_sync.version.startswith("5-")  # before the first step, after 2, 4 and 6, and at the end
+    assert any(row.get("sync/wire_bytes", 0) > 10_000 for row in trainer.state.log_history)
+    assert_serves(trainer.model)
+
+
+@long
+def test_the_asynchronous_trainer_never_trains_on_another_runs_weights(make, make_async):
+    make().evaluate()
+    with ckptsync.Publisher("tcp://127.0.0.1:0") as publisher, ckptsync.attach(make_model("dense"), publisher.address):
+        trainer = make_async(publisher, vllm_server_timeout=3)
+        with pytest.raises(RuntimeError, match="Rollout worker child has failed") as error:
+            trainer.train()
+    assert re.search(f"sampled from version '0-.* --from {publisher.address}", str(error.value.__cause__))
+    assert trainer.state.global_step == 0
+
+
+@long
+def test_the_asynchronous_trainer_refuses_top_k_without_sampling_masks(make_async):
+    with pytest.raises(ckptsync.SyncError, match="--return-sampling-mask"):
+        make_async(top_k=20).train()
+
+
+@long
+def test_sampling_masks_reach_the_trainer_with_their_versions(trainers, model, tmp_path, caplog):
     flags = ["--return-sampling-mask", "--enable-scale-out", "--logprobs-mode", "processed_logprobs"]
     with serving(model, tmp_path, *flags) as server:
-        trainer = grpo.make(model, tmp_path, server.url, server.address, top_k=20, max_steps=2)
-        seen = grpo.watch(trainer)
+        trainer = trainers.make(model, tmp_path, server.url, server.address, top_k=20, max_steps=2)
+        seen = trainers.watch(trainer)
         trainer.train()
     assert steps(seen) == [(0, 0), (1, 1)]
     assert trainer._buffered_inputs[0]["sampling_mask"].shape[-1] >= 20
@@ -239,10 +313,10 @@ def test_sampling_masks_reach_the_trainer_with_their_versions(grpo, model, tmp_p
 
 
 @long
-def test_raw_logprobs_get_a_warning_only_where_they_differ(grpo, model, tmp_path, caplog):
+def test_raw_logprobs_get_a_warning_only_where_they_differ(trainers, model, tmp_path, caplog):
     with serving(model, tmp_path) as server:
         for temperature in (1.0, 0.7):
-            grpo.make(model, tmp_path, server.url, server.address, temperature=temperature).evaluate()
+            trainers.make(model, tmp_path, server.url, server.address, temperature=temperature).evaluate()
             assert ("--logprobs-mode processed_logprobs" in caplog.text) == (temperature != 1)
 
 
@@ -261,7 +335,7 @@ def test_the_example_rolls_out_from_each_new_version_and_ends_equal_to_a_cold_st
             served.append(observe_server(client))
 
     monkeypatch.setattr(example, "fp8_server", witnessed)
-    trained = example.main()
+    trained = example.main().model
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [(row["step"], row["rollout_version"]) for row in rows] == [(0, 0), (1, 1), (2, 2)]
     assert all(row["wire_bytes"] > 10_000 for row in rows[1:])
@@ -270,12 +344,12 @@ def test_the_example_rolls_out_from_each_new_version_and_ends_equal_to_a_cold_st
 
 
 @pytest.fixture
-def make_alone(grpo, model, tmp_path):
+def make_alone(trainers, model, tmp_path):
     """With no server."""
 
     def make_alone(model=model, publisher="tcp://127.0.0.1:0", **settings):
         url = f"http://127.0.0.1:{free_port()}"
-        return grpo.make(model, tmp_path, url, publisher, vllm_server_timeout=0, **settings)
+        return trainers.make(model, tmp_path, url, publisher, vllm_server_timeout=0, **settings)
 
     return make_alone
 
@@ -283,7 +357,12 @@ def make_alone(grpo, model, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (dict(vllm_mode="colocate"), "colocate mode"),
+        (dict(publisher=None), "A server needs an address"),
+        (dict(format="bf16"), "are for colocate mode"),
+        (dict(vllm_mode="colocate", format="fp4"), "format must be one of"),
+        (dict(vllm_mode="colocate", engine_args="--enforce-eager"), "engine_args must be a dict"),
+        (dict(match="yes"), "match must be True or False"),
+        (dict(store="/data/run"), "is not a store"),
         (dict(use_vllm=False), "use_vllm=True"),
         (dict(publisher="127.0.0.1:5557"), "tcp://"),
         (dict(publisher=5557), "an address or a ckptsync.Publisher"),
@@ -292,11 +371,11 @@ def make_alone(grpo, model, tmp_path):
 )
 def test_a_trainer_that_cannot_sync_is_refused_and_trl_is_left_as_it_was(make_alone, settings, message):
     from trl.generation.vllm_generation import VLLMGeneration
-    from trl.trainer import grpo_trainer
 
+    before = dict(vars(VLLMGeneration))
     with pytest.raises(ckptsync.SyncError, match=message):
         make_alone(**settings)
-    assert grpo_trainer.VLLMGeneration is VLLMGeneration
+    assert vars(VLLMGeneration) == before
 
 
 @pytest.mark.parametrize(("stage", "fsdp", "name"), [(3, None, "ZeRO-3"), (0, 1, "FSDP1")])
@@ -317,10 +396,10 @@ def test_qlora_is_refused_by_name(make_alone, model):
         make_alone(marked, lora=True)
 
 
-@pytest.mark.parametrize("version", ["1.2.0", "1.19.3", "1.21.0", "1.200.0"])
-def test_another_release_of_trl_is_refused_on_import(version, tmp_path, monkeypatch):
-    (info := tmp_path / f"trl-{version}.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: trl\nVersion: {version}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ckptsync.SyncError, match=rf"TRL 1\.20, and the installed version is {version}\."):
-        runpy.run_path(ROOT / "ckptsync/integrations/trl.py")
+def test_the_mixin_is_refused_where_it_would_do_nothing():
+    import trl
+
+    from ckptsync.integrations.trl import Synced
+
+    with pytest.raises(ckptsync.SyncError, match="Synced must come before the trainer among the bases of Own"):
+        type("Own", (trl.RLOOTrainer, Synced), {})
