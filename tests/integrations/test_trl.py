@@ -265,6 +265,7 @@ def make_async(model, server, tmp_path, monkeypatch):
     from tests.support import trl_async
 
     monkeypatch.setattr("trl.trainer.async_grpo_trainer._flash_attn", trl_async.kernel)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "none")  # for its metric of utilization
     return lambda publisher=server.address, **own: trl_async.make(model, tmp_path, server.url, publisher, **own)
 
 
