@@ -21,7 +21,7 @@ from ckptsync.formats.block_fp8 import BlockFp8
 from ckptsync.formats.choices import GROUPED
 from ckptsync.formats.scheme import Scheme
 from ckptsync.match.handle import Match
-from ckptsync.match.targets import find_targets
+from ckptsync.match.search import find_parameters
 from ckptsync.source.catalog import Catalog
 from ckptsync.weights.layout import Arithmetic, Layout, layer_of
 from ckptsync.weights.slice import Slice, dtype_name, whole
@@ -109,7 +109,7 @@ def main():
     for repeat in range(-1, args.repeats):
         for kind, activations in kinds.items():
             is_plain = activations is None
-            with contextlib.nullcontext() if is_plain else Match(find_targets(model, catalog, (), activations)):
+            with contextlib.nullcontext() if is_plain else Match(find_parameters(model, catalog, (), activations)):
                 if repeat < 0:
                     step(batch if GPU else batch[:1, :16])  # compiles the kernels
                 else:

@@ -11,7 +11,7 @@ from ckptsync.source.lora import Adapter
 
 
 class Adapted:
-    """One such layer. It is asked at each forward pass, since adapters may be switched, scaled or merged."""
+    """One LoRA layer. It is read at each forward pass, since adapters may be switched, scaled or merged."""
 
     def __init__(self, path: str, layer: Any) -> None:
         self.path, self.layer, self.kind = path, layer, own_class(type(layer)).rpartition(".")[2]
@@ -60,7 +60,7 @@ class Adapted:
         return weight
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """In place of the layer's own. Its base layer computes with the adapters merged."""
+        """Runs the base layer, which computes with the adapters merged, and lets the factors get their gradients."""
         layer = self.layer
         if kwargs.pop("adapter_names", None) is not None:
             raise UnsupportedError(f"{self.path[:-1]} was given adapter_names, but replicas serve one merged weight.")
@@ -74,15 +74,17 @@ class Adapted:
 
 
 def _whole(factor: torch.Tensor) -> torch.Tensor:
-    """FSDP may keep each factor as a unit of its own."""
+    """The factor, gathered: FSDP may keep each as a unit of its own."""
     return dtensors.gathered(factor.detach())
 
 
 def _plus_zero(value: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
+    """`value`, with the gradient of `value + term`."""
     return value + (term - term.detach()).to(value.dtype)
 
 
 def cast_for_forward(what: str, master: torch.dtype, seen: torch.dtype) -> UnsupportedError:
+    """The error for a tensor that reaches the forward pass in another dtype than `publish` sees."""
     return UnsupportedError(
         f"{what} is published from {master} but reaches the forward pass in {seen}, so it would round otherwise than "
         "the served weight. Keep it in the dtype that the forward pass uses, or use autocast. If you converted the "

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ckptsync.errors import UnsupportedError
 from ckptsync.match import operators
 from ckptsync.match.adapted import Adapted
+from ckptsync.match.parameter import Inputs, MatchedParameter
 from ckptsync.match.remaking import Remaking
-from ckptsync.match.target import Inputs, Target
 
 _PRODUCTS = ("linear", "mm", "bmm", "matmul", "__matmul__", "_grouped_mm", "grouped_mm", "grouped_mm_fallback")
 
@@ -28,7 +28,7 @@ def _note_compiling(match: int) -> None:
 
 
 class Forward:
-    """An attribute of the module, where it hides the method. The parameters themselves are never touched."""
+    """Replaces one module's `forward`, as an attribute that hides the method. It never touches the parameters."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.before, self.is_on = module, vars(module).get("forward"), True
@@ -55,13 +55,13 @@ class Forward:
                 vars(self.module)["forward"] = self.before
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is not matched, since no handle could undo that."""
+        """Gives a copy of the model the plain `forward`, since no handle could undo its match."""
         return functools.partial, (self.before,) if self.before else (type(self.module).forward, self.module)
 
 
 @functools.cache
 def _caller(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Layers share their compiled code only if their `forward` is a method with the same function."""
+    """The function behind the new `forward`. It is one for each class, so that layers share their compiled code."""
 
     def __call__(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # pickle finds it by this name
         return forward(*args, **kwargs)
@@ -75,6 +75,8 @@ def forward_of(module: nn.Module) -> Forward | None:
 
 
 class AdaptedForward(Forward):
+    """Runs a LoRA layer whose base computes with the merged weight."""
+
     def __init__(self, adapted: Adapted) -> None:
         super().__init__(adapted.layer)
         self._adapted = adapted
@@ -84,12 +86,12 @@ class AdaptedForward(Forward):
 
 
 class ServedForward(Forward):
-    """Of any module that has parameters of its own."""
+    """Runs any module with the served values in place of its own parameters."""
 
-    def __init__(self, module: nn.Module, targets: list[Target], match: int) -> None:
+    def __init__(self, module: nn.Module, parameters: list[MatchedParameter], match: int) -> None:
         super().__init__(module)
-        self.targets, self._has_trained, self._match = targets, False, match
-        self.inputs = list(dict.fromkeys(target.inputs for target in targets if target.inputs))
+        self.parameters, self._has_trained, self._match = parameters, False, match
+        self.inputs = list(dict.fromkeys(parameter.inputs for parameter in parameters if parameter.inputs))
 
     @property
     def may_have_trained(self) -> bool:
@@ -101,13 +103,13 @@ class ServedForward(Forward):
             _note_compiling(self._match)
         elif torch.is_grad_enabled():
             self._has_trained = True
-        if all(target.is_served_as_it_is for target in self.targets):
+        if all(parameter.is_served_as_it_is for parameter in self.parameters):
             return self.plain(*args, **kwargs)
         with Remaking() as remaking:
             return self.compute(remaking, *args, **kwargs)
 
     def served(self, remaking: Remaking) -> dict[str, torch.Tensor]:
-        return {target.attribute: target.served(remaking) for target in self.targets}
+        return {parameter.attribute: parameter.served(remaking) for parameter in self.parameters}
 
     def compute(self, remaking: Remaking, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and self.before is None:
@@ -118,7 +120,7 @@ class ServedForward(Forward):
 
 @contextlib.contextmanager
 def _hiding(module: nn.Module, served: dict[str, torch.Tensor]) -> Iterator[None]:
-    """Python looks at an object's own attributes before it asks a module for its parameters."""
+    """Hides parameters behind attributes of the same names, which Python finds first."""
     attributes = module.__dict__
     hidden = {name: attributes[name] for name in served if name in attributes}
     attributes.update(served)
@@ -131,7 +133,10 @@ def _hiding(module: nn.Module, served: dict[str, torch.Tensor]) -> Iterator[None
 
 
 def _on_a_twin(module: nn.Module, served: dict[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
-    """Within a checkpoint, torch.compile allows no change to the module, even one that is taken back."""
+    """Runs a shallow copy of the module that has the served values.
+
+    Within a checkpoint, torch.compile allows no change to the module itself, even one that is taken back.
+    """
     before, twin = module.__dict__, object.__new__(type(module))
     for name, value in (*before.items(), *served.items()):
         object.__setattr__(twin, name, value)
@@ -143,14 +148,14 @@ def _on_a_twin(module: nn.Module, served: dict[str, torch.Tensor], args: Any, kw
 
 
 class ProductsForward(ServedForward):
-    """Of a module such as stacked experts, whose products with its weights are to have their inputs rounded."""
+    """Runs a module such as stacked experts, and rounds the inputs of each product with its weights."""
 
-    def __init__(self, module: nn.Module, targets: list[Target], match: int) -> None:
-        super().__init__(module, targets, match)
+    def __init__(self, module: nn.Module, parameters: list[MatchedParameter], match: int) -> None:
+        super().__init__(module, parameters, match)
         if len({inputs.width for inputs in self.inputs}) < len(self.inputs):
             raise UnsupportedError(
-                f"The replicas round the inputs of {targets[0].name} and {targets[1].name} in two ways, which match "
-                "cannot tell apart. Leave out activations=True to match the weights alone."
+                f"The replicas round the inputs of {parameters[0].name} and {parameters[1].name} in two ways, which "
+                "match cannot tell apart. Leave out activations=True to match the weights alone."
             )
 
     @torch.compiler.disable  # it would hide grouped_mm from `_Products`
@@ -163,13 +168,15 @@ class ProductsForward(ServedForward):
             result = self.plain(*args, **kwargs)
         if not products.count:
             raise UnsupportedError(
-                f"{self.targets[0].name} is used by a kernel whose inputs match cannot round. Use torch's own matrix "
-                "products, as transformers' grouped_mm experts do, or leave out activations=True."
+                f"{self.parameters[0].name} is used by a kernel whose inputs match cannot round. Use torch's own "
+                "matrix products, as transformers' grouped_mm experts do, or leave out activations=True."
             )
         return result
 
 
 class LinearForward(ServedForward):
+    """Runs an `nn.Linear`."""
+
     def compute(self, remaking: Remaking, input: torch.Tensor) -> torch.Tensor:
         served = self.served(remaking)
         x = remaking.make(self.inputs[0].rounded, input) if self.inputs else input
@@ -177,21 +184,22 @@ class LinearForward(ServedForward):
 
 
 class EmbeddingForward(ServedForward):
-    """Of one that is only cast. It rounds the rows that were looked up, and not the whole table."""
+    """Runs an `nn.Embedding` that is only cast. It rounds the rows that were looked up, and not the whole table."""
 
     def compute(self, remaking: Remaking, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return operators.served(self.plain(*args, **kwargs), None, self.targets[0].description)
+        return operators.served(self.plain(*args, **kwargs), None, self.parameters[0].description)
 
 
-def forward_for(module: nn.Module, targets: list[Target], match: int) -> ServedForward:
+def forward_for(module: nn.Module, parameters: list[MatchedParameter], match: int) -> ServedForward:
+    """The cheapest kind of `forward` that is right for this module."""
     method = None if "forward" in vars(module) else type(module).forward
     if method is nn.Linear.forward:
-        return LinearForward(module, targets, match)
-    is_cast = not any(target.is_quantized or target.adapted for target in targets)
+        return LinearForward(module, parameters, match)
+    is_cast = not any(parameter.is_quantized or parameter.adapted for parameter in parameters)
     if method is nn.Embedding.forward and is_cast:
-        return EmbeddingForward(module, targets, match)
-    kind = ProductsForward if any(target.inputs for target in targets) else ServedForward
-    return kind(module, targets, match)
+        return EmbeddingForward(module, parameters, match)
+    kind = ProductsForward if any(parameter.inputs for parameter in parameters) else ServedForward
+    return kind(module, parameters, match)
 
 
 class _Products(TorchFunctionMode):

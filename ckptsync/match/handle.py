@@ -11,33 +11,35 @@ from torch import nn
 
 from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.match import forwards
-from ckptsync.match.target import Target
+from ckptsync.match.parameter import MatchedParameter
 
 _numbers = itertools.count()
 
 
 class Match:
-    """While it lasts, a model computes with the served weights. It may be used as a context."""
+    """Makes a model compute with the served weights, until `undo()` or the end of a `with` block.
 
-    def __init__(self, targets: list[Target]) -> None:
-        self.quantized = tuple(target.name for target in targets if target.is_quantized)
-        self.rounded_inputs = tuple(target.name for target in targets if target.inputs)
-        number, by_module = next(_numbers), defaultdict[nn.Module, list[Target]](list)
-        for target in targets:
-            by_module[target.module].append(target)
+    `quantized` names the weights that go through a format, and `rounded_inputs` those whose inputs are rounded too.
+    """
+
+    def __init__(self, parameters: list[MatchedParameter]) -> None:
+        self.quantized = tuple(parameter.name for parameter in parameters if parameter.is_quantized)
+        self.rounded_inputs = tuple(parameter.name for parameter in parameters if parameter.inputs)
+        number, by_module = next(_numbers), defaultdict[nn.Module, list[MatchedParameter]](list)
+        for parameter in parameters:
+            by_module[parameter.module].append(parameter)
         served = [forwards.forward_for(module, own, number) for module, own in by_module.items()]
-        adapted = dict.fromkeys(layer for target in targets for layer in target.adapted)
+        adapted = dict.fromkeys(layer for parameter in parameters for layer in parameter.adapted)
         self._forwards: list[forwards.Forward] = [*served, *map(forwards.AdaptedForward, adapted)]
         for forward in self._forwards:
             forward.install()
-        self._hooks = [
-            weight.register_post_accumulate_grad_hook(
-                functools.partial(_check_called, weakref.ref(forward), target.name)
-            )
-            for forward in served
-            for target in forward.targets
-            if target.is_quantized and (weight := getattr(target.module, target.attribute)).requires_grad
-        ]
+        self._hooks = []
+        for forward in served:
+            for parameter in forward.parameters:
+                weight = getattr(parameter.module, parameter.attribute)
+                if parameter.is_quantized and weight.requires_grad:
+                    check = functools.partial(_check_called, weakref.ref(forward), parameter.name)
+                    self._hooks.append(weight.register_post_accumulate_grad_hook(check))
 
     def undo(self) -> None:
         """The model computes with its own weights again."""
@@ -57,12 +59,16 @@ def check_matchable(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"match takes the trainer's nn.Module, not {type(model).__name__}.")
     for path, module in model.named_modules():
-        if (forward := forwards.forward_of(module)) and forward.is_on:
+        forward = forwards.forward_of(module)
+        if forward and forward.is_on:
             raise InputError(f"{path or 'The model'} is matched already. Call undo() on that match first.")
 
 
 def _check_called(reference: "weakref.ref[forwards.ServedForward]", name: str, _: torch.Tensor) -> None:
-    """The reference is weak because the garbage collector does not follow a tensor's hooks."""
+    """Refuses the gradient of a weight that was used without its module's `forward`, and so unquantized.
+
+    The reference is weak because the garbage collector does not follow a tensor's hooks.
+    """
     forward = reference()
     if forward and not forward.may_have_trained:
         raise UnsupportedError(

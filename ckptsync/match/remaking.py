@@ -12,7 +12,10 @@ Fetch = Callable[[], torch.Tensor]
 
 
 class Remaking:
-    """A context for one module's forward pass. Other saved tensors go to any outer hooks, such as checkpointing's."""
+    """Within one module's forward pass, has autograd save how to make a tensor again, and not the tensor.
+
+    Other saved tensors go to any outer hooks, such as checkpointing's.
+    """
 
     def __init__(self) -> None:
         self._made: dict[int, _Made] = {}  # by the address of its storage
@@ -33,7 +36,7 @@ class Remaking:
             self._made.clear()  # the graph keeps this object
 
     def make(self, make: Make, *inputs: torch.Tensor) -> torch.Tensor:
-        """`make(*inputs)`, which must save nothing itself, and give the same each time."""
+        """Returns `make(*inputs)`. `make` must save nothing itself, and give the same each time."""
         if torch.compiler.is_compiling() and torch.is_grad_enabled():
             return checkpoint(make, *inputs, use_reentrant=False)
         result = make(*inputs)
@@ -58,6 +61,8 @@ class Remaking:
 
 
 class _Made:
+    """A tensor that this forward pass has made, and how."""
+
     def __init__(self, make: Make, inputs: tuple[torch.Tensor, ...], result: torch.Tensor) -> None:
         self.make, self.inputs, self.result = make, inputs, result  # held, so that no other tensor gets its address
         self.remake: _Remake | None = None
@@ -82,12 +87,13 @@ class _Remake:
             with torch.no_grad():
                 tensor = self._make(*inputs)
         self._fetched += 1
-        self._tensor = tensor if self._fetched % self._views else None
+        is_last = self._fetched % self._views == 0  # of this backward pass: a retained graph may have several
+        self._tensor = None if is_last else tensor
         return tensor.as_strided(shape, strides, offset)
 
 
 def _unchanged(tensor: torch.Tensor, version: int) -> torch.Tensor:
-    """Under hooks, autograd leaves out this check of its own."""
+    """The saved tensor, unless it was written since. Under hooks, autograd leaves out this check of its own."""
     if tensor._version != version:
         raise RuntimeError(
             f"A tensor of shape {list(tensor.shape)} that is needed for gradient computation has been modified by an "

@@ -129,7 +129,7 @@ class Publisher:
         rank must call it. The result's `undo()` ends it.
         """
         from ckptsync.match.handle import Match, check_matchable  # they import torch's compiler
-        from ckptsync.match.targets import find_targets
+        from ckptsync.match.search import find_parameters
 
         started = time.monotonic()
         self._refuse_child()
@@ -152,7 +152,7 @@ class Publisher:
             except BaseException as error:
                 self._group.fail(error)
                 raise
-        return Match(find_targets(model, catalog, ignored.patterns, activations))
+        return Match(find_parameters(model, catalog, ignored.patterns, activations))
 
     def _refuse_child(self) -> None:
         if os.getpid() != self._process:

@@ -11,7 +11,7 @@ from ckptsync.errors import InputError, UnsupportedError
 from ckptsync.formats.scheme import FLOATS
 from ckptsync.match import operators
 from ckptsync.match.adapted import Adapted
-from ckptsync.match.target import Inputs, Target
+from ckptsync.match.parameter import Inputs, MatchedParameter
 from ckptsync.source.adapters import peft_bases
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.factors import is_factor
@@ -27,25 +27,30 @@ _WEIGHTS_ONLY = "Leave out activations=True to match the weights alone."
 
 
 class _Found(NamedTuple):
+    """A tensor of the trainer, and the served tensors that it becomes."""
+
     named: Named
     names: list[str]  # served: one, or those of a stack's matrices in their order
     transposed: bool
 
 
-def find_targets(model: nn.Module, catalog: Catalog, ignore: Iterable[str], activations: bool) -> list[Target]:
-    """Those that the replicas may hold otherwise than the trainer does. All ranks must call it together."""
+def find_parameters(
+    model: nn.Module, catalog: Catalog, ignore: Iterable[str], activations: bool
+) -> list[MatchedParameter]:
+    """The parameters that the replicas may hold with other values. All ranks must call it together."""
     places, adapted = _places(model), _adapted(model, catalog)
-    targets, by_name = dict[tuple[nn.Module, str], Target](), dict[str, Target]()
-    names: dict[Target, list[str]] = {}
+    parameters, by_name = dict[tuple[nn.Module, str], MatchedParameter](), dict[str, MatchedParameter]()
+    names: dict[MatchedParameter, list[str]] = {}
     for found in _served_names(model, catalog, ignore):
         name, piece = found.named.name, _piece(found, catalog)
         if not piece.is_weight and (piece.format or piece.torch_dtype not in FLOATS or found.named.buffer):
             continue
-        if not (owners := places.get(_plain(name))) and piece.is_weight:
+        owners = places.get(_plain(name), [])
+        if not owners and piece.is_weight:
             raise UnsupportedError(f"{name} is served quantized, but is no parameter of a module. Make it one.")
         inputs = _inputs(found, piece, catalog, activations) if piece.is_weight else None
-        for module, attribute in owners or ():
-            target = Target(
+        for module, attribute in owners:
+            parameter = MatchedParameter(
                 name=name,
                 module=module,
                 attribute=attribute,
@@ -58,14 +63,14 @@ def find_targets(model: nn.Module, catalog: Catalog, ignore: Iterable[str], acti
                 inputs=inputs,
                 adapted=[layer for layer in adapted.get(module, ()) if attribute in layer.attributes],
             )
-            first = targets.setdefault((module, attribute), target)
-            if (first.description, first.inputs) != (target.description, inputs):
+            first = parameters.setdefault((module, attribute), parameter)
+            if (first.description, first.inputs) != (parameter.description, inputs):
                 raise UnsupportedError(f"{name} and {first.name} are one layer, but are served in two formats.")
             names[first] = found.names
             by_name.update(dict.fromkeys(found.names, first))
-    for target in targets.values():
-        _find_statistics(target, names, by_name, catalog)
-    return [target for target in targets.values() if not target.is_served_as_it_is]
+    for parameter in parameters.values():
+        _link_statistics(parameter, names, by_name, catalog)
+    return [parameter for parameter in parameters.values() if not parameter.is_served_as_it_is]
 
 
 def _plain(name: str) -> str:
@@ -73,19 +78,21 @@ def _plain(name: str) -> str:
 
 
 def _places(model: nn.Module) -> dict[str, list[tuple[nn.Module, str]]]:
-    """By a parameter's name. peft keeps several copies of a module that it trains whole."""
+    """The modules and attributes behind each parameter's name. peft keeps several copies of a module that it trains."""
     places = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
-        for attribute, parameter in module._parameters.items():
-            if parameter is not None:
+        for attribute, tensor in module._parameters.items():
+            if tensor is not None:
                 places[_plain(f"{path}.{attribute}".removeprefix("."))].append((module, attribute))
     return places
 
 
 def _adapted(model: nn.Module, catalog: Catalog) -> dict[nn.Module, list[Adapted]]:
-    """By base layer. Replicas with a LoRA slot merge nothing, so peft's own forward pass is right for them."""
+    """The LoRA layers that `publish` merges, by their base layer."""
+    if catalog.slots:  # such replicas merge nothing, so peft's own forward pass is right for them
+        return {}
     found = defaultdict(list)
-    for path, module in () if catalog.slots else model.named_modules():
+    for path, module in model.named_modules():
         path = without_torch_wrappers(f"{path}.")
         if "LoraLayer" in peft_bases(type(module)) and f"{path}base_layer.weight" not in catalog.names:
             layer = Adapted(path, module)
@@ -105,7 +112,10 @@ def _served_names(model: nn.Module, catalog: Catalog, ignore: Iterable[str]) -> 
 
 
 def _stand_in(named: Named) -> Named:
-    """Whole on every rank, with next to no memory. A stack's strides show which way round a view of it is."""
+    """A tensor of the same shape and dtype that takes next to no memory, and is whole on every rank.
+
+    A stack's strides show whether a view of it is transposed.
+    """
     shape = named.tensor.shape
     strides = (0, 1, 0) if len(shape) == 3 else (0,) * len(shape)
     memory = torch.empty(shape[1] if len(shape) == 3 else 1, dtype=named.tensor.dtype, device="cpu")
@@ -113,7 +123,7 @@ def _stand_in(named: Named) -> Named:
 
 
 def _piece(found: _Found, catalog: Catalog) -> Slice:
-    """One that stands for all that the replicas hold of a parameter."""
+    """One slice that stands for all that the replicas hold of a parameter."""
     pieces = [piece for name in found.names for piece in catalog.wanted[name]]
     if len(set(map(operators.describe, pieces))) > 1:
         raise UnsupportedError(
@@ -132,6 +142,7 @@ def _arithmetic(found: _Found, catalog: Catalog) -> Iterator[Arithmetic]:
 
 
 def _inputs(found: _Found, piece: Slice, catalog: Catalog, activations: bool) -> Inputs | None:
+    """How to round a weight's inputs, if at all. It also refuses a kernel that no trainer can match."""
     name, kernels = found.named.name, set(_arithmetic(found, catalog))
     if any(kernel.requantizes for kernel in kernels):
         raise UnsupportedError(
@@ -151,27 +162,34 @@ def _inputs(found: _Found, piece: Slice, catalog: Catalog, activations: bool) ->
     return Inputs(piece.shape[-1], group, ue8m0, piece.format.rounded_to) if group else None
 
 
-def _find_statistics(
-    target: Target, names: dict[Target, list[str]], by_name: dict[str, Target], catalog: Catalog
+def _link_statistics(
+    parameter: MatchedParameter,
+    names: dict[MatchedParameter, list[str]],
+    by_name: dict[str, MatchedParameter],
+    catalog: Catalog,
 ) -> None:
-    piece = catalog.wanted[names[target][0]][0]
+    """If its format has statistics, notes the parameters that they are measured over."""
+    piece = catalog.wanted[names[parameter][0]][0]
     if not (piece.format and piece.format.statistics(piece.shape) is not None):
         return
     if absent := [name for name in piece.format.fused if name not in by_name]:
-        raise InputError(f"{target.name} shares its scale with {absent[0]}, which the model lacks or ignore= names.")
-    others = [by_name[name] for name in piece.format.fused if name not in names[target]]
-    target.measured_with, target.shares_statistics = list(dict.fromkeys([target, *others])), bool(piece.format.fused)
-    experts = target.shape[0] if len(target.shape) == 3 else 1
+        raise InputError(f"{parameter.name} shares its scale with {absent[0]}, which the model lacks or ignore= names.")
+    others = [by_name[name] for name in piece.format.fused if name not in names[parameter]]
+    parameter.measured_with, parameter.shares_statistics = (
+        list(dict.fromkeys([parameter, *others])),
+        bool(piece.format.fused),
+    )
+    experts = parameter.shape[0] if len(parameter.shape) == 3 else 1
 
-    def of_expert(other: Target, expert: int) -> list[str]:
+    def of_expert(other: MatchedParameter, expert: int) -> list[str]:
         parts = len(names[other]) // experts
         return names[other][expert * parts : (expert + 1) * parts]
 
     for expert in range(experts):
-        sharing = {name for other in target.measured_with for name in of_expert(other, expert)}
-        for name in of_expert(target, expert):
+        sharing = {name for other in parameter.measured_with for name in of_expert(other, expert)}
+        for name in of_expert(parameter, expert):
             fused = {other for form in catalog.formats[name] for other in form.fused}
-            if fused != (sharing if target.shares_statistics else set()):
+            if fused != (sharing if parameter.shares_statistics else set()):
                 raise UnsupportedError(
                     f"{name} shares its scale with {', '.join(sorted(fused))}, which match cannot do."
                 )

@@ -28,35 +28,40 @@ class Inputs(NamedTuple):
 
 
 @dataclass(eq=False)
-class Target:
+class MatchedParameter:
+    """A parameter that the replicas hold with other values: quantized, cast, or merged with an adapter."""
+
     name: str
     module: nn.Module
     attribute: str
     shape: tuple[int, ...]
-    master: torch.dtype
+    master: torch.dtype  # in which it is published
     description: str  # for the operators
     rounding: torch.dtype  # the served dtype, or what the format rounds to first
     is_quantized: bool
     transposed: bool  # a stack of [in, out] matrices
     inputs: Inputs | None
     adapted: list[Adapted]  # the peft layers that add to it, in the order in which they are merged
-    measured_with: list["Target"] = field(default_factory=list)  # itself among them, if its format has statistics
+    measured_with: list["MatchedParameter"] = field(
+        default_factory=list
+    )  # itself among them, if its format has statistics
     shares_statistics: bool = False  # between all the matrices of one expert in those
 
     @property
     def is_served_as_it_is(self) -> bool:
-        """In this forward pass, for which FSDP may have cast it."""
+        """Whether it has the served values already. FSDP may have cast it for this forward pass."""
         dtype = getattr(self.module, self.attribute).dtype
         return not (self.is_quantized or self.adapted) and self.rounding in (dtype, torch.float32)
 
     def served(self, remaking: Remaking) -> torch.Tensor:
+        """The served values, through which gradients reach the parameter."""
         if self.is_served_as_it_is:
             return getattr(self.module, self.attribute)
         weight, adapters = self._read()
         statistics = self._statistics()
 
         def make(weight: torch.Tensor) -> torch.Tensor:
-            result = operators.served(self._upright(weight, adapters), statistics, self.description)
+            result = operators.served(self._merged(weight, adapters), statistics, self.description)
             return result.mT if self.transposed else result
 
         result = remaking.make(make, weight)
@@ -77,18 +82,20 @@ class Target:
             raise cast_for_forward(self.name, self.master, weight.dtype)
         return weight, adapters
 
-    def _upright(self, weight: torch.Tensor, adapters: list[Adapter]) -> torch.Tensor:
+    def _merged(self, weight: torch.Tensor, adapters: list[Adapter]) -> torch.Tensor:
+        """The weight with its adapters merged, and each matrix as [out, in]."""
         for one in adapters:
             weight = operators.merged(weight, one.a, one.b, one.scaling, one.transposed, one.rounded)
         return weight.mT if self.transposed else weight
 
     def _measured(self) -> torch.Tensor:
-        """By expert and part."""
+        """Its own statistics, by expert and by matrix of that expert."""
         weight, adapters = self._read()
-        statistics = operators.measured(self._upright(weight.detach(), adapters), self.description)
+        statistics = operators.measured(self._merged(weight.detach(), adapters), self.description)
         return statistics.unflatten(0, (self.shape[0] if len(self.shape) == 3 else 1, -1))
 
     def _statistics(self) -> torch.Tensor | None:
+        """The statistics that each of its matrices is quantized with, if its format has any."""
         if not self.measured_with:
             return None
         own = self._measured()
