@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -19,6 +20,11 @@ def _protect(memory: torch.Tensor, access: int) -> None:
         raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
+def _unprotect(memories: list[torch.Tensor]) -> None:
+    for memory in memories:
+        _protect(memory, mmap.PROT_READ | mmap.PROT_WRITE)
+
+
 class Sleeper:
     """The memory behind some tensors, until `wake`."""
 
@@ -29,10 +35,11 @@ class Sleeper:
         self._kept = [memory.clone() for memory in self._memory if keep]
         for memory in self._memory:
             _protect(memory.fill_(fill), 0)
+        # Also if the engine is dropped while it sleeps, since the allocator hands that memory out again.
+        self._unprotect = weakref.finalize(self, _unprotect, self._memory)
 
     @torch.inference_mode()
     def wake(self) -> None:
-        for memory in self._memory:
-            _protect(memory, mmap.PROT_READ | mmap.PROT_WRITE)
+        self._unprotect()
         for memory, kept in zip(self._memory, self._kept, strict=False):
             memory.copy_(kept)
