@@ -6,7 +6,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 
 
 class Communicator(CpuCommunicator):
-    """`sizes` has each rank's share of dimension `dim`. None means equal shares."""
+    """Adds collectives with unequal shares. `sizes` has each rank's of dimension `dim`, or is None for equal ones."""
 
     def all_gatherv(
         self, input_: torch.Tensor | list[torch.Tensor], dim: int = 0, sizes: list[int] | None = None

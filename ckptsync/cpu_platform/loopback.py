@@ -12,7 +12,10 @@ HOST = "127.0.0.1"
 
 @functools.cache
 def confine_stores() -> None:
-    """A `TCPStore` listens on every interface, whatever its host. Data parallelism and the Ray executor make some."""
+    """Makes a `TCPStore` for 127.0.0.1 listen only there, and not on every interface as torch has it.
+
+    Data parallelism, the Ray executor and a lone colocated engine make such stores.
+    """
     start = TCPStore.__init__
 
     def start_on_loopback(store: TCPStore, *args: Any, **kwargs: Any) -> None:

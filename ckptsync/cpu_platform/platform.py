@@ -23,7 +23,7 @@ QUANTIZATIONS |= {"modelopt_fp4", "gptq", "auto_gptq"}
 
 
 def refuse(features: dict[str, Any]) -> None:
-    """Raise if any of the named features is in use."""
+    """Raises if any of the named features is in use."""
     if used := [name for name, value in features.items() if value]:
         raise NotImplementedError(
             f"The CPU platform (CKPTSYNC_CPU=1) cannot run {', '.join(used)}. Use a GPU for that."
@@ -46,11 +46,11 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """There is no extension to import."""
+        """Does nothing, since there is no extension to import."""
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """Triton is never used."""
+        """Does nothing, since Triton is never used."""
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -92,7 +92,7 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """The parent's 128 tokens a page would keep short prompts out of the prefix cache."""
+        """Sets 16 tokens a page. The parent's 128 would keep short prompts out of the prefix cache."""
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = PAGE_TOKENS
         model = vllm_config.model_config
@@ -101,7 +101,7 @@ class PlainCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        """Replaces the parent's, which demands triton-cpu and tunes for the extension."""
+        """Fits a config to this platform, in place of the parent's method, which demands triton-cpu."""
         from vllm.config import CompilationMode
 
         _refuse_unsupported(vllm_config)
@@ -137,7 +137,7 @@ class PlainCpuPlatform(CpuPlatform):
 
 @functools.cache
 def _allow_routed_experts() -> None:
-    """vLLM lists them among what its CPU model runner lacks, and the worker adds them. For 0.36."""
+    """Takes routed experts off 0.36's list of what its CPU model runner lacks, since the worker adds them."""
     from vllm.config import VllmConfig
 
     lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features

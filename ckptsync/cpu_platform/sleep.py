@@ -13,7 +13,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _protect(memory: torch.Tensor, access: int) -> None:
-    """Only the pages that it has to itself."""
+    """Sets the access to the pages that this memory has to itself."""
     start, stop = memory.data_ptr(), memory.data_ptr() + len(memory)
     start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
     if start < stop and _libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), access):
@@ -26,7 +26,7 @@ def _unprotect(memories: list[torch.Tensor]) -> None:
 
 
 class Sleeper:
-    """The memory behind some tensors, until `wake`."""
+    """Wipes and locks the memory behind some tensors until `wake`. With `keep`, that brings their bytes back."""
 
     @torch.inference_mode()
     def __init__(self, tensors: Iterable[torch.Tensor], keep: bool, fill: int = RUBBISH) -> None:

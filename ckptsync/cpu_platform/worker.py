@@ -13,7 +13,7 @@ from .sleep import Sleeper
 
 
 class PlainCpuWorker(CPUWorker):
-    """A subclass given as `worker_cls` can name other kernels."""
+    """vLLM's CPU worker with this platform's kernels and sleep. A subclass given as `worker_cls` can name others."""
 
     linear_kernel: ClassVar[type[BlockFp8Kernel]] = BlockFp8Kernel
     experts: ClassVar[type[ExpertsKernel]] = ExpertsKernel
@@ -35,7 +35,7 @@ class PlainCpuWorker(CPUWorker):
             return_routed_experts(self.model_runner, kv_cache_config)
 
     def sleep(self, level: int = 1) -> None:
-        """Like a GPU's, level 2 discards the parameters and the LoRA slots, and keeps the buffers."""
+        """Sleeps as a GPU's worker does: level 2 discards the parameters and the LoRA slots, and keeps the buffers."""
         if self.model_config.enable_sleep_mode and "weights" not in self._sleepers:
             model = self.get_model()
             stacks = (vars(layer).get(f"lora_{factor}_stacked", ()) for layer in model.modules() for factor in "ab")

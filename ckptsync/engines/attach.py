@@ -32,7 +32,7 @@ _replicas: dict[int, tuple[weakref.ref[Any], weakref.ref[Replica]]] = {}
 
 
 def _plain(value: Any) -> Any:
-    """A subclass of str, such as an enum's member, can neither be trusted to compare nor cross to another process."""
+    """A subclass of str as a plain one. An enum's member, say, may compare oddly or not cross to another process."""
     return str.__str__(value) if isinstance(value, str) else value
 
 
@@ -107,7 +107,7 @@ def attach(
 
 
 def _host_of(address: Any) -> Host | None:
-    """None unless it is a `Publisher`."""
+    """A `Publisher`'s side of attaching. None for an address."""
     host = getattr(address, "colocation", None)
     return host if isinstance(host, Host) else None
 

@@ -21,7 +21,9 @@ def check_in_flight_name(name: str) -> str:
 
 
 def commit_setting(name: str | None = None) -> CommitSetting:
-    name = os.environ.get("CKPTSYNC_COMMIT") or "auto" if name is None else name
+    """The given setting, or else the environment's."""
+    if name is None:
+        name = os.environ.get("CKPTSYNC_COMMIT") or "auto"
     if not isinstance(name, str) or name not in get_args(CommitSetting):
         raise InputError(f"The commit setting (or CKPTSYNC_COMMIT) must be auto or reload, not {name!r}.")
     return cast(CommitSetting, name)

@@ -217,7 +217,7 @@ class Publisher:
             del future  # or its error would hold this frame, and with it a whole version, until a garbage collection
 
     def _in_turn(self, request: Request, source: Source, ignore: Iterable[str]) -> Promise[Report]:
-        """Nothing may come before `release` in its `finally`, or Ctrl-C could leave the lock held."""
+        """Sends once no other thread does. Nothing may precede `release` in `finally`, or Ctrl-C could skip that."""
         try:
             if not self._one_at_a_time.acquire(timeout=request.timeout):
                 raise DeadlineError(
@@ -302,7 +302,7 @@ def _redial_s(endpoint: Endpoint) -> float:
 
 
 def _finish_all() -> None:
-    """A script that ends normally finishes its pending versions."""
+    """Waits for every publisher's pending versions, unless the script is ending with an error."""
     if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):  # the interpreter keeps an uncaught exception there
         for publisher in list(_open):
             with contextlib.suppress(StoreError):  # it has been logged, and would skip Python's other exit handlers

@@ -64,6 +64,7 @@ class Engine(Protocol):
 
 
 def errors_in(votes: list[Vote]) -> str | None:
+    """What the workers that failed a step say, as one text."""
     return by_rank([vote["error"] for vote in votes])
 
 
@@ -111,7 +112,7 @@ class Agent:
         return self.standing.view.version
 
     def take_stock(self, votes: list[Vote]) -> None:
-        """Goes by what the workers say that they hold."""
+        """Sets the standing from what the workers say that they hold."""
         self.workers, self.last_stamp = len(votes), votes[0]["stamp"]
         if all(vote["usable"] for vote in votes):
             self.standing.hold(votes[0]["version"])
@@ -193,6 +194,7 @@ class Agent:
         return verified
 
     def commit(self, commit: Commit, is_stored: bool = False) -> Serving | Failed:
+        """Commits what the workers have staged, and says how that went. If the engine fails, it halts that."""
         try:
             self.end_commit()
             self._is_stored = is_stored
@@ -220,6 +222,7 @@ class Agent:
             self.engine.halt()
 
     def _check_wanted(self, attempt: int) -> None:
+        """Raises if there is no longer a reason to wait for running requests."""
         if self._aborted == attempt:
             raise ReplicaError("The publisher gave up on it while the replica waited for its running requests.")
         if self._cut_off and not self._is_stored:
@@ -257,7 +260,7 @@ class Agent:
         return Serving(commit.attempt, pause_s, stale, max(vote["write_s"] for vote in votes), reloaded)
 
     def _finish(self, commit: Commit) -> tuple[float, float]:
-        """Returns when the engine went on, and how long accepting then held it again."""
+        """Resumes and accepts. Returns when the engine went on, and how long accepting then held it again."""
         self.last_stamp = commit.stamp
         # First, or a forward pass could see the new weights under the old label.
         self.standing.commit(commit.version, self._is_stored)

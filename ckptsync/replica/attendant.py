@@ -88,7 +88,7 @@ class Attendant:
             self.close()
 
     def _stand_in(self) -> bool:
-        """False if the agent is back, or there is nothing more to hear."""
+        """Listens in the agent's place. Returns False if the agent is back, or there is nothing more to hear."""
         if self._error or self._closed.is_set() or not self._turn.acquire(blocking=False):
             return False
         try:

@@ -52,10 +52,11 @@ class Replica:
         pin: Label | None = None,
         agent: Agent | None = None,
     ) -> None:
-        """`orderly` says whether its end is on purpose. If not, the publisher gets no goodbye, and misses it.
+        """Starts following `endpoint`. `store` is one to catch up from, and may be the endpoint itself.
 
-        Without `answers_at_once`, the engine goes on refusing requests after its first commit until it has resumed.
-        `store` may be the endpoint itself. `agent` stands in for the one that it would make.
+        `orderly` says whether its end is on purpose. If not, the publisher gets no goodbye, and misses it. Without
+        `answers_at_once`, the engine goes on refusing requests after its first commit until it has resumed. `agent`
+        stands in for the one that it would make.
         """
         self._answers_at_once = answers_at_once
         self._agent = agent or Agent(engine, observe, identity, standing or Standing(endpoint.address))
@@ -93,6 +94,7 @@ class Replica:
             )
 
     def _connect(self, endpoint: Endpoint) -> list[Vote]:
+        """Has every worker connect to a publisher or a store."""
         agent, engine = self._agent, self._agent.engine
         sealed = seal(endpoint.token, [vote["key"] for vote in _patiently(engine.step, "introduce")])
         votes = _patiently(engine.step, "connect", endpoint.address, sealed, agent.name, self._commit)
@@ -101,7 +103,7 @@ class Replica:
         return votes
 
     def _connect_first(self, endpoint: Endpoint) -> list[Vote]:
-        """To the store, if there is one. Beside a publisher, one that the workers cannot open is left out."""
+        """Connects to the store if there is one. Beside a publisher, one that the workers cannot open is left out."""
         if self._store and not endpoint.is_store:
             try:
                 return self._connect(self._store[0])
@@ -111,7 +113,7 @@ class Replica:
         return self._connect(endpoint)
 
     def _follow(self, endpoint: Endpoint) -> None:
-        """Until the replica closes."""
+        """Takes versions until the replica closes."""
         agent, chain = self._agent, self._store[1] if self._store else None
         attend = partial(Attendant, address=endpoint.address, agent=agent, stop=self._stop, orderly=self._orderly)
         if chain is None:
@@ -183,13 +185,13 @@ def _patiently(call: Callable[..., T], *args: Any) -> T:
 
 @cache
 def _stop_at_exit_of(pid: int) -> None:
-    """A process that `multiprocessing` has forked runs no atexit handlers, only its own finalizers."""
+    """Has `_stop_all` run also in a process that `multiprocessing` has forked, which runs no atexit handlers."""
     multiprocessing.util.Finalize(None, _stop_all, exitpriority=0)
 
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is still inside torch or ZMQ when the interpreter ends aborts the process."""
+    """Ends every agent's thread. One that is inside torch or ZMQ when the interpreter ends aborts the process."""
     replicas = list(attached)
     for replica in replicas:
         replica._stop.set()

@@ -24,6 +24,8 @@ _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|\w[\w.-]*|\*):(\d{1,5})", re.ASCII
 
 @dataclass(frozen=True)
 class Endpoint:
+    """An address that has been checked, with what it takes to connect there."""
+
     address: str
     # What another process needs to get in: the secret for ZMQ, and for Ray the address of this process's cluster.
     token: str | None = field(default=None, repr=False)
@@ -145,7 +147,7 @@ def _store_address(address: str) -> str:
 
 
 def is_name(host: str | None) -> bool:
-    """As opposed to an IP number, or `*`."""
+    """Whether a host is a name, as opposed to an IP number or `*`."""
     return host is not None and host != "*" and not host.startswith("[") and not host.replace(".", "").isdigit()
 
 
@@ -154,7 +156,7 @@ def is_insecure() -> bool:
 
 
 def _plain(text: str) -> str:
-    """A subclass, such as an enum's member, may format and compare in ways of its own."""
+    """The text as a plain str. A subclass, such as an enum's member, may format and compare in ways of its own."""
     return str.__str__(text)
 
 
@@ -176,7 +178,7 @@ def _spelled_out(host: str) -> str:
 
 
 def _check_token(token: str | None) -> str | None:
-    """One that was read from a file has that file's line ending, and perhaps a byte-order mark."""
+    """The token, or else CKPTSYNC_TOKEN, without the line ending and byte-order mark of a file that it came from."""
     if token is None and not (token := os.environ.get("CKPTSYNC_TOKEN")):
         return None
     token = _plain(token).removeprefix("\ufeff").strip() if isinstance(token, str) else ""

@@ -14,7 +14,7 @@ from ckptsync.selftest.engine import PROMPT, greedy, observe
 from tests.support.engines import use_fork_server
 from tests.support.sharded import held, here
 
-own = types.SimpleNamespace(llm=None, replica=None, tokens=None)
+own = types.SimpleNamespace(llm=None, replica=None)
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def publish(state, version=None, layout="copies", **options):
 
 def look():
     """The label as the replica and as vLLM have it, and what this rank holds and computes."""
-    return own.replica.version, own.llm.get_weight_version(), observe(own.llm)
+    return (own.replica.version, own.llm.get_weight_version()), observe(own.llm)
 
 
 def begin_request(steps, tokens):

@@ -21,7 +21,7 @@ def _is_0_34() -> bool:
 
 
 def choose_direct_reload(has_receiver: Callable[[Any], bool]) -> None:
-    """0.34 reloads in place only under VLLM_RELOAD_MODE=direct. Later releases do wherever there is a receiver."""
+    """Has 0.34 reload in place wherever there is a receiver, as later releases do by themselves."""
     if not _is_0_34():
         return
     from vllm import envs
@@ -55,6 +55,7 @@ def direct_reload_refusal(config: Any) -> str | None:
 
 
 def check_needs_no_later_release(config: Any) -> None:
+    """Refuses a model that 0.34 cannot sync."""
     if _is_0_34() and config.model_config.is_multimodal_model:
         raise UnsupportedError(
             f"{config.model_config.model} is multimodal, and on vLLM 0.34 a commit would empty the engine's cache of "
@@ -63,33 +64,33 @@ def check_needs_no_later_release(config: Any) -> None:
 
 
 def keeping_input_cache() -> dict[str, bool]:
-    """For `pause_scheduler`: multimodal inputs do not depend on the weights. 0.34 has no choice, and drops them."""
+    """The arguments of `pause_scheduler` that keep multimodal inputs, which no sync outdates. 0.34 has none."""
     return {} if _is_0_34() else {"reset_mm_cache": False}
 
 
 def can_keep_routing() -> bool:
-    """`routed_experts` is written for the connector of 0.36."""
+    """Whether `routed_experts` works here. It is written for the connector of 0.36."""
     return installed_release() not in ("0.34", "0.35")
 
 
 def can_sync_adapters() -> bool:
-    """`slot` and `adapted` are written for the LoRA layers of 0.36."""
+    """Whether `slot` and `adapted` work here. They are written for the LoRA layers of 0.36."""
     return installed_release() not in ("0.34", "0.35")
 
 
 def scales_that_start_at_one() -> tuple[str, ...]:
-    """In compressed-tensors. 0.35 marks a q_scale as unset, where 0.34 would serve with that mark."""
+    """The kv scales of compressed-tensors whose unset value is 1. From 0.35 on, an unset q_scale has a mark."""
     return ("q_scale", "k_scale", "v_scale") if _is_0_34() else ("k_scale", "v_scale")
 
 
 def reset_cache_groups(groups: Any) -> None:
-    """What they know of cached prefixes, apart from the pool's index. On 0.34 that is nothing."""
+    """Has them forget what they know of cached prefixes, apart from the pool's index. On 0.34 that is nothing."""
     for group in () if _is_0_34() else groups:
         group.reset_prefix_cache()
 
 
 class _AssignScalarsByCopy(TorchFunctionMode):
-    """0.34 traces only `copy_`, but an expert's single scale is loaded with `scales[expert] = scale`."""
+    """Turns `scales[expert] = scale`, which loads an expert's single scale, into the `copy_` that 0.34 can trace."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__setitem__:
@@ -100,7 +101,10 @@ class _AssignScalarsByCopy(TorchFunctionMode):
 
 
 def plan_loads(model: nn.Module, headers: dict[str, torch.Tensor]) -> Any:
-    """0.34 gives up on a tensor that its loader casts, but names the dtype. In that dtype it can be planned."""
+    """Traces where the model's loader puts each tensor.
+
+    0.34 gives up on a tensor that its loader casts, but names the dtype. That tensor is traced again in that dtype.
+    """
     from vllm.distributed.weight_transfer.base import ParamMeta
     from vllm.model_executor.model_loader import reload
 
@@ -122,12 +126,12 @@ def plan_loads(model: nn.Module, headers: dict[str, torch.Tensor]) -> Any:
 
 
 def written_dtype(entry: Any) -> torch.dtype:
-    """Of the live tensor that an entry of `plan_loads` fills. On 0.34 the entry was planned in that dtype."""
+    """The dtype of the live tensor that an entry of `plan_loads` fills. On 0.34 the entry was planned in that."""
     return entry.dtype if _is_0_34() else entry.writes[0].dtype or entry.dtype
 
 
 def flag_padded_parameters(model: Any) -> None:
-    """Those that `start_reload` zeroes. 0.34 lists them on the model, where 0.35 flags each."""
+    """Flags the parameters that `start_reload` zeroes, as 0.35 does. 0.34 only lists them on the model."""
     for module, name in model._ckpt_padding_fill if _is_0_34() else ():
         if (parameter := module._parameters.get(name)) is not None:
             parameter.fill_on_reload = True

@@ -29,9 +29,9 @@ log = logging.getLogger("ckptsync")
 
 
 class _Calls:
-    """vLLM leaves a call pending for ever if the core dies or freezes.
+    """Waits for the answers of a core in another process, which vLLM would do for ever if that dies or freezes.
 
-    One that runs out of time cannot be taken back. Until its answer comes, no other is sent.
+    A call that runs out of time cannot be taken back. Until its answer comes, no other is sent.
     """
 
     def __init__(self, client: Any) -> None:
@@ -70,7 +70,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class AsyncCore:
-    """An `AsyncLLM` may be called only on its own event loop."""
+    """The cores of an `AsyncLLM`. Each call goes through its event loop, the only place where it may be made."""
 
     in_process = False
 
@@ -93,7 +93,7 @@ class AsyncCore:
 
 
 class SyncCore:
-    """An `LLM` has no lock, so this gives it one: on its socket, or on the whole of an in-process core."""
+    """The core of an `LLM`. That has no lock, so this adds one: on its socket, or on all of an in-process core."""
 
     engines = 1
 
@@ -101,8 +101,10 @@ class SyncCore:
         self.config, self.client = llm.llm_engine.vllm_config, llm.llm_engine.engine_core
         self.in_process = isinstance(self.client, InprocClient)
         self._calls = _Calls(self.client)
-        if hasattr(self.client, "ckptsync_lock"):  # attached before
-            return
+        if not hasattr(self.client, "ckptsync_lock"):  # or else it has been attached before
+            self._add_lock()
+
+    def _add_lock(self) -> None:
         self.client.ckptsync_lock = threading.RLock()
         public = [name for name, value in vars(InprocClient).items() if callable(value) and name[0] != "_"]
         for name in public if self.in_process else ["_send_input"]:

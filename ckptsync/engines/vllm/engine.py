@@ -20,6 +20,8 @@ TURN_S = 300.0  # the most that a commit is held back: half of the time that `pu
 
 
 class VllmEngine:
+    """The `Engine` of an `LLM` or an `AsyncLLM`. Making one refuses the settings that cannot be kept exact."""
+
     def __init__(self, target: Any, in_flight: str, uses_store: bool) -> None:
         check_release()
         from ckptsync.engines.vllm.core import core_of  # which may not import on another release
@@ -96,5 +98,5 @@ class VllmEngine:
         return self._core.needs_this_thread()
 
     def release(self) -> None:
-        """The core's lock stays: another thread may hold it."""
+        """Ends the refusal of requests. The core's lock stays, since another thread may hold it."""
         internals.refuse_requests(self._core.client, None)

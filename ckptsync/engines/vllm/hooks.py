@@ -21,7 +21,7 @@ def _vllm_name(hook: Any) -> str:
 
 
 def _derives(module: Any) -> bool | None:
-    """None if its hook is not known."""
+    """Whether a module's hook derives tensors from its weights. None if the hook is not known."""
     owner = _vllm_name(getattr(module, HOOK)).removesuffix(f".{HOOK}")
     if owner in ("Attention", "MLAAttention"):
         inner = _vllm_name(getattr(module.impl, HOOK))
@@ -34,6 +34,7 @@ def _derives(module: Any) -> bool | None:
 
 
 def find_hooks(model: nn.Module) -> Hooks:
+    """Sorts the model's hooks by what they may write."""
     # Some quantization methods are modules too. Their hook takes a layer, and is probed with it.
     modules = {name: m for name, m in model.named_modules() if hasattr(m, HOOK) and not hasattr(m, "create_weights")}
     derives = {name: _derives(module) for name, module in modules.items()}

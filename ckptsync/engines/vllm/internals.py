@@ -25,7 +25,7 @@ SERVING_CALL = "ckptsync_set_serving"
 
 
 def add_step_rpc() -> None:
-    """vLLM's weight-update RPCs drop return values, so votes need a worker method of their own.
+    """Gives every worker a method that runs a step and returns its vote, which vLLM's weight-update RPCs would drop.
 
     A worker extension class would do, but there is only one such slot, and it is the user's.
     """
@@ -38,7 +38,7 @@ def add_step_rpc() -> None:
 
 
 def guard_admission() -> None:
-    """vLLM would answer from dummy weights. The engine core is the one door that every front end uses."""
+    """Makes an engine refuse requests while its weights are not valid, in the core and in each front end."""
     from vllm.exceptions import VLLMValidationError
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
     from vllm.v1.engine.llm_engine import LLMEngine
@@ -103,7 +103,7 @@ def _guard_async_admission() -> None:
 
 
 def refuse_requests(client: Any, reason: str | None) -> None:
-    """In a front end. Requests that it has admitted go on."""
+    """Makes a front end refuse new requests for this reason, or take them again. Those that it has admitted go on."""
     client.ckptsync_refusal = reason
 
 
@@ -112,7 +112,10 @@ def _refusal(client: Any) -> str | None:
 
 
 def guard_reloading() -> None:
-    """A reload would change the weights under their label. Refused in the core, where no worker is left unheard."""
+    """Refuses `reload_weights`, which would change the weights under their label.
+
+    The core does the refusing, since an error in a worker would leave the other workers' replies unread.
+    """
     from vllm.v1.engine.core import EngineCore
 
     call = EngineCore.collective_rpc
@@ -131,7 +134,7 @@ def guard_reloading() -> None:
 
 
 def _guard_checkpoints() -> None:
-    """0.36 can drop the weights as it pauses for a process checkpoint, and gets them back by `reload_weights`."""
+    """Refuses a process checkpoint that drops the weights (0.36), which only `reload_weights` could bring back."""
     from vllm.v1.engine.core import EngineCoreProc
 
     prepare = EngineCoreProc.checkpoint_prepare
@@ -158,7 +161,7 @@ def replica_rank(config: Any) -> int:
 
 
 def workers_on_this_host(config: Any) -> int:
-    """An upper bound, since a worker is not told where Ray puts the others."""
+    """The most workers that can be on this host. A worker is not told where Ray puts the others."""
     from vllm.distributed import get_node_count, get_world_group
 
     parallel = config.parallel_config
@@ -196,7 +199,7 @@ def is_online(config: Any) -> bool:
 
 @contextlib.contextmanager
 def without_requantizing() -> Iterator[None]:
-    """For fused parts that have one scale already. vLLM would still take them through FP16, which loses bits."""
+    """Leaves fused parts that have one scale as they are. vLLM would take them through FP16, which loses bits."""
     from vllm.model_executor.layers.quantization import fp8
     from vllm.model_executor.layers.quantization.utils import w8a8_utils
 
@@ -214,6 +217,7 @@ def without_requantizing() -> Iterator[None]:
 
 
 def is_serving(core_or_client: Any, config: Any) -> bool:
+    """Whether it takes requests. An engine that starts on dummy weights does not, before its first sync."""
     return getattr(core_or_client, "ckptsync_serving", not (is_target(config) and is_dummy(config)))
 
 
@@ -223,7 +227,7 @@ def mark_serving(core_or_client: Any, serving: bool) -> None:
 
 @contextlib.contextmanager
 def quiet_loaders() -> Iterator[None]:
-    """Tracing BF16 names into FP8 parameters loads nothing, yet vLLM warns of each one's dtype."""
+    """Silences vLLM's warning about each tensor's dtype, while BF16 names are traced into FP8 parameters."""
     logger = logging.getLogger("vllm.model_executor.models.utils")
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -233,7 +237,7 @@ def quiet_loaders() -> Iterator[None]:
 
 
 def waive_load_record(model: nn.Module) -> None:
-    """`finish_reload` wants each parameter reported by name. Placement has already checked their every byte."""
+    """Lets `finish_reload` pass without each parameter's name. Placement has already checked their every byte."""
     vars(model).pop("_loaded_params", None)
 
 
@@ -257,7 +261,7 @@ def view_as_checkpoint(model: nn.Module, tensors: Iterable[torch.Tensor]) -> Non
 
 @contextlib.contextmanager
 def update_in_progress() -> Iterator[None]:
-    """Outside of one, some models' `load_weights` demands the whole checkpoint."""
+    """Tells vLLM that an update is under way, outside of which some models' loaders demand the whole checkpoint."""
     from vllm.model_executor.model_loader.reload import lifecycle
 
     with mock.patch.object(lifecycle, "_weight_update_active", True):
@@ -273,19 +277,19 @@ def post_process(layer: Any) -> None:
 
 
 def deleted_zero_points(model: nn.Module, names: Iterable[str]) -> list[str]:
-    """0.36 deletes the unused zero points of symmetric GPTQ, except the experts', and then refuses to load them."""
+    """The names of symmetric GPTQ's unused zero points that 0.36 has deleted, and would refuse to load."""
     if not any(hasattr(layer, "qweight") and not hasattr(layer, "qzeros") for layer in model.modules()):
         return []
     return [name for name in names if name.endswith(".qzeros") and ".experts." not in name]
 
 
 def is_from_checkpoint(tensor: torch.Tensor) -> bool:
-    """As opposed to derived by post-processing."""
+    """Whether a loader fills this tensor, as opposed to post-processing."""
     return hasattr(tensor, "_ckpt")
 
 
 def is_zeroed_by_reload(tensor: torch.Tensor) -> bool:
-    """So is one with padding that no loader writes."""
+    """Whether a reload starts by zeroing this tensor, as it does one with padding that no loader writes."""
     return getattr(tensor, "fill_on_reload", False)
 
 
@@ -296,7 +300,7 @@ def live_block(layer: nn.Module, block: tuple[int, int]) -> tuple[int, int]:
 
 
 def padded_expert_scales(model: nn.Module) -> list[torch.Tensor]:
-    """A kernel that takes only whole blocks gets padded shards. A cold start pads scales with 1, a reload with 0."""
+    """The scales of expert shards that are padded to whole blocks. A cold start pads them with 1, a reload with 0."""
     layers = (layer for layer in model.modules() if pads_shards(layer))
     return [
         p.data for layer in layers for name, p in layer.named_parameters(recurse=False) if name.endswith(SCALE_SUFFIX)
@@ -304,7 +308,7 @@ def padded_expert_scales(model: nn.Module) -> list[torch.Tensor]:
 
 
 def vocabulary_padding(model: nn.Module) -> list[torch.Tensor]:
-    """The rows that vLLM's loader zeroes. After a sleep they hold anything."""
+    """The rows past the vocabulary, which vLLM's loader zeroes. After a sleep they hold anything."""
     layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "num_org_embeddings_per_partition")]
     rows = ((p.data, layer) for layer in layers for p in layer.parameters(recurse=False) if p.dim())
     return [
@@ -315,17 +319,17 @@ def vocabulary_padding(model: nn.Module) -> list[torch.Tensor]:
 
 
 def expert_input_scales(model: nn.Module) -> list[torch.Tensor]:
-    """The loader of compressed-tensors takes any value there but 1 for a sibling's, and demands the same again."""
+    """The experts' activation scales. They must be 1 before a load, or compressed-tensors demands the same again."""
     return [p.data for name, p in model.named_parameters() if name.endswith((".w13_input_scale", ".w2_input_scale"))]
 
 
 def is_unused_input_scale(layer: Any, name: str) -> bool:
-    """NVFP4 experts have room for activation scales even where their kernel takes activations as they are."""
+    """Whether it is an activation scale of NVFP4 experts whose kernel takes activations as they are."""
     return name.endswith("input_global_scale") and getattr(getattr(layer, "quant_method", None), "use_a16", False)
 
 
 def holds_only_padding(layer: Any) -> bool:
-    """Padded to 256, the shards of an expert 1536 wide run out before the last two of eight ranks."""
+    """Whether this rank's expert shards are all padding, as the last two of eight are if 1536 is cut into 256s."""
     if not pads_shards(layer):
         return False
     moe = layer.moe_config
@@ -337,7 +341,7 @@ def pads_shards(layer: nn.Module) -> bool:
 
 
 def forget_cached_kv_scales(attention: nn.Module) -> None:
-    """The FlashInfer backends fold the kv scales into Python floats on their first forward pass."""
+    """Drops the Python floats into which the FlashInfer backends fold the kv scales on their first forward pass."""
     for name in ("bmm1_scale", "bmm2_scale"):
         if getattr(attention.impl, name, None) is not None:
             setattr(attention.impl, name, None)

@@ -18,7 +18,7 @@ GOODBYE_S = 3.0  # by default that parent kills them at once
 
 
 def guard_launch() -> None:
-    """In any process of vLLM's that has CKPTSYNC_FROM."""
+    """With CKPTSYNC_FROM set, makes a server fail without the endpoint plugin, and say goodbye when it ends."""
     from vllm import plugins
     from vllm.v1.utils import APIServerProcessManager
 
@@ -60,7 +60,7 @@ def on_orderly_end(leave: Callable[[], None], has_siblings: bool) -> None:
 
 
 def log_as_vllm() -> None:
-    """vLLM sets up only its own logger, so ours would show nothing below a warning."""
+    """Gives ckptsync's logger the level and handlers of vLLM's, without which it shows nothing below a warning."""
     ours, theirs = logging.getLogger(NAME), logging.getLogger("vllm")
     if ours.handlers:
         return

@@ -16,7 +16,7 @@ NOTICE_BYTES = 1 << 15  # always written in full, so that a disk that fills up l
 
 
 class Notice:
-    """For a server of one process."""
+    """Holds the standing in memory, for a server of one process."""
 
     def __init__(self) -> None:
         self._view = STARTING
@@ -29,7 +29,7 @@ class Notice:
 
 
 class SharedNotice:
-    """A file in the folder that vLLM's API servers share for their metrics."""
+    """Holds the standing in a file, in the folder that vLLM's API servers share for their metrics."""
 
     def __init__(self) -> None:
         parent = os.getppid()  # the folder may be the user's, and hold the files of other runs

@@ -20,6 +20,8 @@ TIMED_RPC_CALL = "ckptsync_timed_rpc"
 
 
 class _Hold:
+    """A commit's hold on a scheduler. It notes the user's pauses and resumes, and so whether to resume at the end."""
+
     def __init__(self, core: Any) -> None:
         self.pause, self.resume_after = core.pause_scheduler, not core.is_scheduler_paused()
         self.recomputes = self.keeps = False
@@ -39,22 +41,32 @@ def _drain(core: Any) -> bool:
     """Queues new requests, and says whether any still runs. Unlike vLLM's pause in mode "wait", it can be given up."""
     from vllm.v1.core.sched.interface import PauseState
 
-    if "ckptsync_hold" not in vars(core) and _Hold(core).resume_after:
-        core.scheduler.set_pause_state(PauseState.PAUSED_NEW)
-    return bool(vars(core)["ckptsync_hold"].resume_after and core.scheduler.has_unfinished_requests())
+    held = vars(core).get("ckptsync_hold")
+    if held is None:
+        held = _Hold(core)
+        if held.resume_after:
+            core.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    return bool(held.resume_after and core.scheduler.has_unfinished_requests())
 
 
 def hold(core: Any, in_flight: str) -> Any:
-    """Unlike pause_generation, it queues new requests in every mode, and does not sleep for 20 ms."""
-    was_paused, held = core.is_scheduler_paused(), vars(core).get("ckptsync_hold") or _Hold(core)
-    pause, held.recomputes = held.pause, in_flight == "recompute"
+    """Pauses the scheduler for a commit, as the in-flight setting says.
+
+    Besides the user's settings there are "still", which leaves requests and cache alone, and "halt", which aborts even
+    on a paused engine. Unlike pause_generation, it queues new requests in every mode, and does not sleep for 20 ms.
+    """
+    was_paused = core.is_scheduler_paused()
+    held = vars(core).get("ckptsync_hold") or _Hold(core)
+    held.recomputes = in_flight == "recompute"
+    pause = held.pause
     if in_flight == "still":
         return pause("keep", clear_cache=False)
     if core.batch_queue and _is_in_process(core):
         pause("keep", clear_cache=False)
         _collect_batches(core)
     if in_flight == "keep":
-        paused, held.keeps = pause("keep", clear_cache=False), True
+        paused = pause("keep", clear_cache=False)
+        held.keeps = True
         forget_cache(core.scheduler)
         return paused
     aborts = in_flight == "halt" or (in_flight == "abort" and not was_paused)
@@ -68,7 +80,7 @@ def _is_in_process(core: Any) -> bool:
 
 
 def _collect_batches(core: Any) -> None:
-    """An in-process core pauses with batches in flight, and would label them with the version of its next step.
+    """Finishes the batches that an in-process core has in flight, which it would label with its next step's version.
 
     Their outputs, or their error, are kept for the caller's next steps.
     """
@@ -84,6 +96,7 @@ def _collect_batches(core: Any) -> None:
 
 
 def _hand_out_collected_batches() -> None:
+    """Has an in-process core's steps return those outputs first, and note which thread takes them."""
     from vllm.v1.engine.core_client import InprocClient
 
     step = InprocClient.get_output
@@ -108,6 +121,7 @@ def is_run_by_another_thread(core: Any, thread: int) -> bool:
 
 
 def release(core: Any) -> None:
+    """Ends a commit's hold, if there is one. The scheduler goes on unless the user has paused it."""
     if held := vars(core).pop("ckptsync_hold", None):
         del core.pause_scheduler, core.resume_scheduler
         if held.keeps:
@@ -127,6 +141,7 @@ def _timed_rpc(core: Any, method: str, args: Any) -> tuple[list[Any], float]:
 
 
 def add_pause_call() -> None:
+    """Adds this module's calls to every engine core."""
     from vllm.v1.engine.core import EngineCore
 
     setattr(EngineCore, PAUSE_CALL, hold)

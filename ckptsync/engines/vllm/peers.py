@@ -14,7 +14,7 @@ from ckptsync.errors import ReplicaError, by_rank, describe, printable
 
 
 class Peers:
-    """The processes that each have a scheduler of one engine. For any but a colocated engine, that is one."""
+    """The processes that each have a scheduler of one engine. Unless it is colocated, there are no others."""
 
     def __init__(self, group: Any = None) -> None:
         """`group` is a `GroupCoordinator` of vLLM's."""

@@ -25,6 +25,7 @@ _registered = False
 
 
 def register() -> None:
+    """The `vllm.general_plugins` entry point. It adds the backend, the load format and the guards."""
     global _registered
     if _registered:
         return
@@ -81,7 +82,7 @@ def register() -> None:
 
 
 def _guard_refused_build() -> None:
-    """An engine that asks for ckptsync is told why it cannot have it, and others start."""
+    """On a vLLM that is not supported, tells an engine that asks for ckptsync why not. Other engines start."""
     if os.environ.get("CKPTSYNC_FROM"):  # an early release would not even know the flags
         check_release()
     engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
@@ -100,7 +101,7 @@ def _guard_refused_build() -> None:
 
 
 def _has_receiver(config: Any) -> bool:
-    """It refuses what ckptsync cannot serve, before vLLM does so in words that advise another reload mode."""
+    """Whether ckptsync is chosen. It refuses a bad setting before vLLM can, whose cure would be the wrong one."""
     from ckptsync.engines.vllm.support import check_engine
 
     if is_target(config):
@@ -109,7 +110,7 @@ def _has_receiver(config: Any) -> bool:
 
 
 def register_trainer() -> None:
-    """A trainer that makes no engine loads no plugin, so the backend's own module calls this too."""
+    """Registers the trainer's half of the backend. Its own module calls this too: a trainer may load no plugin."""
     with contextlib.suppress(ImportError, ValueError):  # a release without that factory; a second call
         from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 

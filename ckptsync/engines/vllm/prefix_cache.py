@@ -17,6 +17,7 @@ from ckptsync.engines.vllm.routed_experts import forget_routing
 
 
 def guard_block_pool() -> None:
+    """Keeps the blocks of kept requests out of the prefix cache."""
     from vllm.v1.core.block_pool import BlockPool
 
     # Every kind of cache group enters its blocks through these two.
@@ -25,7 +26,7 @@ def guard_block_pool() -> None:
 
 
 def forget_cache(scheduler: Any) -> None:
-    """Once nothing more is scheduled. The requests of batches still in flight already count as kept."""
+    """Marks the requests under way as kept, those of batches in flight too, and empties the index. Call it paused."""
     for request in scheduler.requests.values():
         if request.num_computed_tokens:  # not only running ones: a streaming session waits with its blocks
             request.ckptsync_kept_in_run = request.num_preemptions
@@ -35,14 +36,14 @@ def forget_cache(scheduler: Any) -> None:
 
 
 def forget_encodings(core: Any) -> None:
-    """Once no batch is in flight. A request that is part-way through an image has it encoded anew."""
+    """Empties the cache of encoded images, also of one that a request is reading. No batch may be in flight."""
     if core.vllm_config.model_config.is_multimodal_model:
         core.scheduler.reset_encoder_cache()  # the core's own method warns of running requests
         core.model_executor.reset_encoder_cache()
 
 
 def _empty_index(cache: Any) -> None:
-    """Blocks keep their own note of a hash, which no lookup reads. The pool drops it when it reuses the block."""
+    """Empties the index from hash to block. A block's own note of its hash stays, since no lookup reads it."""
     from vllm.distributed.kv_events import AllBlocksCleared
 
     pool = cache.block_pool
@@ -53,7 +54,7 @@ def _empty_index(cache: Any) -> None:
 
 
 def _is_kept(request: Any) -> bool:
-    """Preemption frees a request's blocks and only then counts. Its next run is as clean as a new request's."""
+    """Whether a request's blocks may rest on old weights. That ends with its next preemption, which frees them."""
     return bool(getattr(request, "ckptsync_kept_in_run", None) == request.num_preemptions)
 
 

@@ -13,9 +13,9 @@ log = logging.getLogger("ckptsync")
 
 
 def served_config(model_config: Any) -> Accepted:
-    """vLLM and its models rewrite `hf_config` in their own terms, so the file is read anew.
+    """The settings that a source may have: the config file's, and the engine's where the user has overridden some.
 
-    Where the user has overridden a setting, a source may have either value.
+    The file is read anew, since vLLM and its models rewrite `hf_config` in their own terms.
     """
     live, overrides = settings_of(model_config.hf_config), model_config.hf_overrides
     try:

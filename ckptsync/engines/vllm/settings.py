@@ -124,7 +124,7 @@ def vllm_args(
 
 
 def _blueprint(repo: Folder, config: dict[str, Any], args: dict[str, Any]) -> Blueprint:
-    """vLLM merges overrides into nested configs in its own way, so it gets them apart from the file."""
+    """What vLLM needs to build the model. Overrides go apart from the file, since it merges them in its own way."""
     overrides = {key: value for key, value in (args.get("hf_overrides") or {}).items() if key != "quantization_config"}
     stated = {key: config[key] for key in config.keys() & {"quantization_config"}}
     engine_args = {name: args[name] for name in MODEL_ARGS if name in args}
@@ -133,7 +133,10 @@ def _blueprint(repo: Folder, config: dict[str, Any], args: dict[str, Any]) -> Bl
 
 
 def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]:
-    """vLLM cannot reload its online layers in place, so their serialized twins stand in, with the same kernels."""
+    """The quantization_config that stands in for an online method, whose layers vLLM cannot reload in place.
+
+    It gives their serialized twins, which have the same kernels.
+    """
     if method not in ONLINE_BLOCKS:
         raise UnsupportedError(
             f"ckptsync does not support online quantization {method!r}, only {', '.join(ONLINE_BLOCKS)}. "
@@ -146,7 +149,7 @@ def _online_config(method: str, block: tuple[int, int] | None) -> dict[str, Any]
 
 
 def _kernel_args(block: tuple[int, int]) -> dict[str, str]:
-    """On an NVIDIA GPU, vLLM 0.35 gives blocks other than 128x128 to Marlin, which fails on a bare assertion."""
+    """Picks a kernel for blocks other than 128x128. On an NVIDIA GPU vLLM 0.35 would pick Marlin, which then fails."""
     # Counting devices, unlike is_available(), leaves CUDA fit to fork.
     if block == (128, 128) or os.environ.get("CKPTSYNC_CPU") == "1" or not torch.cuda.device_count():
         return {}

@@ -11,7 +11,7 @@ from ckptsync.errors import ReplicaError
 
 
 def watch_sleep(config: Any) -> None:
-    """On the worker's own methods, because some frameworks call those without going through the engine."""
+    """Wraps the worker's own `sleep` and `wake_up`, since some frameworks call those and not the engine's."""
     kind = resolve_obj_by_qualname(config.parallel_config.worker_cls)
     if vars(kind).get("ckptsync_watched"):
         return
@@ -38,7 +38,7 @@ def watch_sleep(config: Any) -> None:
 
     @functools.wraps(wake_up)
     def wake_together(worker: Any, tags: list[str] | None = None) -> Any:
-        """The ranks of a colocated engine all wake or all stay asleep, or one would wait for another in a step."""
+        """Wakes all ranks of a colocated engine or none, since one alone would wait for the others in its step."""
         if not is_target(worker.vllm_config):
             return wake_up(worker, tags)
         return worker.weight_transfer_engine.peers.run(lambda: wake_and_tell(worker, tags))[0]
@@ -51,7 +51,7 @@ def _sleeping(worker: Any) -> set[str]:
 
 
 def _fit_memory(worker: Any, sleeping: set[str]) -> None:
-    """The device memory for syncs comes and goes with the weights."""
+    """Releases or reserves the device memory for syncs, which comes and goes with the weights."""
     if not is_target(worker.vllm_config) or not (arena := worker.weight_transfer_engine.arena):
         return
     if "weights" in sleeping:
@@ -67,7 +67,7 @@ def _tell_awake(worker: Any, sleeping: set[str]) -> None:
 
 
 def _tell(worker: Any, sleeping: set[str], *step: Any) -> None:
-    """Raising makes vLLM leave the scheduler paused."""
+    """Runs a step of the receiver's. It raises if that fails, so that vLLM leaves the scheduler paused."""
     worker.ckptsync_sleeping = sleeping
     if is_target(worker.vllm_config) and (error := worker.weight_transfer_engine.step(worker, *step)["error"]):
         raise ReplicaError(f"The weights could not be restored, so the engine stays asleep. {error}")

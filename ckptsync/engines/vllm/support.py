@@ -14,7 +14,7 @@ LOAD_FORMATS = (NAME, "dummy", "auto", "hf", "safetensors")
 
 
 def check_engine(config: Any) -> None:
-    """`config` is a `VllmConfig`."""
+    """Refuses a `VllmConfig` that has no receiver, or any setting that is not supported."""
     if not is_target(config):
         raise InputError(
             "This engine was started without ckptsync's receiver. Make it with "
@@ -42,8 +42,7 @@ def check_engine(config: Any) -> None:
         f"--load-format {load_format}": load_format not in LOAD_FORMATS,
         str(no_direct_reload): no_direct_reload,
     }
-    if refused := [setting for setting, is_on in settings.items() if is_on]:
-        raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
+    _refuse(settings)
     if is_colocated(config):
         _check_colocated(parallel)
     _check_quantization(config)
@@ -52,8 +51,14 @@ def check_engine(config: Any) -> None:
     backports.check_needs_no_later_release(config)
 
 
+def _refuse(settings: dict[str, Any]) -> None:
+    """Raises if any of these settings is on."""
+    if refused := [setting for setting, is_on in settings.items() if is_on]:
+        raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
+
+
 def _check_colocated(parallel: Any) -> None:
-    """Votes go over the tensor-parallel group, so that must be the whole engine."""
+    """Refuses an engine that is more than its tensor-parallel group, over which the votes go."""
     if parallel.pipeline_parallel_size > 1:
         raise UnsupportedError(
             "ckptsync does not support pipeline_parallel_size in a colocated engine. Use tensor_parallel_size, or "
@@ -103,8 +108,7 @@ def _check_lora(config: Any) -> None:
         "--enable-tower-connector-lora": lora.enable_tower_connector_lora,
         "--default-mm-loras": lora.default_mm_loras,
     }
-    if refused := [setting for setting, is_on in settings.items() if is_on]:
-        raise UnsupportedError(f"ckptsync does not support {', '.join(refused)} yet. Start the engine without.")
+    _refuse(settings)
     if config.model_config.is_moe and "experts" in (lora.target_modules or ["experts"]):
         raise UnsupportedError(
             "ckptsync syncs no adapter on routed experts into vLLM's LoRA slot. Name the other layers in "
@@ -113,7 +117,7 @@ def _check_lora(config: Any) -> None:
 
 
 def check_store(config: Any) -> None:
-    """For an engine that is to follow a store, or catch up from one."""
+    """Refuses an engine that cannot follow a store, or catch up from one."""
     if config.lora_config is not None:
         raise UnsupportedError(
             "A store holds no LoRA adapter apart from its weights, so an engine with --enable-lora cannot follow one. "
@@ -122,7 +126,7 @@ def check_store(config: Any) -> None:
 
 
 def check_front_end(config: Any, engines: int) -> None:
-    """`engines` is the number of engine cores that the attached object drives."""
+    """Refuses a front end that drives only some of the data-parallel engines. `engines` is how many it does."""
     parallel = config.parallel_config
     if engines != parallel.data_parallel_size:
         raise UnsupportedError(
@@ -133,6 +137,7 @@ def check_front_end(config: Any, engines: int) -> None:
 
 
 def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
+    """Refuses an in-flight setting that this engine cannot honour."""
     scheduler = config.scheduler_config.scheduler_cls
     other_caches = {
         "the routing that --enable-return-routed-experts stores before vLLM 0.36": (
@@ -146,11 +151,5 @@ def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
             "weights. Use 'recompute'."
         )
     if in_flight in ("wait", "abort") and in_process:
-        raise UnsupportedError(
-            f"In-flight setting {in_flight!r} needs the engine in a process of its own. "
-            + (
-                "Use 'recompute'."
-                if is_colocated(config)
-                else "Use 'recompute', or unset VLLM_ENABLE_V1_MULTIPROCESSING."
-            )
-        )
+        cure = "Use 'recompute'" + ("." if is_colocated(config) else ", or unset VLLM_ENABLE_V1_MULTIPROCESSING.")
+        raise UnsupportedError(f"In-flight setting {in_flight!r} needs the engine in a process of its own. {cure}")

@@ -13,6 +13,8 @@ IDLE_S = 0.5  # without a step. An engine that its caller steps by hand may not 
 
 
 class _Turn:
+    """The time that is owed to the requests which one commit has set back."""
+
     def __init__(self, requests: list[Any]) -> None:
         self._requests = requests
         self._rebuilding = [(request, request.num_output_tokens) for request in requests]
@@ -21,7 +23,8 @@ class _Turn:
 
     def note_step(self) -> None:
         now, before = time.monotonic(), len(self._rebuilding)
-        step_s, self._stepped_at = now - self._stepped_at, now
+        step_s = now - self._stepped_at
+        self._stepped_at = now
         self._rebuilding = [
             (request, tokens)
             for request, tokens in self._rebuilding
@@ -46,7 +49,7 @@ class _Turn:
 
 
 def begin_turn(core: Any) -> None:
-    """As a commit lets the scheduler go on."""
+    """Starts the turn of the requests that lost their cache. Call it as a commit lets the scheduler go on."""
     requests = core.scheduler.requests.values()
     set_back = [request for request in requests if request.num_preemptions and not request.num_computed_tokens]
     core.ckptsync_turn = _Turn(set_back) if set_back else None
@@ -58,6 +61,7 @@ def _owes_turn(core: Any) -> bool:
 
 
 def watch_turns() -> None:
+    """Has every core count its steps towards the turn, and answer `OWES_TURN_CALL`."""
     from vllm.v1.engine.core import EngineCore
 
     post_step = EngineCore.post_step

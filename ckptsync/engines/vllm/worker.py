@@ -23,11 +23,16 @@ from ckptsync.replica.commit import Committer, Step, Vote
 
 @dataclass
 class NoInfo:
+    """The arguments of vLLM's weight-update calls, of which ckptsync needs none."""
+
     pass
 
 
 class Backend(WeightTransferEngine):
-    """vLLM makes it right after loading the model, before it sizes its cache, warms up and captures graphs."""
+    """Runs a commit's steps in one worker.
+
+    vLLM makes it right after loading the model, before it sizes its cache, warms up and captures graphs.
+    """
 
     init_info_cls = update_info_cls = NoInfo
     supports_draft_weight_update = False
@@ -60,7 +65,7 @@ class Backend(WeightTransferEngine):
             self._worker = None
 
     def _reload(self) -> None:
-        """Through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
+        """Reloads through the worker, which lends kv-cache memory to post-processing and tracks unfinished updates."""
         try:
             with self._slot.unwrapped():
                 self._worker.start_weight_update()
@@ -71,7 +76,7 @@ class Backend(WeightTransferEngine):
             raise
 
     def _refresh_drafter(self) -> None:
-        """Some derive tensors from the target's. After a reload, the worker sees to that."""
+        """Has a drafter derive its tensors from the target's anew, after a patch. A reload does that by itself."""
         backports.refresh_drafter(self._worker.model_runner)
 
     def _refuse_strangers(self) -> None:

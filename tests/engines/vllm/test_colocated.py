@@ -1,16 +1,22 @@
 """Engines in the trainer's own processes, under vLLM's external_launcher executor."""
 
 import functools
+import json
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import ckptsync
+from benchmarks.ports import free_port
+from ckptsync.checkpoint.convert import quantize_checkpoint
 from tests.support import colocated, sharded
-from tests.support.engines import Observation, Setup, assert_same
+from tests.support.engines import Observation, Setup, assert_same, observe, running
 
 ONE, SPLIT = Setup("dense"), Setup("dense", tp=2)
 
@@ -41,13 +47,17 @@ class Job:
         self.assert_engines_serve(*[(label, version)] * (self.ranks.size // self.setup.tp))
 
     def assert_engines_serve(self, *expected):
-        looks, tp = self.run(colocated.look), self.setup.tp
+        """A label and a version for each engine."""
         for number, (label, version) in enumerate(expected):
-            own = looks[number * tp : (number + 1) * tp]
-            contents = [seen.contents[0] for _, _, seen in own]
-            for replica_label, engine_label, seen in own:
-                assert (replica_label, engine_label) == (label, str(label))
-                assert_same(Observation(contents, seen.logprobs), self.zoo.cold(self.setup, version))
+            assert self.assert_holds(self.zoo.cold(self.setup, version), number) == {(label, str(label))}
+
+    def assert_holds(self, cold, engine=0):
+        """Returns the labels that the engine's ranks give."""
+        looks = self.run(colocated.look, on=range(engine * self.setup.tp, (engine + 1) * self.setup.tp))
+        contents = [seen.contents[0] for _, seen in looks]
+        for _, seen in looks:
+            assert_same(Observation(contents, seen.logprobs), cold)
+        return {labels for labels, _ in looks}
 
 
 @pytest.fixture(scope="module")
@@ -220,6 +230,77 @@ def test_one_process_publishes_to_its_own_engine(pair_job):
     pair_job.call("wake_up", on=[1])
     pair_job.assert_engines_serve((1, "A"), (2, "B"))
     pair_job.run(colocated.close)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_a_trained_model_is_served_as_a_cold_start_from_its_weights(split, how, tmp_path):
+    split.run(sharded.wrap, "dense", 0, how)
+    split.call("sleep", level=2)
+    split.run(sharded.train_step)
+    split.call("wake_up", ["weights"])
+    split.run(sharded.publish_model)
+    split.call("wake_up", ["kv_cache"])
+
+    (trained := tmp_path / "trained").mkdir()
+    (trained / "config.json").write_bytes((split.zoo.bf16(SPLIT, "A") / "config.json").read_bytes())
+    state = split.run(sharded.gathered)[0]
+    save_file({name.removeprefix("module."): tensor for name, tensor in state.items()}, trained / "model.safetensors")
+    quantize_checkpoint(trained, tmp_path / "fp8")
+    with running(model=str(tmp_path / "fp8"), **SPLIT.args) as llm:
+        cold = observe(llm)
+    assert cold.logprobs != split.zoo.cold(SPLIT, "A").logprobs
+    split.assert_holds(cold)
+
+
+@pytest.mark.long
+def test_experts_in_parallel_are_served_in_bf16(start, zoo):
+    setup = Setup("moe", tp=2, ep=True)
+    with running(model=str(zoo.bf16(setup, "B")), **setup.args) as llm:
+        cold = observe(llm)
+    for job in start(2, setup, format="bf16"):
+        job.call("sleep", level=2)
+        job.run(colocated.attach)
+        job.publish("B", 1, layout="rows")
+        job.call("wake_up")
+        job.assert_holds(cold)
+
+
+@pytest.mark.long
+def test_four_ranks_make_two_engines_of_two(start):
+    for job in start(4, SPLIT):
+        job.run(colocated.attach)
+        assert [report.replicas for report in job.publish("A", 1, layout="rows")] == [2] * 4
+        job.rpc("fail_next_commit", 3)
+        assert all("Rank 1: MemoryError" in error for error in job.publish_errors("B", 2, layout="rows"))
+        job.assert_engines_serve((2, "B"), (1, "A"))
+        job.publish("A+", 3, layout="rows")
+        job.assert_serves(3, "A+")
+
+
+LONE_SCRIPT = """
+import json, sys
+import ckptsync, vllm
+from ckptsync.selftest.engine import observe
+
+start, version, args, result = sys.argv[1:]
+args = json.loads(args) | dict(distributed_executor_backend="external_launcher", enable_sleep_mode=True)
+llm = vllm.LLM(**ckptsync.vllm_args(start, **args))
+publisher = ckptsync.Publisher()
+ckptsync.attach(llm, publisher)
+llm.sleep(level=2)
+publisher.publish(version)
+llm.wake_up()
+open(result, "w").write(json.dumps(observe(llm)))
+"""
+
+
+@pytest.mark.long
+def test_a_lone_script_needs_no_process_group_of_its_own_and_ends_without_closing(zoo, tmp_path):
+    launch = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    args = zoo.bf16(ONE, "A"), zoo.bf16(ONE, "B"), json.dumps(ONE.args), tmp_path / "seen"
+    subprocess.run([sys.executable, "-c", LONE_SCRIPT, *args], env=os.environ | launch, check=True, timeout=900)
+    assert_same(Observation(*json.loads((tmp_path / "seen").read_text())), zoo.cold(ONE, "B"))
 
 
 @pytest.mark.long

@@ -43,6 +43,7 @@ def run_python(code, *args, **env):
         (dict(cpu_offload_gb=1), "weight offloading"),
         (dict(load_format="npcache"), "--load-format npcache"),
         (dict(distributed_executor_backend="external_launcher", pipeline_parallel_size=2), "pipeline_parallel_size"),
+        (dict(distributed_executor_backend="external_launcher", data_parallel_size=2), "an engine of their own"),
         (dict(hf_overrides={}, quantization="fp8_per_block"), "that it quantizes online"),
         (dict(weight_transfer_config=None), "without ckptsync's receiver"),
     ],
@@ -50,6 +51,7 @@ def run_python(code, *args, **env):
 )
 def test_a_setting_that_is_not_supported_is_named(zoo, monkeypatch, args, message):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # external_launcher would turn it off for later tests
+    monkeypatch.setenv("RANK", "0")
     config = EngineArgs(**ckptsync.vllm_args(zoo.bf16(DENSE, "A"), **ENGINE) | args).create_engine_config()
     with pytest.raises(ckptsync.SyncError, match=message):
         check_engine(config)
