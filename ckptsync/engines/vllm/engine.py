@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptsync.engines.vllm import internals
 from ckptsync.engines.vllm.pause import DRAIN_CALL, PAUSE_CALL, TIMED_RPC_CALL
-from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight, check_store
+from ckptsync.engines.vllm.support import check_engine, check_front_end, check_in_flight, check_process, check_store
 from ckptsync.engines.vllm.turns import OWES_TURN_CALL
 from ckptsync.errors import ReplicaError
 from ckptsync.replica.commit import Step, Vote
@@ -30,6 +30,7 @@ class VllmEngine:
         self._draining = False
         check_engine(self._core.config)
         check_front_end(self._core.config, self._core.engines)
+        check_process(self._core.config, self._core.in_process)
         check_in_flight(self._core.config, in_flight, self._core.in_process)
         if uses_store:
             check_store(self._core.config)

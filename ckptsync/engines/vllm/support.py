@@ -136,6 +136,15 @@ def check_front_end(config: Any, engines: int) -> None:
         )
 
 
+def check_process(config: Any, in_process: bool) -> None:
+    """Refuses a colocated engine whose core has a process of its own, since its ranks could not commit at one point."""
+    if is_colocated(config) and not in_process:
+        raise UnsupportedError(
+            f"ckptsync supports the {COLOCATED} executor only with a vllm.LLM in the trainer's own processes. For a "
+            "server or an AsyncLLM, leave --distributed-executor-backend out."
+        )
+
+
 def check_in_flight(config: Any, in_flight: str, in_process: bool) -> None:
     """Refuses an in-flight setting that this engine cannot honour."""
     scheduler = config.scheduler_config.scheduler_cls

@@ -14,7 +14,7 @@ from vllm.config import KVTransferConfig
 
 import ckptsync
 from ckptsync.checkpoint.convert import quantize_checkpoint
-from ckptsync.engines.vllm.support import check_engine, check_front_end
+from ckptsync.engines.vllm.support import check_engine, check_front_end, check_process
 from tests.support.engines import ENGINE, Setup, assert_same, observe, running, start_up_error
 from tests.support.models import make_model, save_model, tensors_of
 
@@ -42,7 +42,6 @@ def run_python(code, *args, **env):
         ),
         (dict(cpu_offload_gb=1), "weight offloading"),
         (dict(load_format="npcache"), "--load-format npcache"),
-        (dict(distributed_executor_backend="external_launcher", pipeline_parallel_size=2), "pipeline_parallel_size"),
         (dict(distributed_executor_backend="external_launcher", data_parallel_size=2), "an engine of their own"),
         (dict(hf_overrides={}, quantization="fp8_per_block"), "that it quantizes online"),
         (dict(weight_transfer_config=None), "without ckptsync's receiver"),
@@ -54,6 +53,19 @@ def test_a_setting_that_is_not_supported_is_named(zoo, monkeypatch, args, messag
     monkeypatch.setenv("RANK", "0")
     config = EngineArgs(**ckptsync.vllm_args(zoo.bf16(DENSE, "A"), **ENGINE) | args).create_engine_config()
     with pytest.raises(ckptsync.SyncError, match=message):
+        check_engine(config)
+
+
+def test_a_colocated_engine_with_stages_or_in_a_server_is_refused(zoo, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    args = ckptsync.vllm_args(zoo.bf16(DENSE, "A"), distributed_executor_backend="external_launcher", **ENGINE)
+    assert args["enable_extensible_kv_cache"] is False
+    config = EngineArgs(**args).create_engine_config()
+    check_engine(config)
+    with pytest.raises(ckptsync.SyncError, match="leave --distributed-executor-backend out"):
+        check_process(config, in_process=False)
+    config.parallel_config.pipeline_parallel_size = 2  # which vLLM 0.36 would refuse by itself
+    with pytest.raises(ckptsync.SyncError, match="Use tensor_parallel_size"):
         check_engine(config)
 
 
