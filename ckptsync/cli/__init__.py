@@ -1,7 +1,11 @@
 """The `ckptsync` command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
+from ckptsync.builds import installed_version
 from ckptsync.cli.bench import bench
 from ckptsync.cli.doctor import doctor
 from ckptsync.cli.export import export
@@ -14,7 +18,8 @@ from ckptsync.cli.terminal import say
 from ckptsync.cli.versions import versions
 from ckptsync.errors import SyncError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help, because rich's tables cut long flags short on a terminal of 80 columns.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 app.command()(push)
 app.command()(quantize)
@@ -26,8 +31,19 @@ app.command()(selftest)
 app.command()(bench)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        vllm = installed_version() or "not installed"
+        print(f"ckptsync {version('ckptsync')}, torch {version('torch')}, vLLM {vllm}")
+        raise typer.Exit
+
+
 @app.callback()
-def _() -> None:
+def _(
+    asked: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the versions of ckptsync, torch and vLLM.")
+    ] = False,
+) -> None:
     """Exact, in-place weight sync from a trainer to live FP8 vLLM servers."""
 
 
