@@ -4,6 +4,7 @@ import pytest
 
 import ckptsync
 from ckptsync.doctor import gguf_files
+from ckptsync.engines.vllm.model_files import model_folder
 from tests.support.exports import ATTENTION, Export, doctor, save_gguf
 from tests.support.hub import hub
 
@@ -50,3 +51,13 @@ def test_a_model_that_the_hub_lacks_is_unreadable(sent):
     run = doctor("acme/absent")
     assert run.status == 2
     assert "acme/absent is not a file or folder here, and the Hub does not give it" in run.text
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_only_weights_that_must_be_fetched_get_a_progress_bar(sent, tmp_path, tmp_path_factory, capsys, shards):
+    Export("bf16").save(tmp_path, shards=shards)
+    cache = str(tmp_path_factory.mktemp("cache"))
+    model_folder("acme/tiny", None, cache, weights=True)
+    assert "Fetching" in capsys.readouterr().err
+    model_folder("acme/tiny", None, cache, weights=True)
+    assert capsys.readouterr().err == ""

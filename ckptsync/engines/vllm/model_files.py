@@ -21,20 +21,28 @@ def model_folder(model: str, revision: str | None, download_dir: str | None, wei
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    def download(patterns: list[str], but: list[str] | None = None) -> Path:
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    def download(patterns: list[str], but: list[str] | None = None, quiet: bool = True) -> Path:
+        options: dict[str, Any] = {"revision": revision, "cache_dir": download_dir}
+        options["tqdm_class"] = NoBar if quiet else None
         try:
-            where: dict[str, Any] = {"revision": revision, "cache_dir": download_dir}
-            return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=but, **where))
+            return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=but, **options))
         except Exception as error:
             raise InputError(f"{model} is not a folder, and the Hub does not give it: {describe(error)}") from error
 
     folder = download([CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, *([INDEX, ADAPTER] if weights else [])])
     if not weights:
         return folder
+    # One start comes here several times, so only weights that are not yet on disk get a progress bar.
     if (folder / INDEX).exists():
-        return download([SINGLE, *map(glob.escape, set(read_index(Folder(folder)).values()))])
-    return download(["*.safetensors"], but=["*/*", "consolidated*"])
+        shards = set(read_index(Folder(folder)).values())
+        return download([SINGLE, *map(glob.escape, shards)], quiet=all((folder / name).exists() for name in shards))
+    return download(["*.safetensors"], but=["*/*", "consolidated*"], quiet=any(folder.glob("*.safetensors")))
 
 
 def engine_files(model_config: Any, load_config: Any, dummy: bool) -> list[Path]:
