@@ -42,6 +42,12 @@ RATIO_CAP = 2.0
 NAMES = ["Anna", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"]
 CITIES = ["Paris", "Rome", "Tokyo", "Cairo", "Berlin", "Madrid", "Boston", "Sydney", "Dublin", "Vienna"]
 
+LEGEND = """\
+version     of the weights that wrote this step's rollouts
+wire bytes  sent to the server after the step
+pause s     how long the server stood still to take them
+gap         between the trainer's and the server's logprobs
+sample      the model's commonest reply to the step's first question, beside the right answer"""
 HEADER = "step  reward           version  wire bytes  pause s    gap  answer  sample"
 ROW = (
     "{step:4}  {reward:.2f} {bar:10}  {rollout_version:7}  {wire_bytes:10,}  {pause_s:7.3f}  "
@@ -198,6 +204,7 @@ def train(args, publisher, generate, replicas=1):
     dither(model)
 
     publisher.wait_for(replicas, timeout=900)
+    print("The server is up. Sending it the first weights, and training.", flush=True)
     model.to("cuda" if torch.cuda.is_available() else "cpu")  # Only now: the server has measured the GPU.
     optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
     # Without min_replicas, a publish to a store returns once the version is stored, before any server has it.
@@ -269,7 +276,7 @@ def recording(out):
 
     def add(row):
         if not rows:
-            print(f"\nA question: {row['question']}\n\n{HEADER}")
+            print(f"\nA question: {row['question']}\n\n{LEGEND}\n\n{HEADER}")
         rows.append(row)
         print(json.dumps(row), file=metrics, flush=True)
         print(ROW.format(**row, bar="#" * round(10 * row["reward"])), flush=True)
@@ -280,7 +287,8 @@ def recording(out):
     plot(rows, out / "plot.png")
     quarter = max(1, len(rows) // 4)
     first, last = (statistics.mean(row["reward"] for row in part) for part in (rows[:quarter], rows[-quarter:]))
-    print(f"\nMean reward: {first:.2f} in the first quarter, {last:.2f} in the last. See {out}.")
+    print(f"\nMean reward: {first:.2f} in the first quarter, {last:.2f} in the last.")
+    print(f"The curves are in {out / 'plot.png'}, and the numbers in {out / 'metrics.jsonl'}.")
 
 
 def positive(text):
