@@ -65,3 +65,8 @@ def shown(value: object) -> str:
         return printable(reprlib.repr(value))
     except Exception:
         return f"a {type(value).__name__}"
+
+
+def how_to_install(extra: str) -> str:
+    """The cure for a missing optional dependency."""
+    return f"In your clone of ckptsync, run: pip install -c constraints.txt '.[{extra}]'"

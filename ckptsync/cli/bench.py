@@ -12,7 +12,7 @@ import typer
 
 from ckptsync.bench.agenda import METHODS, OURS, WORKLOADS, Agenda
 from ckptsync.cli.terminal import cleaning_up_on_sigterm, parse_object, say
-from ckptsync.errors import InputError
+from ckptsync.errors import InputError, how_to_install
 from ckptsync.formats.scheme import ScaleFormat
 
 
@@ -46,7 +46,7 @@ def bench(
     packages = ["vllm", "matplotlib"] if chart else ["vllm"]
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            raise InputError(f"The benchmark needs {package}. Install ckptsync[bench].")
+            raise InputError(f"The benchmark needs {package}. {how_to_install('bench')}")
 
     from ckptsync.bench.run import run
     from ckptsync.bench.table import tables

@@ -7,7 +7,7 @@ import typer
 
 from ckptsync.builds import installed_version
 from ckptsync.cli.terminal import cleaning_up_on_sigterm, parse_object, say
-from ckptsync.errors import InputError, ReplicaError
+from ckptsync.errors import InputError, ReplicaError, how_to_install
 from ckptsync.platforms import uses_cpu_platform
 from ckptsync.selftest.run import run
 from ckptsync.vllm_release import check_not_too_old, clear_workers, failed_selftest, may_run
@@ -27,7 +27,7 @@ def selftest(
 def prepare_for_vllm() -> None:
     """Refuses a vLLM that cannot work, and settles the platform for this process and those that it starts."""
     if installed_version() is None:
-        raise InputError("This command needs vLLM. Install ckptsync[vllm].")
+        raise InputError(f"This command needs vLLM. {how_to_install('vllm')}")
     check_not_too_old()
     if uses_cpu_platform():
         os.environ["CKPTSYNC_CPU"] = "1"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptsync.errors import DamageError, InputError, StoreError, UnsupportedError, printable
+from ckptsync.errors import DamageError, InputError, StoreError, UnsupportedError, how_to_install, printable
 from ckptsync.transport.endpoint import folder_of
 
 RETRY_S = 20  # after which a request that keeps failing is given up
@@ -63,7 +63,7 @@ class Bucket:
             import obstore.exceptions
             import obstore.store
         except ImportError as error:
-            raise UnsupportedError(f"{address} needs obstore. Install ckptsync with its extra `store`.") from error
+            raise UnsupportedError(f"{address} needs obstore. {how_to_install('store')}") from error
         if _first_user not in (None, os.getpid()):
             raise UnsupportedError(
                 f"This process was forked from one that had used a store, so it cannot reach {address}. Start it by "

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ckptsync.errors import InputError, ReplicaError, describe
+from ckptsync.errors import InputError, ReplicaError, describe, how_to_install
 
 PROBE_S = 5.0
 
@@ -35,7 +35,7 @@ def join(cluster: str | None = None) -> str:
         import ray
         from ray._private.worker import _connect_or_shutdown_lock
     except ImportError as error:
-        raise InputError(f"A ray+actor:// address needs Ray ({error}). Install ckptsync[ray].") from error
+        raise InputError(f"A ray+actor:// address needs Ray ({error}). {how_to_install('ray')}") from error
     if _inherited:
         raise InputError(
             "This process was forked from one that is connected to Ray, so it cannot use Ray. Start it by spawning: "

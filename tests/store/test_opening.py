@@ -72,7 +72,7 @@ def test_without_obstore_the_extra_is_named(run, monkeypatch):
     for name in ("obstore", "obstore.exceptions", "obstore.store"):
         monkeypatch.setitem(sys.modules, name, None)
     for opening in (lambda: open_publisher(run), lambda: ckptsync.attach(Striped(), run)):
-        with pytest.raises(ckptsync.SyncError, match=r"needs obstore. Install ckptsync with its extra `store`"):
+        with pytest.raises(ckptsync.SyncError, match=r"needs obstore\. .* pip install .*'\.\[store]'"):
             opening()
 
 

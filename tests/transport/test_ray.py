@@ -282,7 +282,7 @@ def test_without_a_usable_cluster_both_sides_say_so_and_start_none(cluster, dead
 
         assert "ray" not in sys.modules
         with mock.patch.dict(sys.modules, ray=None):
-            refused(r"Install ckptsync\\[ray\\]")
+            refused(r"pip install .*\\[ray]")
         import ray
         for setting, why in {sys.argv[1]: "No Ray cluster answers", "local": "does not name"}.items():
             with mock.patch.dict(os.environ, RAY_ADDRESS=setting):
