@@ -35,7 +35,7 @@ _OVERALL = re.compile(r"(w13_|w2_)?(weight_shape|(weight|input)_global_scale)")
 PINNED_SCALE = 0.37  # so that a kernel which folds an overall scale into other tensors shows it
 
 
-class Footprint(NamedTuple):
+class StorageView(NamedTuple):
     """How a tensor lies in its storage."""
 
     dtype: torch.dtype
@@ -44,7 +44,7 @@ class Footprint(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Footprint":
+    def of(cls, tensor: torch.Tensor) -> "StorageView":
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @property
@@ -68,7 +68,7 @@ class Component(NamedTuple):
 
 
 class ProbeResult(NamedTuple):
-    footprints: list[Footprint]  # of each form, once it is post-processed
+    views: list[StorageView]  # of each form, once it is post-processed
     arrangements: dict[Component, Arrangement]  # the other components keep the checkpoint's bytes
     pinned: tuple[int, ...] = ()  # forms that are no components: all of this holds only while they stay as they are
 
@@ -129,7 +129,7 @@ class _Probe:
         self._forms = list(unit.forms.values())
         self._starts = [0, *itertools.accumulate(aligned(form.nbytes) for form in self._forms)]
         self._before = fingerprint(unit, loaded)
-        self._footprints: list[Footprint] = []
+        self._views: list[StorageView] = []
         components = {number for component in self._components for number in component.numbers}
         self._pinned = tuple(number for number in range(len(self._forms)) if number not in components)
 
@@ -182,19 +182,19 @@ class _Probe:
     def _run(self, given: np.ndarray) -> Experiment:
         unit = self._unit
         self._post_process(given)
-        footprints = [Footprint.of(unit.live(place)) for place in unit.forms]
+        views = [StorageView.of(unit.live(place)) for place in unit.forms]
         moved = any(storage_of(unit.live(place)) != storage_of(form) for place, form in unit.forms.items())
-        if moved or (self._footprints and footprints != self._footprints):
+        if moved or (self._views and views != self._views):
             raise NoPatchError("its kernel lays it out anew for other values")
-        self._footprints = footprints
+        self._views = views
         now = fingerprint(unit, self._loaded)
         if derived := [path for path in now if now[path] != self._before.get(path)]:
             raise NoPatchError(f"its kernel derives {derived[0]} from the weights")
         return Experiment(given, [storage_bytes(form).to("cpu", copy=True).numpy() for form in self._forms])
 
     def _is_kept(self, number: int, run: Experiment) -> bool:
-        span = self._footprints[number].span
-        in_place = span == Footprint.of(self._forms[number]).span
+        span = self._views[number].span
+        in_place = span == StorageView.of(self._forms[number]).span
         return in_place and np.array_equal(run.storages[number][span], self._part(run.given, number))
 
     def learn(self) -> ProbeResult:
@@ -214,26 +214,26 @@ class _Probe:
             or not all(self._is_kept(number, run) for number in component.numbers for run in proofs)
         ]
         if not changed:
-            return ProbeResult(self._footprints, {}, self._pinned)
+            return ProbeResult(self._views, {}, self._pinned)
         marked = [self._run(self._marked(changed, digit)).storages for digit in range(patterns.DIGITS)]
         arrangements = {component: self._arrangement(component, marked, proofs) for component in changed}
-        return ProbeResult(self._footprints, arrangements, self._pinned)
+        return ProbeResult(self._views, arrangements, self._pinned)
 
     def _arrangement(
         self, component: Component, marked: list[list[np.ndarray]], proofs: list[Experiment]
     ) -> Arrangement:
         def cells(number: int) -> list[np.ndarray]:
-            return [storages[number][self._footprints[number].span] for storages in marked]
+            return [storages[number][self._views[number].span] for storages in marked]
 
-        shape, start = _stack(self._forms[component.values]), self._footprints[component.values].span.start
+        shape, start = _stack(self._forms[component.values]), self._views[component.values].span.start
         values = patterns.VALUE_MARKS.read(cells(component.values), shape, start, cell_bytes=1)
         self._check_rest(component.values, values, 1, marked[0], proofs[0].storages)
         candidates = [Arrangement(values, None)]
         number = component.scales
         if number is not None:
-            exponents = self._footprints[number].dtype != torch.float32
+            exponents = self._views[number].dtype != torch.float32
             runs = cells(number) if exponents else [run.view(np.uint32) >> 23 for run in cells(number)]
-            cell_bytes, start = 1 if exponents else 4, self._footprints[number].span.start
+            cell_bytes, start = 1 if exponents else 4, self._views[number].span.start
             scales = patterns.EXPONENT_MARKS.read(runs, _stack(self._forms[number], 4), start, cell_bytes)
             self._check_rest(number, scales, cell_bytes, marked[0], proofs[0].storages)
             candidates = [Arrangement(values, ScaleMap(component.block, scales, exponents, rule)) for rule in RULES]
@@ -244,15 +244,15 @@ class _Probe:
 
     def _check_rest(self, number: int, found: Map, cell_bytes: int, *runs: list[np.ndarray]) -> None:
         """Raises unless the live bytes that the map does not reach are padding, the same in both `runs`."""
-        footprint, rows = self._footprints[number], found.rows[found.rows >= 0]
+        view, rows = self._views[number], found.rows[found.rows >= 0]
         reached = len(found.matrices) * len(rows) * len(found.columns) * cell_bytes
-        if reached == math.prod(footprint.shape) * footprint.dtype.itemsize:
+        if reached == math.prod(view.shape) * view.dtype.itemsize:
             return
         differs = runs[0][number] != runs[1][number]
         columns = (found.columns[:, None] + np.arange(cell_bytes)).ravel()
         for matrix, row in itertools.product(found.matrices, rows):
             differs[matrix + row + columns] = False
-        if differs[footprint.span].any():
+        if differs[view.span].any():
             raise NoPatchError("its kernel keeps more than the weights in their tensor")
 
     def _explains(self, component: Component, arrangement: Arrangement, run: Experiment) -> bool:
@@ -276,7 +276,7 @@ class _Probe:
 
 def _probe(unit: Unit, loaded: set[int]) -> ProbeResult | str:
     if not unit.layers:
-        return ProbeResult([Footprint.of(form) for form in unit.forms.values()], {})
+        return ProbeResult([StorageView.of(form) for form in unit.forms.values()], {})
     # Elsewhere, kernels hand their weights to native libraries, whose copies no probe can see.
     if not (current_platform.is_cuda() or type(current_platform).__module__.startswith("ckptsync.")):
         return f"the layouts of {type(current_platform).__name__} are unknown"

@@ -12,7 +12,7 @@ from ckptsync.engines.arrangement import Arrangement
 from ckptsync.engines.arrangement.positions import NOWHERE, distances, find_positions
 from ckptsync.engines.arrangement.weight import Blocks, Weight
 from ckptsync.engines.vllm.placement import Placement
-from ckptsync.engines.vllm.probe import Footprint, ProbeResult
+from ckptsync.engines.vllm.probe import ProbeResult, StorageView
 from ckptsync.engines.vllm.reloader import Reloader
 from ckptsync.engines.vllm.units import Place, Unit, storage_of
 from ckptsync.replica.mirror import Mirror
@@ -84,7 +84,7 @@ class Translator:
         if isinstance(result, str):
             raise NoPatchError(result)
         places, computed = list(unit.forms), self._placement.computed or ()
-        if [Footprint.of(unit.live(place)) for place in places] != result.footprints:
+        if [StorageView.of(unit.live(place)) for place in places] != result.views:
             raise NoPatchError("it is laid out otherwise than layers of its kind")
         pinned = [places[number] for number in result.pinned]
         for number in self._copies_of(place for place in places if place not in pinned):
@@ -96,8 +96,8 @@ class Translator:
         ]
         changed = {place for own, _ in components for place in own}
         changed.update(place for place in pinned if unit.forms[place].is_floating_point())  # a shape stays as it is
-        for place, footprint in zip(places, result.footprints, strict=True):
-            if place in computed and (place in changed or footprint != Footprint.of(unit.forms[place])):
+        for place, view in zip(places, result.views, strict=True):
+            if place in computed and (place in changed or view != StorageView.of(unit.forms[place])):
                 raise NoPatchError(f"vLLM's loader computes {'.'.join(place)}, and its kernel lays it out anew")
         self._arranged[unit] = [self._arrange(unit, own, arrangement) for own, arrangement in components]
         self._kept[unit] = [place for place in places if place not in {*changed, *pinned} and place not in computed]
