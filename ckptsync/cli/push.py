@@ -84,7 +84,7 @@ def push(
         else:
             say(f"waiting for {replicas or 1} replica(s) on {publisher.address}")
             publisher.wait_for(replicas or 1, timeout)
-            with _Bar("Sending", publisher._loop.sender.progress) as bar:
+            with _Bar("Sending", publisher.bytes_sent) as bar:
                 report = publish()
                 bar.finish()
     if replicas or not is_store:
@@ -93,11 +93,9 @@ def push(
 
 def _store(publisher: Publisher, publish: Callable[[], Report]) -> Report:
     """Publishes to a store, with a bar for each of its two copies: the version, and then its anchor."""
-    storer = publisher._storer
-    assert storer
 
     def state(copies_before: int) -> tuple[int, int]:
-        written, size = storer.progress()
+        written, size = publisher.bytes_stored()
         return min(max(written - copies_before * size, 0), size), size
 
     with _Bar("Storing", lambda: state(0)) as bar:

@@ -57,8 +57,7 @@ class LiveModule:
         for live, mirrored in self._copies:
             mirrored.copy_(live)
         self.mirror.trust()
-        ue8m0 = (piece.stored[1] for piece in layout.slices if piece.scheme and piece.scheme.scale == "ue8m0")
-        self._exponents = np.array([layout.numbers[scales] for scales in ue8m0], np.int64)
+        self._exponents = np.array([layout.numbers[scales] for scales in layout.ue8m0_scales], np.int64)
 
         self._devices = {live.device for live, _ in self._copies}
         self._sizes = np.array([live.nbytes for live, _ in self._copies])

@@ -256,6 +256,14 @@ class Publisher:
         self._refuse_child()
         return metrics.collect(self._loop.overview, self._storer, time.monotonic())
 
+    def bytes_sent(self) -> tuple[int, int]:
+        """For a progress bar: what has gone to the workers that are fetching, and what will in all."""
+        return self._loop.sender.progress()
+
+    def bytes_stored(self) -> tuple[int, int]:
+        """For a progress bar: what this rank has written to the store, and the size of the stored model."""
+        return self._storer.progress() if self._storer else (0, 0)
+
     def close(self) -> None:
         """Lets versions published with `wait=False` finish, then frees the address. Replicas go on serving."""
         try:

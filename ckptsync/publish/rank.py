@@ -23,7 +23,7 @@ from ckptsync.publish.share import Share
 from ckptsync.publish.storer import Storer
 from ckptsync.publish.update import Report, Terms, Update
 from ckptsync.source.calibration import Calibration, Readings
-from ckptsync.source.catalog import Catalog
+from ckptsync.source.catalog import INCOMPLETE_SOURCE, Catalog
 from ckptsync.source.encode import Encoder
 from ckptsync.source.fit import Fit
 from ckptsync.source.ignore import Ignore
@@ -92,7 +92,7 @@ class Rank:
             if not isinstance(error, SyncError):
                 raise
             reason = str(error).removesuffix(f" {terms.unsent}")  # another rank may have said so already
-            if group is not self._group and not tensors.stable and "source is missing" in reason:
+            if group is not self._group and not tensors.stable and INCOMPLETE_SOURCE in reason:
                 reason += " If other ranks have the rest, pass group=torch.distributed.group.WORLD on each."
             raise type(error)(f"{reason} {terms.unsent}") from None
         finally:

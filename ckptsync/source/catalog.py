@@ -23,6 +23,7 @@ from ckptsync.weights.slice import Kind, Slice, overlap
 WIDEST_TILE_BYTES = 16 << 20  # up to which a tile has whole rows
 LEAST_STRIP_BYTES = 128 << 10
 
+INCOMPLETE_SOURCE = "The source is missing"  # how that error begins, also when it comes from another rank
 WHOLE_OR_SHARD = (
     "Publish the whole tensor, a DTensor, or a ckptsync.Shard with the whole tensor's shape, from a model with the "
     "same config."
@@ -241,7 +242,7 @@ class Catalog:
         missing = list(dict.fromkeys(piece.name for piece in self.missing(self.wanted, names) if not piece.optional))
         if missing:
             raise InputError(
-                f"The source is missing {listed(missing)}. "
+                f"{INCOMPLETE_SOURCE} {listed(missing)}. "
                 "Publish the whole model, or pass partial=True to leave the rest as it is."
             )
         self._complete = names

@@ -58,7 +58,7 @@ class InOrder:
             yield self._early.pop(self._next - 1)
 
 
-class Line:
+class MailboxLine:
     """One dialer's connection."""
 
     def __init__(self, node: str) -> None:
@@ -72,7 +72,7 @@ class Line:
 class Mailbox:
     def __init__(self, node: str) -> None:
         self._node = node
-        self._lines: dict[bytes, Line] = {}
+        self._lines: dict[bytes, MailboxLine] = {}
         self._holds: dict[bytes, asyncio.Event] = {}
         self._watches: set[asyncio.Task[None]] = set()
         self._turns: weakref.WeakValueDictionary[bytes, Turns] = weakref.WeakValueDictionary()
@@ -112,7 +112,7 @@ class Mailbox:
 
     async def connect(self, peer: bytes, node: str, hold: list[Any]) -> None:
         """Opens a connection. `hold` has the pending result of `hold()`, which Ray fails if the dialer dies."""
-        self._lines[peer] = Line(node)
+        self._lines[peer] = MailboxLine(node)
         self._tell(peer, b"")
         watch = asyncio.create_task(self._watch(peer, hold[0]))
         self._watches.add(watch)
@@ -151,7 +151,7 @@ class Mailbox:
         if (line := self._lines.get(peer)) and (turns := line.fetching.pop(key, None)):
             turns.done(line.node)
 
-    def _due(self, line: Line) -> Iterator[Letter]:
+    def _due(self, line: MailboxLine) -> Iterator[Letter]:
         while line.letters:
             letter, turns = line.letters[0]
             if turns:

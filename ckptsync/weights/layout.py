@@ -103,6 +103,11 @@ class Layout(msgspec.Struct, frozen=True, dict=True, weakref=True):
     def numbers(self) -> dict[Slice, int]:
         return {piece: number for number, piece in enumerate(self.slices)}
 
+    @property
+    def ue8m0_scales(self) -> list[Slice]:
+        """The slices of block scales that must be powers of two."""
+        return [piece.stored[1] for piece in self.slices if piece.scheme and piece.scheme.scale == "ue8m0"]
+
     @functools.cached_property
     def offsets(self) -> list[int]:
         """Where each slice starts in the mirror, and then where the mirror ends."""

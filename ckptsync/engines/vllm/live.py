@@ -116,8 +116,7 @@ class LiveVllm:
             if c.piece.role == "kv_scale"
         }
         self._kv_slices = np.flatnonzero([piece.role == "kv_scale" for piece in layout.slices])
-        ue8m0 = (piece.stored[1] for piece in layout.slices if piece.scheme and piece.scheme.scale == "ue8m0")
-        self._exponents = next(ue8m0, None)  # one weight's scales, which stand for all
+        self._exponents = next(iter(layout.ue8m0_scales), None)  # one weight's scales, which stand for all
         try:
             self._fill_mirror(files, dummy)
             self._kv_scales.review(self._kv_values, changed=set())
