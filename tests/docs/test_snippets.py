@@ -213,3 +213,20 @@ def test_a_server_follows_a_store_whose_versions_can_be_listed_and_exported(read
     reader.shell(block("commands", "ckptsync export"))
     assert "quantization_config" in json.loads((reader.names["DST"] / "config.json").read_text())
     reader.python(LOOP, block("deploying#stores", "store="), "pub.close()", "print('done')")
+
+
+SHARD_TARGET = """
+served, hidden = torch.nn.Module(), 4
+owner = served
+for name in "model.layers.0.mlp.up_proj".split("."):
+    owner.add_module(name, owner := torch.nn.Module())
+owner.weight, up = torch.nn.Parameter(torch.zeros(6, hidden)), torch.randn(6, hidden)
+pub = ckptsync.Publisher("tcp://127.0.0.1:0")
+replica = ckptsync.attach(served, pub.address)
+"""
+
+
+@pytest.mark.more
+def test_a_shard_reaches_a_module(reader):
+    parts = "import os, torch, ckptsync", ONE_RANK, SHARD_TARGET, block("api#shards-without-dtensors", "Shard(")
+    assert reader.python(*parts, "print(torch.equal(owner.weight, up))") == "True"
