@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptsync.errors import DeadlineError, ReplicaError, StoreError, SyncError, printable
 from ckptsync.handoff import Promise, in_background
 from ckptsync.publish.members import last_served, still_serves
-from ckptsync.publish.request import Request, refuse_deadlock, too_few
+from ckptsync.publish.request import QUIET_S, Request, refuse_deadlock, say_waiting, too_few
 from ckptsync.publish.update import Report, Update
 from ckptsync.store.chain import Chain, Record
 from ckptsync.store.reports import LOST, ReplicaReport, Reports, status_of
@@ -90,7 +90,10 @@ class Audience:
 
         if not replicas:
             return
-        seen = self._watch(is_enough, started + timeout)
+        seen = self._watch(is_enough, started + min(timeout, QUIET_S))
+        if len(seen.alive) < replicas and timeout > QUIET_S:
+            say_waiting(len(seen.alive), replicas, self._address, timeout)
+            seen = self._watch(is_enough, started + timeout)
         if len(seen.alive) < replicas:
             raise too_few(len(seen.alive), replicas, self._address, timeout, [seen.problem or HINT])
 

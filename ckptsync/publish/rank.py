@@ -18,7 +18,7 @@ from ckptsync.publish.omissions import Omissions
 from ckptsync.publish.portraits import Portraits
 from ckptsync.publish.ranks.attendance import Attendance
 from ckptsync.publish.ranks.group import Group, Ranks
-from ckptsync.publish.request import Request, refuse_deadlock, too_few
+from ckptsync.publish.request import QUIET_S, Request, refuse_deadlock, say_waiting, too_few
 from ckptsync.publish.share import Share
 from ckptsync.publish.storer import Storer
 from ckptsync.publish.update import Report, Terms, Update
@@ -196,6 +196,8 @@ class Rank:
         loop.call_roll(started + timeout)
         if loop.replicas < replicas:
             refuse_deadlock(group.address)
+        if timeout > QUIET_S and not loop.until(lambda: loop.replicas >= replicas, started + QUIET_S):
+            say_waiting(loop.replicas, replicas, group.address, timeout)
         if not loop.until(lambda: loop.replicas >= replicas, started + timeout):
             error = too_few(loop.replicas, replicas, group.address, timeout, loop.hints())
             loop.post(loop.coordinator.miss_the_absent)

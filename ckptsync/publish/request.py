@@ -1,5 +1,6 @@
 """What the user asks for in one call of `publish`."""
 
+import logging
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from ckptsync.transport.messages import Label, check_label
 Encoding = Literal["auto", "delta", "fp8", "bf16"]
 
 FOREVER_S = 1e9  # locks refuse a wait that is much longer
+QUIET_S = 10.0  # of waiting for replicas, before the log says so
+
+log = logging.getLogger("ckptsync")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,12 @@ def refuse_deadlock(address: str) -> None:
             "This thread runs an attached engine (its event loop, or a forward pass), so it cannot wait for a "
             "sync. In a coroutine, use `await asyncio.to_thread(publisher.publish, model)`."
         )
+
+
+def say_waiting(count: int, replicas: int, address: str, timeout: float) -> None:
+    """Tells why the trainer stands still. It is a warning, since Python shows nothing less by default."""
+    text = "ckptsync waits up to %g s for replicas that follow %s. So far %d of %d have connected."
+    log.warning(text, timeout, address, count, replicas)
 
 
 def too_few(count: int, replicas: int, address: str, timeout: float, hints: Iterable[str] = ()) -> DeadlineError:
