@@ -116,6 +116,8 @@ def _stand_in(named: Named) -> Named:
 
     A stack's strides show whether a view of it is transposed.
     """
+    if named.place:
+        raise UnsupportedError(f"{named.name} is partitioned, as by ZeRO-3, which match cannot do. Shard with FSDP2.")
     shape = named.tensor.shape
     strides = (0, 1, 0) if len(shape) == 3 else (0,) * len(shape)
     memory = torch.empty(shape[1] if len(shape) == 3 else 1, dtype=named.tensor.dtype, device="cpu")
