@@ -60,9 +60,9 @@ class MegatronSource(Collector):
         _check_bridge(bridge)
         self._bridge, self._chunks = bridge, model if isinstance(model, list) else [model]
         self._modules = self._list_modules()
-        tasks = [
-            _refreshed(task) for task in bridge.get_conversion_tasks(self._chunks) if task.param_weight is not None
-        ]
+        everywhere = bridge.get_conversion_tasks(self._chunks)
+        _check_lora(everywhere)
+        tasks = [_refreshed(task) for task in everywhere if task.param_weight is not None]
         offers = [(task, _views(bridge, task)) for task in map(_unquantized, tasks)]
         proven = self._prove([(task, views) for task, views in offers if views])
         self._local: list[tuple[Task, list[_View]]] = []
@@ -150,6 +150,17 @@ def _check_bridge(bridge: Any) -> None:
             "This Megatron-Bridge cannot give a rank's own shards. Install megatron-bridge 0.8 or later, or publish "
             "bridge.export_hf_weights(model), which gathers every tensor."
         )
+
+
+def _check_lora(tasks: list[Task]) -> None:
+    """Refuses LoRA that Megatron-Bridge 0.8 merges wrongly: it adds one rank's adapters to other ranks' experts."""
+    for task in tasks:
+        name = task.global_param_name
+        if ".local_experts." in name and "to_wrap." in name and task.mapping.ep_size > 1:
+            raise UnsupportedError(
+                f"{name} has LoRA, which Megatron-Bridge cannot merge into ungrouped experts under expert parallelism. "
+                "Set moe_grouped_gemm=True, or leave the experts out of target_modules."
+            )
 
 
 def _unquantized(task: Task) -> Task:

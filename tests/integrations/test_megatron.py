@@ -70,6 +70,7 @@ def test_a_tensor_pipeline_and_expert_parallel_model_gives_vllm_a_cold_start(ran
 def test_only_fused_attention_is_gathered_and_a_rank_keeps_only_its_share(ranks, tmp_path, kind, settings, gathered):
     overrides = dict(num_nextn_predict_layers=0) if kind == "mla" else dict(num_hidden_layers=4)
     state = tensors_of(save_model(tmp_path, kind, **overrides))
+    state |= {name: own.bfloat16() for name, own in state.items() if "gate.weight" in name}  # as Megatron loads it
     ranks.run(megatron_ranks.build, tmp_path, **settings)
     with attached(ranks, serving(state)) as module:
         ranks.run(sharded.publish_model)
@@ -85,7 +86,7 @@ def test_only_fused_attention_is_gathered_and_a_rank_keeps_only_its_share(ranks,
 
 
 @long
-@pytest.mark.parametrize(("kind", "settings"), [("dense", dict(tp=2, pp=2)), ("moe", dict(tp=2, ep=4))])
+@pytest.mark.parametrize(("kind", "settings"), [("dense", dict(tp=2, pp=2)), ("moe", dict(tp=2, etp=2))])
 def test_lora_is_merged_as_the_bridge_merges_it_and_never_left_out(ranks, tmp_path, kind, settings):
     base = tensors_of(save_model(tmp_path, kind))
     ranks.run(megatron_ranks.build, tmp_path, **settings)
@@ -102,6 +103,19 @@ def test_lora_is_merged_as_the_bridge_merges_it_and_never_left_out(ranks, tmp_pa
         "o_proj",
         "down_proj",
     }
+
+
+@long
+def test_lora_that_the_bridge_merges_into_the_wrong_experts_is_refused(ranks, tmp_path):
+    ranks.run(megatron_ranks.build, save_model(tmp_path, "moe"), pp=2, ep=2)
+    ranks.run(megatron_ranks.add_lora)
+    ranks.run(megatron_ranks.train_lora)
+    first, second, *_ = ranks.run(megatron_ranks.exported)
+    name = "model.layers.0.mlp.experts.0.down_proj.weight"
+    assert not torch.equal(first[name], second[name])  # once they agree, the refusal can go
+    for future in ranks.start(megatron_ranks.renew_source):
+        with pytest.raises(ckptsync.SyncError, match="Set moe_grouped_gemm=True"):
+            future.result()
 
 
 @long

@@ -48,6 +48,7 @@ def import_megatron():
     from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 
     torch.cuda.current_device, torch.cuda.Stream = lambda: "cpu", mock.Mock()
+    torch.Tensor.cuda = lambda tensor: tensor
     YarnRotaryEmbedding._set_cos_sin_cache = mock.Mock()  # which it makes on the GPU
     megatron.bridge.peft.utils.HAVE_TE = False
 
