@@ -35,6 +35,8 @@ POLL_S = 0.2
 
 
 class Spec(NamedTuple):
+    """A tensor without its values."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -81,7 +83,10 @@ class _Taker:
 
 
 class HostCopy:
-    """It is connected only during `fetch`, so no update can reach the tensors while they are being read."""
+    """The trainer's tensors in host memory.
+
+    It is connected only during `fetch`, so no update can reach them while they are being read.
+    """
 
     def __init__(self, layout: list[Spec]) -> None:
         self._layout = layout
@@ -113,7 +118,7 @@ class HostCopy:
             self._version = version
 
     def read(self, version: Label, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-        """Copies, which the reader may keep or change."""
+        """Yields a copy of each tensor of the version that was fetched. The reader may keep or change it."""
         if self._version == version:
             with self._turn:
                 self._mirror.check()

@@ -54,7 +54,10 @@ class Round(NamedTuple):
 
 @CheckpointEngineRegistry.register("ckptsync")
 class CkptsyncCheckpointEngine(CheckpointEngine):
-    """verl passes `bucket_size`, which is of no use here, and `is_master`. The others are its `engine_kwargs`."""
+    """Sends verl's weight updates as deltas.
+
+    verl passes `is_master`, and `bucket_size`, which is of no use here. The other arguments are its `engine_kwargs`.
+    """
 
     def __init__(
         self,
@@ -101,7 +104,7 @@ class CkptsyncCheckpointEngine(CheckpointEngine):
         self._round = update
 
     def finalize(self) -> None:
-        """Both sides keep their copies, as the base of the next delta."""
+        """Ends an update. Both sides keep their copies, as the base of the next delta."""
         self._round = None
 
     def _current(self) -> Round:
@@ -110,7 +113,7 @@ class CkptsyncCheckpointEngine(CheckpointEngine):
         return self._round
 
     async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, float]:
-        """Returns metrics, which verl logs. It blocks the loop, whose thread is the one set up for the collectives."""
+        """Publishes, and returns metrics for verl's log. It blocks the loop, whose thread runs the collectives."""
         update, weights = self._current(), iter(weights)
         try:
             if self._publisher is None or not update.workers:
@@ -145,7 +148,7 @@ class CkptsyncCheckpointEngine(CheckpointEngine):
         )
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]]:
-        """Yields nothing until the whole version has arrived and matched its digest."""
+        """Yields the update's tensors, once all have arrived and matched their digests."""
         update, device = self._current(), torch.accelerator.current_accelerator(check_available=True)
         check = partial(self._check, update, time.monotonic() + self._timeout + GRACE_S)
         copy = await asyncio.to_thread(self._fetch, update, check)
@@ -176,7 +179,7 @@ class CkptsyncCheckpointEngine(CheckpointEngine):
 
 
 def _checked(weights: Weights, layout: dict[str, Spec]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The publisher would convert a tensor of another dtype, and its cures are for callers of `publish`."""
+    """Refuses tensors that differ in form from the first update's, which the publisher would convert or misexplain."""
     missing, cure = dict(layout), "Every update must have the tensors of the first."
     for name, tensor in weights:
         if (spec := Spec.of(name, tensor)) != (first := layout.get(name)):

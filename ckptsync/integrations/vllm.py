@@ -21,7 +21,7 @@ __all__ = ["CkptsyncTrainerInitInfo"]
 
 @dataclass
 class CkptsyncTrainerInitInfo(TrainerInitInfo):
-    """`address`, `encoding`, `token`, `group` and `store` are the `Publisher`'s.
+    """The backend's settings. `address`, `encoding`, `token`, `group` and `store` are the `Publisher`'s.
 
     No sync starts until `replicas` engines are connected: by default one for each actor of a Ray client, or else
     one. `timeout` bounds that wait, and then the sync.
@@ -40,7 +40,7 @@ class CkptsyncTrainerInitInfo(TrainerInitInfo):
 
 
 class TrainerEngine(TrainerWeightTransferEngine):
-    """It never calls the client: the engines dial the publisher, and commit by themselves."""
+    """Publishes a `WeightSource`. It never calls the client: engines dial the publisher, and commit by themselves."""
 
     init_info_cls = CkptsyncTrainerInitInfo
 
@@ -96,7 +96,7 @@ class TrainerEngine(TrainerWeightTransferEngine):
 
 
 def _as_info(given: Any) -> CkptsyncTrainerInitInfo:
-    """The factory goes by `backend` alone, so code that chooses by name need not import our class."""
+    """Takes any object with our fields. The factory goes by `backend` alone, so callers need not import our class."""
     names = [each.name for each in fields(CkptsyncTrainerInitInfo) if hasattr(given, each.name)]
     if not {"address", "rank"} <= set(names):
         raise InputError(

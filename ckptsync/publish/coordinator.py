@@ -119,7 +119,7 @@ class Coordinator:
         layouts = layouts | ({self._stored.key: self._stored} if self._stored else {})
         if layouts.keys() != self._catalog.layouts.keys():
             self._catalog = Catalog(layouts.values())
-        crews = self._catalog.group(member.layouts for member in present)
+        crews = self._catalog.crews(member.layouts for member in present)
         base, unfit = (previous.serial, previous.unfit if request.partial else {}) if previous else (None, {})
         stored = self._stored.key if self._stored else None
         terms = Terms(next(self._serials), label, base, self.in_use(), crews, unfit, unsent, self._stamp, stored)

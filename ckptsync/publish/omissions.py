@@ -11,26 +11,26 @@ from ckptsync.weights.slice import Slice, index, whole
 
 MAX_SCALES = 1 << 16  # in one tensor. A larger one is only compared, never learned.
 
-Tensor = tuple[str, tuple[int, ...], str]  # a name, a shape and a dtype
+TensorKey = tuple[str, tuple[int, ...], str]  # a name, a shape and a dtype
 
 
-def _tensor(piece: Slice) -> Tensor:
+def _key(piece: Slice) -> TensorKey:
     return piece.name, piece.shape, piece.dtype
 
 
 @dataclass
 class Omissions:
-    """The first replica that stages a version sets the digests that all others must have."""
+    """What replicas hold of the tensors that a version lacks. The first that stages it sets the digests for all."""
 
     has_weights: bool = True  # the publisher has been given every weight, so only scales can be left out
     stamp: int = 0  # of the commit that a partial update builds on, where it has not
     digests: dict[Slice, bytes] = field(default_factory=dict)
-    learned: dict[Tensor, np.ndarray] = field(default_factory=dict)  # scales that replicas had, as bytes
+    learned: dict[TensorKey, np.ndarray] = field(default_factory=dict)  # scales that replicas had, as bytes
     sent: set[str] = field(default_factory=set)  # the scales that sources have had
     settled: bool = False  # some replica has passed
 
     def followed_by(self, partial: bool, given: Collection[str], wanted: Collection[str]) -> "Omissions":
-        """For the next version. `given` are the names in this one's source, and `wanted` its workers' scales."""
+        """Those of the next version. `given` are the names in its source, and `wanted` its workers' scales."""
         sent = {name for name in wanted if name in given}
         return Omissions(
             has_weights=self.has_weights or not partial,
@@ -47,9 +47,9 @@ class Omissions:
 
     def learn(self, held: Iterable[tuple[int, Slice, bytes]]) -> None:
         """Takes each scale from the replicas with the highest stamp, if they agree on it."""
-        latest: dict[Tensor, list[tuple[int, Slice, bytes]]] = {}
+        latest: dict[TensorKey, list[tuple[int, Slice, bytes]]] = {}
         for stamp, piece, data in sorted(held, key=lambda item: -item[0]):
-            found = latest.setdefault(_tensor(piece), [])
+            found = latest.setdefault(_key(piece), [])
             if not found or found[0][0] == stamp:
                 found.append((stamp, piece, data))
         for key, found in latest.items():
@@ -59,12 +59,12 @@ class Omissions:
 
     def scale(self, piece: Slice) -> torch.Tensor | None:
         """The slice's values, if they were learned."""
-        if piece.format or (known := self.learned.get(_tensor(piece))) is None:
+        if piece.format or (known := self.learned.get(_key(piece))) is None:
             return None
         return piece.values(known[index(piece.box)].flatten())
 
     def refusal(self, kept: list[tuple[Slice, bytes]], stamp: int) -> str | None:
-        """Why a replica with these digests may not take the version."""
+        """Why a replica with these digests may not take the version. If it may, they now hold for the others."""
         kept = _added_up(kept)
         unknown = [piece for piece, _ in kept if piece not in self.digests]
         names = {(piece.name, piece.optional and piece.dtype) for piece in self.digests} if unknown else set()
@@ -83,7 +83,7 @@ class Omissions:
 
 
 def _added_up(kept: list[tuple[Slice, bytes]]) -> list[tuple[Slice, bytes]]:
-    """Where a replica's slices make up a tensor, that tensor's digest, which is the same however they divide it."""
+    """The digests, with one for each tensor that a replica's slices make up. It is the same however they divide it."""
     kinds: dict[object, list[tuple[Slice, bytes]]] = {}
     for piece, held in dict.fromkeys(kept):
         kinds.setdefault(piece.kind, []).append((piece, held))

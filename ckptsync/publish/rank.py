@@ -214,7 +214,7 @@ class Rank:
         if group.leads:
             self._let_replicas_redial(request)
             layouts = list({layout.key: layout for crew in self._crews(request) for layout in crew}.values())
-            key = group.share("matched", msgspec.msgpack.encode(layouts))
+            key = group.post("matched", msgspec.msgpack.encode(layouts))
         [(lead, key)] = [(rank, own) for rank, own in enumerate(group.gather("matched", key, bytes)) if own]
         return Catalog(msgspec.msgpack.decode(group.fetch("matched", lead, key), type=list[Layout]))
 
@@ -267,7 +267,7 @@ class Rank:
         if update and update.catalog is not before:
             self._catalog, self._layouts = update.catalog, b""
         if update and group.size > 1 and not self._layouts:
-            self._layouts = group.share("layouts", msgspec.msgpack.encode(list(self._catalog.layouts.values())))
+            self._layouts = group.post("layouts", msgspec.msgpack.encode(list(self._catalog.layouts.values())))
         arguments = request.shared + (", and a store" if self._storer else "")
         own = _Opening(arguments, group.own_address, update.terms if update else None, self._layouts, kv_readings)
         openings = group.gather("opening", own, _Opening)

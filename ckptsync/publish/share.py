@@ -32,7 +32,10 @@ Checksums = dict[int, int]  # by holding
 
 
 class Share:
-    """What it works out is kept for as long as the ranks hold the same shards, so a step costs nothing a tensor."""
+    """Reads one source after another, agrees with the other ranks on who sends what, and has it encoded.
+
+    What it works out is kept for as long as the ranks hold the same shards, so a step does no work for each tensor.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group, self._reader = group, Reader()
@@ -51,7 +54,7 @@ class Share:
         self._program: Program | None = None
         self._all: tuple[tuple[Catalog, Catalog], list[Slice]] | None = None
 
-        self._shards: Sequence[ServedShard | None] | Iterator[ServedShard] = []  # of this call
+        self._shards: Sequence[ServedShard | None] | Iterator[ServedShard] = []  # of this call; None once encoded
         self._sums: dict[int, int | torch.Tensor] = {}  # a tensor while it is on a GPU
 
     def begin(self, source: Stream, fit: Fit, encoder: Encoder, partial: bool) -> tuple[list[Slice], set[str]]:
@@ -65,7 +68,7 @@ class Share:
             return self._everything(fit), set()
         self._agree(fit)
         fit.check_complete(self._covered(fit), partial)
-        is_divided = self._group.size > 1 or bool(fit.sharded)
+        is_divided = self._is_divided(fit)
         if self._assigned != (fit.whole, fit.catalog):
             self._assigned = self._program = None
             self._assignment = assign(fit, self._holdings, self._group.rank) if is_divided else self._all_of(fit)
@@ -76,7 +79,7 @@ class Share:
         return self._everything(fit), set()
 
     def encode(self, fit: Fit, encoder: Encoder, partial: bool) -> set[str]:
-        """Returns the names that the ranks have covered."""
+        """Has this rank's tiles encoded. Returns the names that the ranks have covered."""
         assignment, shards, group = self._assignment, self._shards, self._group
         if isinstance(shards, Iterator):
             names = set[str]()
@@ -120,35 +123,47 @@ class Share:
         return assignment
 
     def _read_at_once(self, source: Stream, fit: Fit, encoder: Encoder) -> None:
+        """Reads a source whose tensors all exist. It lists their holdings anew only if their outline has changed."""
         self._shards = table = self._reader.read(source, fit)
         if table.outline is not self._outline:
             self._outline = self._note = self._assigned = None
-            self._sharded = fit.sharded
-            self._own, self._places, self._to_measure, views = [], [], [], set()
-            for place, shard in enumerate(table):
-                _check(shard, fit)
-                name, tensor = shard.name, shard.tensor
-                view = *fit.catalog.wanted.get(name, ()), shard.box, tensor.device, tensor.data_ptr(), tensor.stride()
-                is_tied = name in fit.whole.tied and not shard.merge and (self._group.size > 1 or fit.sharded)
-                if name not in fit.catalog.wanted or (is_tied and view in views):
-                    continue
-                if is_tied:
-                    views.add(view)
-                if fit.catalog.converts(name, tensor.dtype) and fit.catalog.from_statistics(name):
-                    self._to_measure.append(place)
-                self._own.append(Holding.of(shard))
-                self._places.append(place)
-            self._outline = table.outline
+            self._list_holdings(table, fit)
+            self._outline, self._sharded = table.outline, fit.sharded
         for place in self._to_measure:
             encoder.converter.measure(table[place])
 
+    def _list_holdings(self, table: Table, fit: Fit) -> None:
+        """Checks each shard, and lists those that are wanted. Ranks need to know of tied weights only once."""
+        self._own, self._places, self._to_measure = [], [], []
+        catalog, tied_views = fit.catalog, set()
+        for place, shard in enumerate(table):
+            _check(shard, fit)
+            name, tensor = shard.name, shard.tensor
+            if name not in catalog.wanted:
+                continue
+            if name in fit.whole.tied and not shard.merge and self._is_divided(fit):
+                view = *catalog.wanted[name], shard.box, tensor.device, tensor.data_ptr(), tensor.stride()
+                if view in tied_views:
+                    continue
+                tied_views.add(view)
+            if catalog.converts(name, tensor.dtype) and catalog.from_statistics(name):
+                self._to_measure.append(place)
+            self._own.append(Holding.of(shard))
+            self._places.append(place)
+
+    def _is_divided(self, fit: Fit) -> bool:
+        """Whether tiles have to be assigned to shards, rather than all being made of whole tensors here."""
+        return self._group.size > 1 or bool(fit.sharded)
+
     def _read_one_by_one(self, source: Stream, fit: Fit, encoder: Encoder) -> None:
-        """Sets aside what must wait for the other ranks. The rest is encoded now, and stands as None."""
+        """Reads an iterator, and sets aside what must wait for the other ranks. The rest is encoded now."""
         tensors, own, shards = read(source, fit.catalog), list[Holding](), list[ServedShard | None]()
         try:
             for given in fitted(tensors, False, fit):
                 _check(given, fit)
-                for shard in _divided(given, fit) if given.name in fit.catalog.wanted else ():
+                if given.name not in fit.catalog.wanted:
+                    continue
+                for shard in _divided(given, fit):
                     if not shard.lasting:
                         self._sums[len(own)] = _checksum(shard.tensor)
                     _take_early(shard, fit, encoder)
@@ -164,11 +179,12 @@ class Share:
         self._own, self._places, self._shards = own, list(range(len(own))), shards
 
     def _agree(self, fit: Fit) -> None:
+        """Learns what every rank holds, and which served models any has refused."""
         group = self._group
         if self._note is None:
             self._note = msgspec.msgpack.encode(self._own)
         answers = group.gather(
-            "holdings", (group.share("holdings", self._note), fit.unfit), tuple[bytes, dict[bytes, str]]
+            "holdings", (group.post("holdings", self._note), fit.unfit), tuple[bytes, dict[bytes, str]]
         )
         keys = [key for key, _ in answers]
         if self._keys != keys:
@@ -200,7 +216,7 @@ class Share:
         return {number: int(self._sums[number]) for number in holdings}
 
     def compare_copies(self, fit: Fit) -> None:
-        """A tile comes from any rank that holds it, so copies that differ would give a model that no rank has."""
+        """Refuses copies of a shard that differ. Tiles come from any of them, so they would mix into another model."""
         copies = [] if isinstance(self._shards, Iterator) else self._assignment.copies
         own = [number for holders in copies for rank, number in holders if rank == self._group.rank]
         note = self._checksums(own), fit.unfit
@@ -254,7 +270,7 @@ def _whole_tensors(shards: Iterable[ServedShard], fit: Fit) -> Iterator[ServedSh
 
 
 def _take_early(shard: ServedShard, fit: Fit, encoder: Encoder) -> None:
-    """As much as can be done before the ranks have met."""
+    """Measures or encodes a shard, as far as that can be done before the ranks have met."""
     if shard.lasting:
         if fit.catalog.converts(shard.name, shard.tensor.dtype):
             encoder.converter.measure(shard)
@@ -266,13 +282,13 @@ def _take_early(shard: ServedShard, fit: Fit, encoder: Encoder) -> None:
 
 
 def _tiles_from(shard: ServedShard, fit: Fit) -> list[Slice]:
-    """All that is made of a whole tensor."""
+    """All tiles that are made of a whole tensor."""
     made = fit.catalog.from_statistics(shard.name) if fit.catalog.converts(shard.name, shard.tensor.dtype) else []
     return fit.tiles(shard.name) + [tile for name in made for tile in fit.tiles(name) if tile.format]
 
 
 def _is_made_with_a_weight(shard: ServedShard, fit: Fit) -> bool:
-    """With one that is stored under its own name, and is checked together with its scales."""
+    """Whether it has the scales, or the like, of a quantized weight that must be checked together with them."""
     weights = map(fit.catalog.made_with, fit.catalog.wanted.get(shard.name, ()))
     return any(weight and weight.stored[0].is_weight for weight in weights)
 
@@ -283,7 +299,7 @@ def _checksum(tensor: torch.Tensor) -> int | torch.Tensor:
 
 
 def _divided(shard: ServedShard, fit: Fit) -> Iterator[ServedShard]:
-    """Of a shard whose memory may be reused, whole blocks can be encoded at once. Only the rest needs copying."""
+    """Divides a shard whose memory may be reused: whole blocks can be encoded at once, and the rest is copied."""
     shard = shard.merged()
     if shard.is_whole:
         yield shard._replace(lasting=False)

@@ -33,6 +33,8 @@ Crew = tuple[bytes, ...]  # the layouts of one replica's workers
 
 
 class Catalog:
+    """The layouts of some workers, joined. It cuts their slices into tiles, and checks a source against them."""
+
     def __init__(self, layouts: Iterable[Layout]) -> None:
         self.layouts = {layout.key: layout for layout in sorted(layouts, key=lambda layout: layout.key)}
         wanted: dict[str, dict[Slice, None]] = defaultdict(dict)  # dicts as ordered sets
@@ -60,7 +62,7 @@ class Catalog:
         self.empty = {name for layout in self.layouts.values() for name in layout.empty}
         self.slots = sorted({layout.slot for layout in self.layouts.values()} - {""})
         self._is_stored = any(layout.is_stored for layout in self.layouts.values())
-        self._groups: list[Crew] = []
+        self._crews: list[Crew] = []
         self._models: tuple[tuple[Crew, ...], list[Catalog]] | None = None
         self._narrowed: dict[frozenset[bytes], Catalog] = {}
         self._tiles: dict[Kind, list[Slice]] = {}
@@ -101,7 +103,7 @@ class Catalog:
             yield from cut(piece.narrowed(cell), piece.units, TILE_BYTES, WIDEST_TILE_BYTES)
 
     def made_with(self, piece: Slice) -> Slice | None:
-        """A slice of the weight whose boxes decide those of this tensor, such as its scales."""
+        """For a tensor such as scales: a slice of the weight that it is made with, whose boxes decide its own."""
         if not (form := piece.format) or piece.is_weight:
             return None
         weights = (other for other in self.wanted.get(form.weight, ()) if other.is_weight)
@@ -114,15 +116,15 @@ class Catalog:
             self._alike[keys] = other._demands() == self._demands() and other._common >= self._common
         return self._alike[keys]
 
-    def group(self, replicas: Iterable[Iterable[Layout]]) -> list[Crew]:
+    def crews(self, replicas: Iterable[Iterable[Layout]]) -> list[Crew]:
         """Which layouts work together. For replicas that have left, it goes by what it has seen before."""
         present = {tuple(sorted({layout.key for layout in workers})) for workers in replicas}
-        groups = {group for group in present if self.layouts.keys() >= set(group)}
-        for fallback in (self._groups, [(key,) for key in self.layouts]):
-            covered = {key for group in groups for key in group}
-            groups.update(group for group in fallback if not covered.issuperset(group))
-        self._groups = sorted(groups)
-        return self._groups
+        crews = {crew for crew in present if self.layouts.keys() >= set(crew)}
+        for fallback in (self._crews, [(key,) for key in self.layouts]):
+            covered = {key for crew in crews for key in crew}
+            crews.update(crew for crew in fallback if not covered.issuperset(crew))
+        self._crews = sorted(crews)
+        return self._crews
 
     def models(self, replicas: tuple[Crew, ...]) -> list["Catalog"]:
         """A catalog for each set of replicas that take the same sources, however they divide the model."""
@@ -130,19 +132,20 @@ class Catalog:
             return [self]
         if self._models is None or self._models[0] != replicas:
             alike: dict[object, list[bytes]] = defaultdict(list)
-            for group in replicas:
-                own = Catalog(self.layouts[key] for key in group)
-                alike[own._demands(), own._common] += group
+            for crew in replicas:
+                own = Catalog(self.layouts[key] for key in crew)
+                alike[own._demands(), own._common] += crew
             self._models = replicas, [self.narrowed(keys) for keys in alike.values()]
         return self._models[1]
 
     def _demands(self) -> object:
+        """All that it asks of a source, however its workers divide the model."""
         tensors = frozenset((name, piece.kind) for name, pieces in self.wanted.items() for piece in pieces)
         configs = frozenset(tuple(config.items()) for config in self.configs)
         return tensors, configs, frozenset(self.empty), tuple(self.slots)
 
     def narrowed(self, layouts: Iterable[bytes]) -> "Catalog":
-        """The same object at every step, so that what was worked out for it still holds."""
+        """The catalog of some of its layouts. It is the same object at every step, so its caches last."""
         if (keys := frozenset(layouts)) == self.layouts.keys():
             return self
         if keys not in self._narrowed:
@@ -151,7 +154,7 @@ class Catalog:
 
     @functools.cached_property
     def configs(self) -> list[Accepted]:
-        """The distinct ones."""
+        """The workers' distinct configs."""
         return list({tuple(n.config.items()): n.config for n in self.layouts.values() if n.config}.values())
 
     def converts(self, name: str, dtype: torch.dtype) -> bool:
@@ -159,12 +162,12 @@ class Catalog:
         return name in self.formats and is_unquantized(dtype)
 
     def from_statistics(self, weight: str) -> list[str]:
-        """The tensors that converting it makes, and that need the whole of it."""
+        """The tensors that are made of statistics of the whole weight, such as a scale for each channel."""
         made = ((piece.format, piece.stored) for piece in self.wanted.get(weight, ()) if piece.is_weight)
         return list(dict.fromkeys(name for form, stored in made if form for name in form.tensors[len(stored) :]))
 
     def check_format(self, given: str, name: str, dtype: torch.dtype) -> None:
-        """`given` is the source's spelling of `name`."""
+        """Refuses a weight whose dtype its served format cannot take. `given` is the source's spelling of `name`."""
         for form in self.formats.get(name, ()):
             form.check_source(given, is_unquantized(dtype), dtype)
 
@@ -186,19 +189,20 @@ class Catalog:
         return names | made if made else names
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        """None if no worker has a use for the tensor."""
+        """The served shape, or None if no worker has a use for the tensor."""
         return self.wanted[name][0].shape if name in self.wanted else None
 
     def wants(self, part: Slice, name: str | None = None) -> bool:
-        """`name` is the one that it comes under, if not its own."""
+        """Whether any worker needs some of the part. `name` is the one that it comes under, if not its own."""
         kind, pieces = part.kind, self.wanted.get(name or part.name, ())
         return any(piece.kind == kind and overlap(piece.box, part.box) is not None for piece in pieces)
 
     def check_known(self, given: str, name: str) -> None:
-        """`given` is the source's spelling of `name`."""
+        """Refuses a name that is not the served model's. `given` is the source's spelling of `name`."""
         if name in self._common or not self.layouts:
             return
-        for form in self.formats.get(name.rpartition(".")[0] + ".weight", ()) if name not in self.names else ():
+        beside = () if name in self.names else self.formats.get(name.rpartition(".")[0] + ".weight", ())
+        for form in beside:
             if not form.in_one_pass:
                 raise InputError(f"{given} is not of the served model's format, which has {form.members}. {form.cure}")
         if (weight := name.removesuffix(SCALE_SUFFIX)) in self._common:
@@ -218,17 +222,18 @@ class Catalog:
                 "its memory there, and attach again."
             )
         for piece in self.wanted.get(name, ()):
-            if shape != piece.shape and not all(shape):
+            if shape == piece.shape:
+                continue
+            if not all(shape):
                 raise InputError(
-                    f"{name} is empty, but the served model's has shape {list(piece.shape)}. If it is offloaded or "
-                    "partitioned, as by DeepSpeed ZeRO-3, bring its values back first."
+                    f"{name} is empty, but the served model's has shape {list(piece.shape)}. If it is offloaded, bring "
+                    "its values back first. Under DeepSpeed ZeRO-3, publish the module and not its state dict."
                 )
-            if shape != piece.shape and piece.format and piece.name != piece.format.weight:
+            if piece.format and piece.name != piece.format.weight:
                 raise piece.format.misshapen(name, shape, piece.shape)
-            if shape != piece.shape:
-                raise InputError(
-                    f"{name} has shape {list(shape)}, but the served model's is {list(piece.shape)}. {WHOLE_OR_SHARD}"
-                )
+            raise InputError(
+                f"{name} has shape {list(shape)}, but the served model's is {list(piece.shape)}. {WHOLE_OR_SHARD}"
+            )
 
     def missing(self, needed: Iterable[str], names: Collection[str]) -> list[Slice]:
         """The slices of the `needed` tensors that `names` do not cover. A tied one may come under either name."""
@@ -236,11 +241,15 @@ class Catalog:
         absent = (name for name in needed if name not in names)
         return [piece for name in absent for piece in self.wanted.get(name, ()) if piece not in covered]
 
+    def lacking(self, names: Collection[str]) -> list[str]:
+        """The tensors that a whole model must have, and that `names` do not cover."""
+        return list(dict.fromkeys(piece.name for piece in self.missing(self.wanted, names) if not piece.optional))
+
     def check_complete(self, names: Collection[str]) -> None:
+        """Refuses a source that has only these names, if they do not cover the model."""
         if names is self._complete:
             return
-        missing = list(dict.fromkeys(piece.name for piece in self.missing(self.wanted, names) if not piece.optional))
-        if missing:
+        if missing := self.lacking(names):
             raise InputError(
                 f"{INCOMPLETE_SOURCE} {listed(missing)}. "
                 "Publish the whole model, or pass partial=True to leave the rest as it is."
@@ -262,7 +271,7 @@ def _strip_edges(piece: Slice) -> list[range]:
 
 
 def _format_under(name: str, piece: Slice) -> Format | None:
-    """Under a tied name, the format's tensors are named to match."""
+    """The slice's format, with its tensors renamed to match if `name` is a tied one."""
     if not (form := piece.format) or name == piece.name:
         return form
     return form.renamed(lambda own: name + own.removeprefix(form.weight)) if piece.is_weight else None

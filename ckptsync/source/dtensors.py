@@ -35,6 +35,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def any_in(values: Iterable[object]) -> bool:
+    """Whether any of them is a DTensor."""
     cls = dtensor_class()
     if cls is None or not torch.distributed.is_initialized():
         return False
@@ -42,16 +43,17 @@ def any_in(values: Iterable[object]) -> bool:
 
 
 def awaited(tensor: Any) -> torch.Tensor:
-    """It may be the result of a collective that is still running."""
+    """The tensor, once any collective that makes it has ended."""
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
 def check_local_memory(name: str, tensor: Any) -> None:
+    """Refuses a tensor, or this rank's part of a DTensor, that has no memory."""
     check_memory(name, awaited(tensor._local_tensor) if is_dtensor(tensor) else tensor)
 
 
 def blank(tensor: Any) -> torch.Tensor:
-    """Takes part in a collective in place of a DTensor whose memory is gone."""
+    """Zeros that take part in a collective in place of a DTensor whose memory is gone."""
     local = torch.zeros(tensor._local_tensor.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
     return type(tensor).from_local(
         local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
@@ -59,7 +61,7 @@ def blank(tensor: Any) -> torch.Tensor:
 
 
 def gathered(tensor: Any) -> torch.Tensor:
-    """A collective, for small tensors only."""
+    """The whole tensor. For a DTensor that is a collective, so use it on small ones only."""
     if not is_dtensor(tensor):
         return tensor
     return tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP may have offloaded it to the CPU
@@ -111,7 +113,10 @@ def _splits(name: str, tensor: Any) -> list[list[_Split]]:
 
 
 def _in_order(name: str, tensor: Any, splits: list[_Split]) -> list[_Split]:
-    """FSDP2 divides what TP left, and records that as groups: as many as the earlier divisions made."""
+    """Sorts one dimension's divisions into the order in which they were made.
+
+    FSDP2 divides what tensor parallelism left, and records as its groups how many pieces that was.
+    """
     if len(splits) < 2:
         return splits
     ordered: list[_Split] = []
@@ -127,6 +132,7 @@ def _in_order(name: str, tensor: Any, splits: list[_Split]) -> list[_Split]:
 
 
 def _spans(size: int, splits: list[_Split]) -> list[Span]:
+    """The stretches of one dimension that this rank holds."""
     spans = [(0, size)]
     for ways, position, groups in splits:  # only a lone split has groups
         spans = [_chunk(_chunk(span, groups, group), ways, position) for span in spans for group in range(groups)]
@@ -134,6 +140,7 @@ def _spans(size: int, splits: list[_Split]) -> list[Span]:
 
 
 def _chunk(span: Span, ways: int, position: int) -> Span:
+    """One of the pieces that `torch.chunk` would make of a span."""
     start, stop = span
     length = -(-(stop - start) // ways)
     return min(start + position * length, stop), min(start + (position + 1) * length, stop)

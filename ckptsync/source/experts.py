@@ -20,6 +20,8 @@ _SPLIT_IT = "Publish each expert's matrices under their served names."
 
 
 class Stack(NamedTuple):
+    """A source's 3-D tensor of experts, with the served matrices that it holds."""
+
     named: Named
     lasting: bool
     layer: str  # the served name, up to the expert's number
@@ -28,7 +30,10 @@ class Stack(NamedTuple):
 
 
 class Experts:
-    """A square tensor does not show which way round it is, so it waits for a sibling that does."""
+    """Splits the stacks of one source.
+
+    A square one does not show which way round it is, so it waits for a stack of the same layer that does.
+    """
 
     def __init__(self, catalog: Catalog, speller: Speller, claim: Callable[[Named, str], None]) -> None:
         self._catalog, self._speller, self._claim = catalog, speller, claim
@@ -36,6 +41,7 @@ class Experts:
         self._waiting: dict[str, list[Stack]] = {}
 
     def recognize(self, named: Named, lasting: bool) -> Stack | None:
+        """The tensor as a stack, if the served model has a matrix for each of its experts."""
         if len(named.shape) != 3 or not (members := members_of(named.name)):
             return None
         saved = members_of(named.saved or named.name) or members
@@ -58,7 +64,7 @@ class Experts:
         return stack
 
     def _check_quantized(self, stack: Stack) -> None:
-        """A stack in block FP8 can be split, and so can its scales, if no block lies across two parts."""
+        """Refuses a quantized stack, unless it is in block FP8 and no block lies across gate and up."""
         named, wanted = stack.named, self._catalog.wanted
         if named.tensor.dtype in FLOATS and not named.name.endswith(SCALE_SUFFIX):
             return
@@ -73,6 +79,7 @@ class Experts:
                 )
 
     def split(self, stack: Stack) -> Iterator[tuple[Named, ServedShard]]:
+        """The views of this stack and of any that waited for it, once it is known which way round they are."""
         for parts in stack.names:
             for name in parts:
                 self._claim(stack.named, name)
@@ -91,6 +98,7 @@ class Experts:
             yield from self._views(ready, transposed)
 
     def finish(self) -> None:
+        """Refuses a stack that is still waiting."""
         for stack, *_ in self._waiting.values():
             raise InputError(
                 f"{stack.named.name} has the square shape {list(stack.named.shape)}, which may be [expert, "

@@ -11,7 +11,10 @@ Covered = dict[Catalog, set[str]]  # for each model, the names that a source hol
 
 
 class Fit:
-    """A model drops out at its first refusal, and the others go on. The last one's refusal is raised."""
+    """The served models that one source still fits.
+
+    A model drops out at its first refusal, and the others go on. The last one's refusal is raised.
+    """
 
     def __init__(self, catalog: Catalog, replicas: Iterable[Crew] = ()) -> None:
         """Without `replicas`, all layouts count as one model."""
@@ -22,12 +25,12 @@ class Fit:
         self._at_start = catalog
 
     def start_reading(self) -> None:
-        """Nothing is encoded for the models that have dropped out by now."""
+        """Notes the models that are left now. Nothing is encoded for the others."""
         self._at_start = self.catalog
 
     @property
     def unfit(self) -> dict[bytes, str]:
-        """By layout. A pipeline stage may be the same in two models, and then the other stages tell them apart."""
+        """Why each layout has dropped out. A pipeline stage that is also in a model that fits has not."""
         return {key: reason for key, reason in self._reasons.items() if key not in self.catalog.layouts}
 
     def refuse(self, model: Catalog, error: SyncError) -> None:
@@ -38,6 +41,7 @@ class Fit:
         self.catalog = self.whole.narrowed(key for other in self.models for key in other.layouts)
 
     def check(self, check: Callable[[Catalog], object]) -> None:
+        """Calls it on each model, and drops those for which it raises."""
         for model in self.models:
             try:
                 check(model)
@@ -50,10 +54,11 @@ class Fit:
         self.check(lambda model: model.check_shape(shard.name, shard.shape))
 
     def tiles(self, name: str) -> list[Slice]:
+        """The tensor's tiles that the remaining models want."""
         return self.whole.tiles(name, self.catalog)
 
     def wants(self, piece: Slice) -> bool:
-        """For a slice, or a part of one, that was wanted at first."""
+        """Whether a slice that was wanted at first, or a part of one, still is."""
         return self.catalog is self.whole or self.catalog.wants(piece)
 
     def blame(self, name: str, piece: Slice, error: SyncError) -> None:
@@ -64,13 +69,13 @@ class Fit:
                 self.refuse(model, error)
 
     def take_over(self, unfit: Mapping[bytes, str], preface: str = "") -> None:
-        """What another rank has found, or the version that a partial update builds on."""
+        """Drops the models that another rank has refused, or the version that a partial update builds on."""
         for model in self.models:
             if reasons := [unfit[key] for key in model.layouts if key in unfit]:
                 self.refuse(model, InputError(preface + reasons[0].removeprefix(preface)))
 
     def cover(self, names: set[str], converted: set[str]) -> Covered:
-        """Once all names are known. `converted` are the weights that the publisher brings into a `Format`."""
+        """What all of a source's names cover of each model. `converted` are the weights that it has unquantized."""
         covered: Covered = {}
         self.check(lambda model: covered.setdefault(model, model.covered_by(names, converted)))
         return covered
@@ -83,12 +88,15 @@ class Fit:
 
 
 def _anew(error: SyncError) -> SyncError:
-    """An error that its own frames hold would keep a whole version alive until a garbage collection."""
+    """A copy without the traceback, whose frames would keep a whole version alive until a garbage collection."""
     return type(error)(*error.args)
 
 
 def _check_untied(model: Catalog, whole: Catalog, names: Collection[str]) -> None:
-    """Models share the bytes of a slice, which a tied name has filled even for a model that keeps the two apart."""
+    """Refuses a model that keeps two tensors apart, if a partial update has just one and another model ties them.
+
+    Models share the bytes of a slice, so the tied name has filled it for both.
+    """
     for name in whole.tied.intersection(names):
         for piece in whole.wanted.get(name, ()):
             if piece.name not in names and model.wants(piece) and not model.wants(piece, name):

@@ -79,7 +79,10 @@ class Tree:
         )
 
     def prepare_state(self) -> bool:
-        """Does what `state_dict()` would do first, if the rest is known to list each module's own tensors."""
+        """Does what `state_dict()` would do first, if the rest of that is known to list each module's own tensors.
+
+        Returns whether it is.
+        """
         for name in _SAVING:
             if any(getattr(kind, name) is not getattr(nn.Module, name) for kind in self._kinds):
                 return False
@@ -126,7 +129,10 @@ def _hook_names(hooks: list[Any]) -> set[str | None]:
 def read_module(
     root: nn.Module, tensors: Iterable[tuple[str, Any]], served: Collection[str], ignore: Ignore
 ) -> Iterator[Named]:
-    """`tensors` is its state dict. Buffers that are not in it come last. It gathers LoRA factors that are DTensors."""
+    """A module's tensors, given its state dict. Buffers that are not in that come last.
+
+    It gathers LoRA factors that are DTensors, so all ranks must go through it together.
+    """
     paths = [(_path(name), module) for name, module in root.named_modules(remove_duplicate=False)]
     modules = dict(paths)  # a wrapper and the module inside it have one path, and the inner one wins
     buffers = {path + name: t for path, module in paths for name, t in module._buffers.items() if t is not None}
@@ -219,12 +225,13 @@ def _find_conversions(modules: Mapping[str, nn.Module]) -> tuple[str, Conversion
 
 
 def _converting() -> tuple[type, ...]:
-    """The classes of model that have such a table. Earlier versions of transformers save names as they are."""
+    """The classes of model that have a table of conversions. Before transformers 5, none has."""
     library = sys.modules.get("transformers.modeling_utils")
     return (library.PreTrainedModel,) if library and "transformers.conversion_mapping" in sys.modules else ()
 
 
 def _transforms(model: nn.Module) -> list[Any]:
+    """The conversions that loading the model applies to a checkpoint."""
     if (used_in_loading := getattr(model, "_weight_conversions", None)) is not None:
         return used_in_loading
     mapping = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model, add_legacy=False)

@@ -31,11 +31,12 @@ def canonical(name: str) -> str:
 
 
 def without_torch_wrappers(name: str) -> str:
-    """Some of them leave their word out of `state_dict()`, though not out of `named_modules()`."""
+    """Drops the words of torch's wrappers, which `named_modules()` has and `state_dict()` may lack."""
     return _TORCH_WRAPPER.sub("", name)
 
 
 def without_wrappers(name: str) -> str:
+    """Drops the words of torch's wrappers and of peft's layers."""
     return _PEFT_WRAPPER.sub("", without_torch_wrappers(name))
 
 
@@ -48,10 +49,11 @@ class Speller:
         self._found: dict[tuple[str, str | None], str] = {}
 
     def find(self, name: str, saved: str | None = None) -> str | None:
-        """`saved` is what the source's own library would call the tensor in a checkpoint."""
+        """The served name, or None. `saved` is what the source's own library calls the tensor in a checkpoint."""
         if saved is None and name in self._known:
             return name
-        if (found := self._found.get((name, saved))) is None and (found := self._search(name, saved)):
+        found = self._found.get((name, saved)) or self._search(name, saved)
+        if found:
             self._found[name, saved] = found
         return found
 
@@ -70,17 +72,19 @@ class Speller:
 
 @functools.lru_cache(maxsize=4)
 def speller(known: frozenset[str], aliases: frozenset[tuple[str, str]]) -> Speller:
-    """The same one for every publish to the same model. A fleet seldom has more than one."""
+    """A model's `Speller`, which is the same one for every publish. A fleet seldom has more than one model."""
     return Speller(known, aliases)
 
 
 def _unwrapped(name: str) -> list[str]:
+    """The name with and without each word that may be a wrapper's."""
     parts = _MAYBE_WRAPPER.split(without_wrappers(name), maxsplit=_MOST_WRAPPERS)
     choices = [(part, "") if number % 2 else (part,) for number, part in enumerate(parts)]
     return list(map("".join, itertools.product(*choices)))
 
 
 def _respelled(names: Iterable[str]) -> Iterable[str]:
+    """The names under each root, and with the other words that models have for experts and towers."""
     for name in names:
         root = next((root for root in _ROOTS if name.startswith(root)), "")
         rest = (canonical(name) if name.endswith("scale") else name).removeprefix(root)
@@ -93,6 +97,7 @@ def _respelled(names: Iterable[str]) -> Iterable[str]:
 
 
 def nearest(name: str, known: Collection[str]) -> str | None:
+    """The known name that is most like it, if any is."""
     # Comparing with each of 100,000 names would take minutes, so shortlist those that share the most words.
     words = set(name.split("."))
     shortlist = sorted(known, key=lambda other: (len(words ^ set(other.split("."))), other))[:200]

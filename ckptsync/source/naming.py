@@ -27,7 +27,7 @@ _LAYER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 def traced(tensors: Iterable[Named], lasting: bool, fit: Fit, refusals: Refusals) -> Iterator[Traced]:
-    """Under the names of every model that they fit. It adds the other models to `refusals`."""
+    """The tensors' shards, under the names of every served model that they fit. It adds the others to `refusals`."""
     namings = {model: Naming(model, lasting, merges=not fit.whole.slots) for model in fit.models}
     for named in tensors:
         limits.NAME.check(len(named.name), named.name)
@@ -42,7 +42,7 @@ def traced(tensors: Iterable[Named], lasting: bool, fit: Fit, refusals: Refusals
 
 
 def _for_several(named: Named, namings: Mapping[Catalog, "Naming"], fit: Fit, refusals: Refusals) -> Iterable[Traced]:
-    """Each shard once, however many models want it."""
+    """A tensor's shards for several served models: each once, however many want it."""
     found: dict[Catalog, list[Traced]] = {}
 
     def find(model: Catalog) -> None:
@@ -56,6 +56,7 @@ def _for_several(named: Named, namings: Mapping[Catalog, "Naming"], fit: Fit, re
 
 
 def _check(fit: Fit, check: Callable[[Catalog], object], refusals: Refusals) -> None:
+    """As `Fit.check`, but it also notes each refusal."""
     for model in fit.models:
         try:
             check(model)
@@ -65,7 +66,7 @@ def _check(fit: Fit, check: Callable[[Catalog], object], refusals: Refusals) -> 
 
 
 class Naming:
-    """For one served model."""
+    """Turns a source's tensors into shards for one served model."""
 
     def __init__(self, catalog: Catalog, lasting: bool, merges: bool) -> None:
         """Unless it `merges` adapters into their weights, they go to the LoRA slot."""
@@ -76,6 +77,7 @@ class Naming:
         self._leftovers = Leftovers(catalog, self._names)
 
     def shards(self, named: Named) -> Iterator[Traced]:
+        """What this rank holds of the tensor and of its LoRA factors. A stack of experts may come later."""
         catalog, names = self._catalog, self._names
         if named.conversion and named.saved and names.find(named.saved):
             raise UnsupportedError(
@@ -117,7 +119,7 @@ class Naming:
             yield self.claims.once((named, ServedShard(name, shape, box, view, self._lasting, named.buffer, merge)))
 
     def _factors(self, named: Named, name: str | None) -> Iterator[Traced]:
-        """They come with every weight, so that none outlasts its adapter."""
+        """A weight's LoRA factors, for the LoRA slot. Every weight gives some, so none outlasts its adapter."""
         catalog, adapters = self._catalog, [one for one in named.adapters if one.a is not None]
         if adapters and not catalog.slots:
             raise not_merged(named.name)
@@ -136,6 +138,7 @@ class Naming:
                     yield named, ServedShard(own, shape, whole(shape), tensor, self._lasting)
 
     def finish(self) -> None:
+        """Raises the faults that show only once the whole source has been read."""
         self._experts.finish()
         if not self._has_held:  # or else the same names have passed before
             self._leftovers.finish(self.claims.spellings.keys())
@@ -184,6 +187,7 @@ class Leftovers:
         self._originals: dict[str, str] = {}  # by served name
 
     def takes(self, named: Named) -> bool:
+        """Whether a tensor that the served model lacks may be left out. `finish` has the last word."""
         if named.buffer:
             self._buffers.setdefault(_place(named.name), named.name)
             return True
@@ -214,5 +218,5 @@ class Leftovers:
 
 
 def _place(name: str) -> str:
-    """The number of its layer, or else its last word."""
+    """Roughly where a tensor is in its model: the number of its layer, or else its last word."""
     return layer[0] if (layer := _LAYER.search(name)) else name.rpartition(".")[2]

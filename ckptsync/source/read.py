@@ -77,6 +77,7 @@ class Stream(NamedTuple):
 
 
 def stream(source: Source, ignore: Iterable[str] = ()) -> Stream:
+    """Checks what kind of source it is. No tensor is read yet, but a module's or a collector's collectives may run."""
     ignored = Ignore(ignore)
     if isinstance(source, nn.Module):
         return _module_stream(source, ignored)
@@ -156,6 +157,7 @@ def _module_settings(tree: Tree, ignore: Ignore) -> configs.Settings:
 
 
 def _as_path(source: str | os.PathLike[str]) -> Path:
+    """Refuses a path that cannot name a file."""
     try:
         text = str.__str__(os.fsdecode(source))
         os.stat(text)
@@ -172,7 +174,7 @@ def _checked(items: Iterable[Any], ignore: Ignore) -> Iterator[tuple[str, torch.
     """The items as plain names with plain tensors or single shards."""
     for count, item in enumerate(items, 1):
         limits.TENSORS.check(count, "The source")
-        pair = item if type(item) is tuple else tuple(itertools.islice(item, 3)) if isinstance(item, _PAIRS) else ()
+        pair = tuple(itertools.islice(item, 3)) if isinstance(item, _PAIRS) else ()
         if len(pair) != 2 or not isinstance(pair[0], str):
             raise InputError(f"A source must be {_KINDS}, but this one yields a {type(item).__name__}.")
         name, value = str.__str__(pair[0]), pair[1]  # a subclass may compare, hash or print in its own way
@@ -190,7 +192,10 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def first_fit(source: Stream, catalog: Catalog, replicas: Iterable[Crew], unfit: Mapping[bytes, str]) -> Fit:
-    """The models left before any tensor is read. `unfit` are those that the base of a partial update did not fit."""
+    """Finds the served models that are left before any tensor is read, by the source's config.
+
+    `unfit` are those that the base of a partial update did not fit.
+    """
     fit = Fit(catalog, replicas)
     fit.take_over(unfit, "The version that this partial update builds on did not fit: ")
     if fit.catalog.configs and not source.ignore.whole_config:
@@ -201,7 +206,10 @@ def first_fit(source: Stream, catalog: Catalog, replicas: Iterable[Crew], unfit:
 
 
 def read(source: Stream, catalog: Catalog) -> Iterator[Named]:
-    """It may run collectives, so all ranks must go through it together, and to its end."""
+    """The source's tensors under its own names, but for the ignored ones.
+
+    It may run collectives, so all ranks must go through it together, and to its end.
+    """
     if source.named is not None:
         return iter(source.named)
     ignored = source.ignore.tensor
@@ -217,5 +225,8 @@ def shards(source: Stream, catalog: Catalog) -> Iterator[ServedShard]:
 
 
 def fitted(tensors: Iterable[Named], lasting: bool, fit: Fit) -> Iterator[ServedShard]:
-    """Under the names of every model that they fit. Some faults show only at the end, so commit nothing before."""
+    """The tensors as shards, under the names of every served model that they fit.
+
+    Some faults show only at the end, so commit nothing before.
+    """
     return map(itemgetter(1), traced(tensors, lasting, fit, {}))

@@ -46,6 +46,8 @@ class Row(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """All of a table but its addresses and values."""
+
     rows: list[Row]
     sharing: bytes  # for each shard, the first one at the same address
     catalog: Catalog
@@ -75,10 +77,10 @@ class Table(Sequence[ServedShard]):
 
 
 class Reader:
-    """Reads one stable source after another, and holds none of their tensors or modules."""
+    """Makes a table of one stable source after another. It holds none of their tensors or modules."""
 
     def __init__(self) -> None:
-        self._recipe: _Recipe | None = None
+        self._shortcut: _Shortcut | None = None
         self._outline: Outline | None = None
 
     def read(self, source: Stream, fit: Fit) -> Table:
@@ -88,13 +90,13 @@ class Reader:
             terms = catalog, list(fit.models), source.ignore.patterns, [scale.name for scale in scales]
             values = inventory.values + [scale.tensor for scale in scales]
             inventory = inventory._replace(form=[terms, *inventory.form], values=values)
-        recipe = self._recipe
-        if recipe and inventory and (bases := recipe.match(inventory)):
-            for model, reason in recipe.refusals.items():
+        shortcut = self._shortcut
+        if shortcut and inventory and (bases := shortcut.match(inventory)):
+            for model, reason in shortcut.refusals.items():
                 fit.refuse(model, InputError(reason))
-            fit.sharded = recipe.sharded
-            shard = functools.partial(recipe.shard, bases)
-            return self._table(shard, recipe.addresses(bases), recipe.rows, catalog, recipe.refusals, fit.sharded)
+            fit.sharded = shortcut.sharded
+            shard = functools.partial(shortcut.shard, bases)
+            return self._table(shard, shortcut.addresses(bases), shortcut.rows, catalog, shortcut.refusals, fit.sharded)
         return self._read_slowly(source, fit, inventory if _Guards else None)
 
     def _read_slowly(self, source: Stream, fit: Fit, inventory: Inventory | None) -> Table:
@@ -112,12 +114,12 @@ class Reader:
         if self._outline and (rows, fit.sharded) == (self._outline.rows, self._outline.sharded):
             rows, fit.sharded = self._outline.rows, self._outline.sharded  # so that later calls compare by identity
         addresses = np.array([shard.tensor.data_ptr() for shard in shards], np.int64)
-        self._recipe = None
+        self._shortcut = None
         if inventory and _are_ordinary(seen, inventory):
-            recipe = _Recipe(inventory, seen, found, rows, refusals, fit.sharded)
-            bases = recipe.match(inventory)
-            if bases and np.array_equal(recipe.addresses(bases), addresses):  # so each shard is a view, not a copy
-                self._recipe = recipe
+            shortcut = _Shortcut(inventory, seen, found, rows, refusals, fit.sharded)
+            bases = shortcut.match(inventory)
+            if bases and np.array_equal(shortcut.addresses(bases), addresses):  # so each shard is a view, not a copy
+                self._shortcut = shortcut
         return self._table(shards.__getitem__, addresses, rows, catalog, refusals, fit.sharded)
 
     def _table(
@@ -161,8 +163,8 @@ class _Bases(NamedTuple):
         return cls(tensors, storages, _each(torch.Tensor.storage_offset, tensors))
 
 
-class _Recipe:
-    """How the shards lie in a source's tensors, and all that must stay the same for that to hold."""
+class _Shortcut:
+    """The quick way: how the shards lie in a source's tensors, and all that must stay the same for that to hold."""
 
     def __init__(
         self,
@@ -183,13 +185,13 @@ class _Recipe:
 
         # A tensor that was read counts once, where it comes first. An ignored one does not count.
         were_read, firsts = {id(named.tensor) for named in seen}, dict[int, int]()
-        places = [
-            (firsts.setdefault(id(one), at), at) for at, one in enumerate(inventory.values) if id(one) in were_read
-        ]
-        self._twins = [(first, at) for first, at in places if first != at]
+        self._twins: list[tuple[int, int]] = []  # two places of one tensor
+        for at, value in enumerate(inventory.values):
+            if id(value) in were_read and firsts.setdefault(id(value), at) != at:
+                self._twins.append((firsts[id(value)], at))
         counted = set(firsts.values())
         self._is_plain = [at in counted and kind in PLAIN for at, kind in enumerate(self._kinds)]
-        self._is_sharded = [at in counted and kind not in PLAIN for at, kind in enumerate(self._kinds)]
+        self._is_dtensor = [at in counted and kind not in PLAIN for at, kind in enumerate(self._kinds)]
 
         tensors, distributed = self._pick(inventory.values)
         self._guards = _Guards(*tensors, *distributed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -207,7 +209,7 @@ class _Recipe:
         self._offsets -= bases.offsets[self._origins]
 
     def match(self, inventory: Inventory) -> _Bases | None:
-        """None if the source differs in more than addresses and values."""
+        """The source's tensors, or None if it differs in more than addresses and values."""
         values, tree = inventory.values, inventory.tree
         if inventory.form != self._form or list(map(type, values)) != self._kinds:
             return None
@@ -215,8 +217,8 @@ class _Recipe:
             return None
         if any(values[first] is not values[at] for first, at in self._twins):
             return None
-        tensors, sharded = self._pick(values)
-        if not self._guards.check(*tensors, *sharded) or _placements(sharded) != self._placements:
+        tensors, distributed = self._pick(values)
+        if not self._guards.check(*tensors, *distributed) or _placements(distributed) != self._placements:
             return None
         if any(hasattr(tensors[number], "ds_numel") for number in self._empty):  # DeepSpeed's placeholder
             return None
@@ -235,8 +237,8 @@ class _Recipe:
 
     def _pick(self, values: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
         """The bases, and the DTensors."""
-        sharded = list(compress(values, self._is_sharded))
-        return [*compress(values, self._is_plain), *map(attrgetter("_local_tensor"), sharded)], sharded
+        distributed = list(compress(values, self._is_dtensor))
+        return [*compress(values, self._is_plain), *map(attrgetter("_local_tensor"), distributed)], distributed
 
     def _has_room(self, bases: _Bases) -> np.ndarray:
         return _each(torch.UntypedStorage.nbytes, bases.storages) >= bases.offsets * self._itemsizes + self._reaches
@@ -247,11 +249,11 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> np.ndarray:
 
 
 def _are_ordinary(seen: list[Named], inventory: Inventory) -> bool:
-    """Whether a recipe can stand in for the slow way's judgement of these tensors."""
-    listed, sharded = set(map(id, inventory.values)), dtensor_class()
+    """Whether the quick way can stand in for the slow way's judgement of these tensors."""
+    listed, dtensor = set(map(id, inventory.values)), dtensor_class()
     for named in seen:
         given: Any = named.tensor
-        base = given._local_tensor if type(named.tensor) is sharded else given
+        base = given._local_tensor if type(named.tensor) is dtensor else given
         if id(given) not in listed or type(base) not in PLAIN:
             return False
         if base.layout is not torch.strided or base.is_nested or base.is_quantized:
@@ -259,6 +261,6 @@ def _are_ordinary(seen: list[Named], inventory: Inventory) -> bool:
     return True
 
 
-def _placements(sharded: list[Any]) -> list[list[object]]:
-    specs = list(map(attrgetter("_spec"), sharded))
+def _placements(distributed: list[Any]) -> list[list[object]]:
+    specs = list(map(attrgetter("_spec"), distributed))
     return [list(map(getattr, specs, repeat(name), repeat(None))) for name in ("mesh", "placements", "shard_order")]

@@ -136,7 +136,7 @@ def test_a_replica_fits_only_if_all_of_its_workers_do():
 
     def unfit(width, *replicas):
         catalog = Catalog(layout for workers in replicas for layout in workers)
-        fit = Fit(catalog, catalog.group(replicas))
+        fit = Fit(catalog, catalog.crews(replicas))
         source = stream({"first": torch.ones(2), "last": torch.ones(width)})
         list(Converter(fit).whole_tensors(fitted(read(source, catalog), True, fit), False, set()))
         return fit.unfit.keys()

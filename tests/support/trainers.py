@@ -37,7 +37,7 @@ class Rereader:
         self.catalog, self.reader = Catalog(layout for workers in self.replicas for layout in workers), Reader()
 
     def read(self, source, quick=None, ignore=(), kv_scales=()):
-        self.fit, fresh = (Fit(self.catalog, self.catalog.group(self.replicas)) for _ in range(2))
+        self.fit, fresh = (Fit(self.catalog, self.catalog.crews(self.replicas)) for _ in range(2))
         with mock.patch.object(table, "traced", wraps=table.traced) as slow_way:
             got = self.reader.read(stream(source, ignore)._replace(kv_scales=kv_scales), self.fit)
         assert quick in (None, not slow_way.called)

@@ -8,7 +8,7 @@ import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ ROUND_BYTES = 16 << 20  # about the most that a rank sends or receives in one ex
 
 
 class Move(NamedTuple):
+    """A box that goes from its holder to the owner of a join."""
+
     source: Holder
     box: Box
 
@@ -37,10 +39,13 @@ class Join(NamedTuple):
     dtype: torch.dtype
     moves: list[Move]
 
+    def nbytes(self, move: Move) -> int:
+        return math.prod(extent(move.box)) * self.dtype.itemsize
+
 
 @dataclass
 class Assignment:
-    """One rank's view."""
+    """Which tiles one rank sends, and how it comes by their values."""
 
     names: set[str]  # that any rank holds, or makes of what it holds
     pooled: set[str] = field(default_factory=set)  # weights whose statistics the ranks must pool
@@ -64,6 +69,7 @@ def _parts(piece: Slice, tiling: Tiling, dim: int = 0) -> Iterator[Slice]:
 
 
 def _flat(piece: Slice) -> Iterator[Slice]:
+    """The slice in as few pieces as the kernels can take."""
     return cut(piece, piece.units, piece.nbytes, piece.nbytes)
 
 
@@ -93,8 +99,8 @@ def _lot(part: Slice, is_quantized: bool = False) -> int:
 
 
 def _join(part: Slice, tiling: Tiling, shards: list[Box]) -> Join:
-    """The owner is drawn in proportion to what it holds of the part, so that each rank ends up with its share."""
-    boxes = [box for shard in shards if (box := overlap(shard, part.box))]
+    """Plans a part's join. Its owner is drawn in proportion to what it holds of it, so shares stay even."""
+    boxes = list(filter(None, (overlap(shard, part.box) for shard in shards)))
     totals = list(itertools.accumulate(math.prod(extent(box)) for box in boxes))
     copy, element = divmod(_lot(part), totals[-1])
     sources = [tiling.holders[shard][copy % len(tiling.holders[shard])] for shard in shards]
@@ -103,55 +109,20 @@ def _join(part: Slice, tiling: Tiling, shards: list[Box]) -> Join:
 
 
 def assign(fit: Fit, holdings: Sequence[Sequence[Holding]], rank: int) -> Assignment:
+    """One rank's part, given the holdings of each. It refuses shards that do not make up their tensor."""
     catalog = fit.catalog
     by_name: dict[str, list[tuple[Holder, Holding]]] = defaultdict(list)
     for other, own in enumerate(holdings):
         for number, holding in enumerate(own):
             if holding.encoded or holding.name in catalog.wanted:  # or it was for a model that has dropped out
                 by_name[holding.name].append((Holder(other, number), holding))
-    names_of: dict[Slice, tuple[str, ...]] = defaultdict(tuple)  # several where tensors are tied
-    for name in sorted(by_name):
-        for piece in fit.tiles(name):
-            names_of[piece] += (name,)
-    tensors: dict[tuple[str, ...], list[Slice]] = {(name,): [] for name in sorted(by_name.keys() - catalog.wanted)}
-    for piece, names in names_of.items():
-        tensors.setdefault(names, []).append(piece)
-
     converted = {name for name, held in by_name.items() if catalog.converts(name, getattr(torch, held[0][1].dtype))}
     pooled = {name for name in converted if catalog.from_statistics(name)}
     assignment, joins = Assignment(catalog.covered_by(set(by_name), converted), pooled), dict[Slice, Join]()
-    for names, pieces in tensors.items():
+    for names, pieces in _tiles_by_names(fit, by_name.keys()).items():
         shards = sorted(shard for name in names for shard in by_name[name])
-        if not pieces and any(holding.box != whole(holding.shape) for _, holding in shards):
-            continue
-        tiling = Tiling(shards)
-        is_buffer = shards[0][1].buffer or any(piece.role == "buffer" for piece in pieces)
-        for box, holders in tiling.holders.items():
-            if is_buffer:  # DDP, too, lets the first rank's buffers prevail
-                tiling.holders[box] = holders[:1]
-            elif len(holders) > 1:
-                assignment.copies.append(holders)
-        encoded: dict[Box, list[Holder]] = defaultdict(list)
-        for holder, holding in shards:
-            if holding.encoded and holder in tiling.holders[holding.box]:
-                encoded[holding.box].append(holder)
-        for piece in pieces:
-            for box, holders in encoded.items():
-                for part in parts_within(piece, box):
-                    if holders[_lot(part, converted.isdisjoint(names)) % len(holders)].rank == rank:
-                        assignment.tiles.append(part)
-            for part in () if whole(piece.shape) in encoded else _parts(piece, tiling):
-                if len(within := tiling.shards_in(part.box)) > 1:
-                    owner = joins.setdefault(part, _join(part, tiling, within)).owner
-                elif within[0] in encoded:
-                    continue
-                else:
-                    holders = tiling.holders[within[0]]
-                    owner, shard = holders[_lot(part, converted.isdisjoint(names)) % len(holders)]
-                    if owner == rank and part not in assignment.local[shard]:
-                        assignment.local[shard].append(part)
-                if owner == rank:
-                    assignment.tiles.append(part)
+        if pieces or all(holding.box == whole(holding.shape) for _, holding in shards):
+            _assign_tensor(assignment, joins, pieces, shards, rank, is_quantized=converted.isdisjoint(names))
     for name in sorted(pooled):
         made = [tile for other in catalog.from_statistics(name) for tile in fit.tiles(other) if tile.format]
         _assign_scales(assignment, made, by_name[name], rank)
@@ -159,10 +130,65 @@ def assign(fit: Fit, holdings: Sequence[Sequence[Holding]], rank: int) -> Assign
     return assignment
 
 
+def _tiles_by_names(fit: Fit, held: Set[str]) -> dict[tuple[str, ...], list[Slice]]:
+    """The tiles of the held tensors, by the names that they come under: several where tensors are tied."""
+    names_of: dict[Slice, tuple[str, ...]] = defaultdict(tuple)
+    for name in sorted(held):
+        for piece in fit.tiles(name):
+            names_of[piece] += (name,)
+    tiles: dict[tuple[str, ...], list[Slice]] = {(name,): [] for name in sorted(held - fit.catalog.wanted.keys())}
+    for piece, names in names_of.items():
+        tiles.setdefault(names, []).append(piece)
+    return tiles
+
+
+def _assign_tensor(
+    assignment: Assignment,
+    joins: dict[Slice, Join],
+    pieces: list[Slice],
+    shards: list[tuple[Holder, Holding]],
+    rank: int,
+    is_quantized: bool,
+) -> None:
+    """Adds what `rank` does for one tensor to its assignment, and the joins of all ranks to `joins`."""
+    tiling = Tiling(shards)
+    is_buffer = shards[0][1].buffer or any(piece.role == "buffer" for piece in pieces)
+    for box, holders in tiling.holders.items():
+        if is_buffer:  # DDP, too, lets the first rank's buffers prevail
+            tiling.holders[box] = holders[:1]
+        elif len(holders) > 1:
+            assignment.copies.append(holders)
+    encoded: dict[Box, list[Holder]] = defaultdict(list)
+    for holder, holding in shards:
+        if holding.encoded and holder in tiling.holders[holding.box]:
+            encoded[holding.box].append(holder)
+
+    def drawn(holders: list[Holder], part: Slice) -> Holder:
+        return holders[_lot(part, is_quantized) % len(holders)]
+
+    for piece in pieces:
+        for box, holders in encoded.items():
+            assignment.tiles += [part for part in parts_within(piece, box) if drawn(holders, part).rank == rank]
+        if whole(piece.shape) in encoded:
+            continue
+        for part in _parts(piece, tiling):
+            within = tiling.shards_in(part.box)
+            if len(within) > 1:
+                owner = joins.setdefault(part, _join(part, tiling, within)).owner
+            elif within[0] in encoded:
+                continue
+            else:
+                owner, shard = drawn(tiling.holders[within[0]], part)
+                if owner == rank and part not in assignment.local[shard]:
+                    assignment.local[shard].append(part)
+            if owner == rank:
+                assignment.tiles.append(part)
+
+
 def _assign_scales(
     assignment: Assignment, pieces: list[Slice], shards: list[tuple[Holder, Holding]], rank: int
 ) -> None:
-    """Once the statistics are pooled, any rank that holds some of a weight knows all of its scales."""
+    """Draws a sender for each scale of a weight. Once the statistics are pooled, any of its holders knows them."""
     encoded = [holder for holder, holding in shards if holding.encoded]
     holders = encoded or [holder for holder, _ in shards]
     for piece in pieces:
@@ -174,6 +200,7 @@ def _assign_scales(
 
 
 def _in_rounds(joins: list[Join], rank: int) -> list[list[Join]]:
+    """Divides all joins into rounds of about `ROUND_BYTES` a rank, and keeps those that concern this one."""
     rounds: list[list[Join]] = []
     load: Counter[int] = Counter()
     for join in joins:
@@ -182,9 +209,8 @@ def _in_rounds(joins: list[Join], rank: int) -> list[list[Join]]:
             rounds.append([])
             load.clear()
         for move in join.moves:
-            load.update(
-                dict.fromkeys((join.owner, move.source.rank), math.prod(extent(move.box)) * join.dtype.itemsize)
-            )
+            for other in {join.owner, move.source.rank}:
+                load[other] += join.nbytes(move)
         if rank in ranks:
             rounds[-1].append(join)
     return rounds

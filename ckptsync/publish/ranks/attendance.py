@@ -9,25 +9,27 @@ import itertools
 import logging
 from collections.abc import Callable
 
-from ckptsync.errors import InputError, SyncError
+from ckptsync.errors import InputError, SyncError, listed
 from ckptsync.publish.ranks.group import WHO, Ranks
 from ckptsync.publish.request import Request
 from ckptsync.source.catalog import Catalog
 from ckptsync.source.read import Stream, is_sharded, shards
 from ckptsync.weights.layout import Layout
 
-Crews = Callable[[Request], list[tuple[Layout, ...]]]  # waits for the replicas, and gives the layouts of each
+AwaitLayouts = Callable[[Request], list[tuple[Layout, ...]]]  # waits for the replicas, and gives the layouts of each
 
 log = logging.getLogger("ckptsync")
 
 
 class Attendance:
+    """Decides for each call whether the lead makes it alone."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._was_whole = False  # once is enough: a later source that is not is refused like any lone publisher's
 
     def require_all(self) -> None:
-        """For `match`, on every rank."""
+        """Has all ranks work together from this call on. Every rank calls it."""
         ranks = self._ranks
         if ranks.leads and not ranks.is_together:
             ranks.call_together()
@@ -35,7 +37,7 @@ class Attendance:
             raise InputError(f"Rank {ranks.rank} calls match where the lead has published. Call it on every rank.")
 
     def is_left_out(self, request: Request, source: Stream) -> bool:
-        """On a rank that does not lead."""
+        """Whether the lead makes this call alone. Only the other ranks ask."""
         if self._ranks.is_together or (arguments := self._ranks.await_lead()) is None:
             return False
         if arguments != request.shared:
@@ -47,8 +49,8 @@ class Attendance:
             pass
         return True
 
-    def may_go_alone(self, request: Request, source: Stream, crews: Crews) -> tuple[bool, Stream]:
-        """On the lead. Returns the source too, since it may have looked into it."""
+    def may_go_alone(self, request: Request, source: Stream, crews: AwaitLayouts) -> tuple[bool, Stream]:
+        """Whether the lead, which asks, makes this call alone. Returns the source too, since it may have read it."""
         ranks = self._ranks
         if ranks.is_together:
             return False, source
@@ -60,7 +62,8 @@ class Attendance:
         ranks.call_together()
         return False, source
 
-    def _why_not_alone(self, request: Request, source: Stream, crews: Crews) -> tuple[str | None, Stream]:
+    def _why_not_alone(self, request: Request, source: Stream, crews: AwaitLayouts) -> tuple[str | None, Stream]:
+        """Why the lead must wait for the other ranks, if it must, and the source to go on with."""
         if request.partial:
             return "they may have more of this partial update", source
         if source.sharded:
@@ -91,8 +94,5 @@ def _gap(source: Stream, workers: tuple[Layout, ...]) -> str | None:
         names = catalog.covered_by(set(dtypes), converted)
     except SyncError:
         return ""
-    try:
-        catalog.check_complete(names)
-    except InputError as error:
-        return str(error).partition(". ")[0].replace("The", "the", 1)
-    return None
+    missing = catalog.lacking(names)
+    return f"the source is missing {listed(missing)}" if missing else None

@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 def wait_until(condition: Callable[[], object], deadline: float) -> bool:
-    """Oversleeps by at most a twentieth. The store's own wait would block its other users."""
+    """Polls until the condition holds, and returns False at the deadline. It oversleeps by at most a twentieth.
+
+    The store's own wait would block its other users.
+    """
     started = time.monotonic()
     while not condition():
         if (now := time.monotonic()) >= deadline:
@@ -36,6 +39,8 @@ def wait_until(condition: Callable[[], object], deadline: float) -> bool:
 
 
 class Board:
+    """The keys under one prefix. A store that is gone or silent gives an error, and never an endless wait."""
+
     def __init__(self, store: dist.Store, prefix: str, loss: Callable[[], object] = lambda: None) -> None:
         """Once `loss` gives a reason why the store may be gone, it is not waited for."""
         self._loss = loss
@@ -45,7 +50,7 @@ class Board:
         self._store = dist.PrefixStore(prefix, self._ask(store.clone))
 
     def _ask(self, question: Callable[..., T], *args: Any) -> T:
-        """A TCPStore's timeout does not cover a server that is frozen or cut off."""
+        """Calls the store from another thread, since its own timeout does not cover a frozen or cut-off server."""
         cure = "Check rank 0 and its machine."
         if self._overdue is None or self._overdue.done():
             answer = in_background(partial(question, *args), "ckptsync-store")
@@ -69,6 +74,7 @@ class Board:
         return self._ask(self._store.compare_set, key, "", value)
 
     def count(self, key: str, more: int = 0) -> int:
+        """Adds to a counter, and returns it."""
         return self._ask(self._store.add, key, more)
 
     def has(self, *keys: str) -> bool:
@@ -85,7 +91,7 @@ class Board:
             self._ask(lambda: [self._store.delete_key(key) for key in keys])
 
     def post_large(self, key: str, value: bytes) -> list[str]:
-        """Returns the keys that it took."""
+        """Posts a value of any size, compressed and in pages. Returns the keys that it took."""
         packed = zstandard.compress(value)
         pages = {f"{key}/{at}": packed[at : at + PAGE_BYTES] for at in range(0, len(packed), PAGE_BYTES)}
         for page, content in (pages | {key: b"%d" % len(packed)}).items():

@@ -18,26 +18,28 @@ T = TypeVar("T")
 
 
 class Topic(NamedTuple):
+    """What ranks consult about."""
+
     series: str  # each rank takes the topics of a series one after the other, in the same order
     name: str  # which no other in the series has
     check: Callable[[], None]  # raises to give up
 
 
 class Consultation:
-    """A context in which a rank calls `report` and then `agree`. As it stands it is that of a group of one."""
+    """A context in which a rank calls `report` and then `agree`. This base class serves a group of one."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """An error is raised on the other ranks too."""
+        """Passes an error on to the other ranks, which raise it too."""
 
     def report(self, value: T, kind: type[T]) -> list[T]:
-        """Every rank's value on the lead, and an empty list on the others."""
+        """Hands in this rank's value. The lead gets every rank's, and the others an empty list."""
         return [value]
 
     def agree(self, decision: T | None, kind: type[T]) -> T:
-        """The lead's decision. The others pass None."""
+        """Returns the lead's decision on every rank. The others pass None."""
         return cast(T, decision)
 
 
@@ -52,6 +54,8 @@ class Seat(NamedTuple):
 
 
 class AmongRanks(Consultation):
+    """A consultation of several ranks, over their board."""
+
     def __init__(self, seat: Seat, topic: Topic, litter: list[str]) -> None:
         """`litter` has the keys that earlier topics of the series have left."""
         self._seat, self._check, self._litter = seat, topic.check, litter
@@ -102,7 +106,7 @@ class AmongRanks(Consultation):
 
 
 def _decision_in(note: bytes) -> Any:
-    """Raises if it tells of a failure."""
+    """The lead's decision in an outcome. It raises the fault, if the outcome is one."""
     fault, decision = msgspec.msgpack.decode(note, type=tuple[Fault | None, Any])
     if fault:
         raise fault.error()

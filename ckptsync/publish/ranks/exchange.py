@@ -1,7 +1,6 @@
 """What ranks need of each other to quantize, over their process group: the edges of cut blocks, and statistics."""
 
 import itertools
-import math
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -16,31 +15,27 @@ from ckptsync.weights.slice import Slice, aligned, extent, index
 
 Shards = Callable[[int], ServedShard | None]  # by their number among this rank's holdings
 Take = Callable[[ServedShard, list[Slice]], None]
-Cargo = list[list[tuple[Join, Move]]]  # for each rank
+MovesByRank = list[list[tuple[Join, Move]]]
 
 
-def _nbytes(join: Join, move: Move) -> int:
-    return math.prod(extent(move.box)) * join.dtype.itemsize
+class _MoveBuffer:
+    """The memory for one round's moves in one direction, with a stretch for each rank and a slot for each move."""
 
-
-class _Hold:
-    """One buffer, with a stretch for each rank."""
-
-    def __init__(self, cargo: Cargo, device: torch.device) -> None:
-        self.splits = [sum(aligned(_nbytes(*item)) for item in items) for items in cargo]
+    def __init__(self, by_rank: MovesByRank, device: torch.device) -> None:
+        self.splits = [sum(aligned(join.nbytes(move)) for join, move in items) for items in by_rank]
         self.buffer = torch.empty(sum(self.splits), dtype=torch.uint8, device=device)
         self.slots, at = {}, 0
-        for join, move in (item for items in cargo for item in items):
-            nbytes = _nbytes(join, move)
+        for join, move in (item for items in by_rank for item in items):
+            nbytes = join.nbytes(move)
             self.slots[join.part, move] = self.buffer[at : at + nbytes].view(join.dtype).view(extent(move.box))
             at += aligned(nbytes)
 
 
 def _device(ranks: Ranks) -> torch.device:
-    accelerated = not set(dist.get_backend_config(ranks.process_group).replace(",", ":").split(":")).isdisjoint(
-        {"nccl", "xccl"}
-    )
-    return torch.device(torch.accelerator.current_accelerator() or "cpu") if accelerated else torch.device("cpu")
+    """Where the process group takes its tensors."""
+    backends = set(dist.get_backend_config(ranks.process_group).replace(",", ":").split(":"))
+    accelerator = torch.accelerator.current_accelerator() if backends & {"nccl", "xccl"} else None
+    return torch.device(accelerator or "cpu")
 
 
 def _failed(what: str, error: RuntimeError) -> ReplicaError:
@@ -48,7 +43,7 @@ def _failed(what: str, error: RuntimeError) -> ReplicaError:
 
 
 def maximum(ranks: Ranks, values: torch.Tensor) -> torch.Tensor:
-    """Of each element, over all ranks."""
+    """The maximum of each element over all ranks."""
     values = values.to(_device(ranks))
     try:
         dist.all_reduce(values, dist.ReduceOp.MAX, ranks.process_group, async_op=True).wait(
@@ -73,39 +68,42 @@ def _among_ranks(ranks: Ranks, rounds: list[list[Join]], shards: Shards, take: T
     failure: Exception | None = None
     device = _device(ranks)
     for joins in rounds:
-        outgoing: Cargo = [[] for _ in range(ranks.size)]
-        incoming: Cargo = [[] for _ in range(ranks.size)]
+        outgoing: MovesByRank = [[] for _ in range(ranks.size)]
+        incoming: MovesByRank = [[] for _ in range(ranks.size)]
         for join in joins:
             for move in join.moves:
-                outgoing[join.owner] += [(join, move)] * (move.source.rank == ranks.rank)
-                incoming[move.source.rank] += [(join, move)] * (join.owner == ranks.rank)
-        sent, received = _Hold(outgoing, device), _Hold(incoming, device)
+                if move.source.rank == ranks.rank:
+                    outgoing[join.owner].append((join, move))
+                if join.owner == ranks.rank:
+                    incoming[move.source.rank].append((join, move))
+        sent, received = _MoveBuffer(outgoing, device), _MoveBuffer(incoming, device)
         try:
             _load(sent, shards)
         except Exception as error:
             failure = failure or error
         _swap(ranks, sent, received)
         try:
-            for join in (join for join in joins if join.owner == ranks.rank and not failure):
-                take(_assembled(join, received), [join.part])
+            for join in joins:
+                if join.owner == ranks.rank and not failure:
+                    take(_assembled(join, received), [join.part])
         except Exception as error:
             failure = error
     if failure:
         raise failure
 
 
-def _load(hold: _Hold, shards: Shards) -> None:
-    number, shard = None, None
-    for (_, move), slot in sorted(hold.slots.items(), key=lambda item: item[0][1].source):
-        if move.source.shard != number:
-            number = move.source.shard
-            shard = shards(number)
-            shard = shard and shard.merged()
+def _load(moves: _MoveBuffer, shards: Shards) -> None:
+    """Copies the outgoing boxes into their slots, with one merge of adapters for each shard."""
+    by_shard = sorted(moves.slots, key=lambda key: key[1].source)
+    for source, keys in itertools.groupby(by_shard, key=lambda key: key[1].source):
+        shard = shards(source.shard)
         assert shard
-        slot.copy_(shard.tensor[index(move.box, shard.box)])
+        shard = shard.merged()
+        for part, move in keys:
+            moves.slots[part, move].copy_(shard.tensor[index(move.box, shard.box)])
 
 
-def _swap(ranks: Ranks, sent: _Hold, received: _Hold) -> None:
+def _swap(ranks: Ranks, sent: _MoveBuffer, received: _MoveBuffer) -> None:
     try:
         work = dist.all_to_all_single(
             received.buffer, sent.buffer, received.splits, sent.splits, ranks.process_group, True
@@ -116,7 +114,7 @@ def _swap(ranks: Ranks, sent: _Hold, received: _Hold) -> None:
         raise _failed("Exchanging the edges of shards", error) from error
 
 
-def _assembled(join: Join, hold: _Hold) -> ServedShard:
+def _assembled(join: Join, moves: _MoveBuffer) -> ServedShard:
     part = join.part
-    received = [ServedShard(part.name, part.shape, move.box, hold.slots[part, move], False) for move in join.moves]
+    received = [ServedShard(part.name, part.shape, move.box, moves.slots[part, move], False) for move in join.moves]
     return put_together(part.box, received)

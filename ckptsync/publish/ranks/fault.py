@@ -6,6 +6,8 @@ from ckptsync.errors import SyncError, describe
 
 
 class Fault(NamedTuple):
+    """The name of one of ckptsync's error classes, and a message."""
+
     kind: str
     text: str
 

@@ -43,6 +43,8 @@ _opened: dict[tuple[str, str], int] = {}  # how often this process has opened ea
 
 
 class _Lead(NamedTuple):
+    """What the lead tells the other ranks when it opens."""
+
     address: str
     machine: str
     fault: Fault | None
@@ -51,7 +53,7 @@ class _Lead(NamedTuple):
 
 
 class Group:
-    """The ranks that publish together. As it stands it is a group of one, which has nobody to wait for."""
+    """The ranks that publish together. This base class is a group of one, which has nobody to wait for."""
 
     rank, size, leads = 0, 1, True
 
@@ -66,40 +68,41 @@ class Group:
         """Every rank's value. Raises if any rank has failed in this call."""
         return [value]
 
-    def share(self, topic: str, content: bytes) -> bytes:
+    def post(self, topic: str, content: bytes) -> bytes:
         """Posts something large that seldom changes. Returns the key by which ranks `fetch` it in this call."""
         self._notes[topic] = content
         return xxhash.xxh3_128_digest(content)
 
     def fetch(self, topic: str, rank: int, key: bytes) -> bytes:
+        """What a rank has posted under this key."""
         return self._notes[topic]
 
     def consult(self, topic: Topic) -> Consultation:
-        """From any thread, and outside the calls of `publish`."""
+        """Starts a consultation. It works from any thread, and outside the calls of `publish`."""
         return Consultation()
 
     def loss(self) -> str | None:
-        """From any thread: why a rank can no longer send."""
+        """Why some rank can no longer send, if one cannot. Any thread may ask."""
         return None
 
     def go_ahead(self, arguments: str) -> None:
-        """Only the lead, which makes this call without the others."""
+        """Tells the other ranks that the lead makes this call without them."""
 
     def fail(self, error: BaseException) -> None:
-        """Only the ranks that have failed. The others then raise at their next `gather`."""
+        """Tells the other ranks that this one has failed. They raise at their next `gather`."""
 
     def tell_replicas(self, count: int) -> None:
-        """Only the lead, from any thread."""
+        """Tells the other ranks how many replicas there are. The lead calls it, from any thread."""
 
     def tell_verdict(self, future: Promise[Report]) -> None:
-        """Only the lead. The others hear once it is done."""
+        """Tells the other ranks how this call went, once that is known. Only the lead calls it."""
 
     def close(self) -> None:
         pass
 
 
 class Ranks(Group):
-    """Every rank makes the same calls in the same order, apart from those that say otherwise."""
+    """A group of several ranks. All make the same calls in the same order, apart from those that say otherwise."""
 
     def __init__(self, endpoint: Endpoint, group: Any) -> None:
         self.is_together = group is not None  # in this call, and in all later ones
@@ -182,7 +185,7 @@ class Ranks(Group):
         return f"{LOST}: {lost.result()}" if lost.done() else None
 
     def wait_on_lead(self, condition: Callable[[], object], deadline: float) -> bool:
-        """For the other ranks. Raises if the lead has gone without bringing it about."""
+        """Waits for something that the lead brings about, or for the deadline. Raises if the lead has gone."""
         wait_until(lambda: self._lifelines.lead or condition(), deadline)
         loss = self._lifelines.lead
         if condition():
@@ -192,13 +195,13 @@ class Ranks(Group):
         return False
 
     def has_company(self) -> bool:
-        """Only the lead: whether another rank has opened its Publisher. Without a store, none can take part."""
+        """Whether another rank has opened its Publisher. Only the lead asks. Without a store, none can take part."""
         with contextlib.suppress(SyncError):
             return self._board.has("company")
         return False
 
     def call_together(self) -> None:
-        """Only the lead."""
+        """Tells the other ranks that all publish together from this call on. Only the lead calls it."""
         self._board.post("together", b"%d" % self.call)
         self.is_together = True
 
@@ -209,7 +212,7 @@ class Ranks(Group):
                 self._board.remove([f"{old}/alone", f"{old}/verdict"])
 
     def await_lead(self) -> str | None:
-        """For the other ranks: the lead's arguments if it makes this call alone, and None if all make it together."""
+        """Waits for the lead's call. Returns its arguments if it makes it alone, and None if all make it together."""
         board, alone, verdict = self._board, f"{self.call}/alone", f"{self.call}/verdict"
         if not self.wait_on_lead(lambda: any(map(board.has, ("together", alone, verdict))), self._deadline):
             raise DeadlineError(f"The rank that listens on {self.address} did not take part in time. {WHO}")
@@ -227,7 +230,7 @@ class Ranks(Group):
             self._board.post("replicas", b"%d" % count)
 
     def count_replicas(self) -> int:
-        """Any rank, at any time."""
+        """How many replicas the lead has. Any rank may ask, at any time."""
         return int(self._board.peek("replicas") or 0)
 
     def begin(self, timeout: float) -> None:
@@ -261,7 +264,7 @@ class Ranks(Group):
         self._old_litter = []
         return [msgspec.msgpack.decode(note, type=kind) for note in notes]
 
-    def share(self, topic: str, content: bytes) -> bytes:
+    def post(self, topic: str, content: bytes) -> bytes:
         key = xxhash.xxh3_128_digest(content)
         if (posted := self._posted.get(topic)) is None or posted[0] != key:
             pages = self._board.post_large(f"{topic}/{self.rank}/{key.hex()}", content)
@@ -295,7 +298,7 @@ class Ranks(Group):
             self._board.post(f"{call}/verdict", msgspec.msgpack.encode(note))
 
     def verdict_reader(self, stopped: Callable[[], bool]) -> Callable[[], Report]:
-        """For the other ranks. What it returns may be called from any thread, and waits."""
+        """A function that waits, on any thread, for the lead's report of this call. It is for the other ranks."""
         board, key, failed, deadline = self._board, f"{self.call}/verdict", f"{self.call}/failed", self._deadline
         together = self.is_together  # or else no other rank's failure bears on the call
 
@@ -317,7 +320,7 @@ class Ranks(Group):
         return read
 
     def close(self) -> None:
-        """Waits a moment for the others, who may still need the store that this process hosts."""
+        """Leaves the group. It waits a moment for the others, who may need the store that this process hosts."""
         if os.getpid() != self._process:  # a forked child, whose connection to the store is its parent's
             return
         self._lifelines.close()
@@ -329,6 +332,7 @@ class Ranks(Group):
 
 
 def has_ranks(group: Any) -> bool:
+    """Whether a Publisher with this `group=` has other ranks. It refuses what is no process group."""
     if not (dist.is_available() and dist.is_initialized()):
         if group is not None:
             raise InputError("group needs torch.distributed, which has not been initialized.")

@@ -29,6 +29,8 @@ log = logging.getLogger("ckptsync")
 
 
 class Loss(NamedTuple):
+    """A rank that has gone."""
+
     rank: int
     closed: bool  # as opposed to died
 
@@ -53,7 +55,7 @@ def _keep_alive(sock: socket.socket) -> None:
 
 
 def _read(line: socket.socket, size: int) -> bytes:
-    """Empty at the end of the line."""
+    """Waits for bytes. There are none at the end of the line."""
     try:
         return line.recv(size)
     except OSError:
@@ -66,7 +68,7 @@ def _tell(line: socket.socket, loss: Loss) -> None:
 
 
 class Lifelines:
-    """What either end knows, and the thread that finds it out."""
+    """The losses that a rank knows of. This base class watches nothing, and so learns of none."""
 
     def __init__(self) -> None:
         self.first = Promise[Loss]()  # of any other rank
@@ -82,6 +84,8 @@ class Lifelines:
 
 
 class LeadsEnd(Lifelines):
+    """Takes a line from each other rank, and tells them all of the first loss."""
+
     def __init__(self, host: str, rank: int) -> None:
         super().__init__()
         self._rank, self._closing = rank, False
@@ -141,6 +145,8 @@ class LeadsEnd(Lifelines):
 
 
 class RanksEnd(Lifelines):
+    """Holds one line to the lead, and hears of losses on it."""
+
     def __init__(self, berth: Berth, rank: int, lead: int) -> None:
         super().__init__()
         self._rank, self._lead = rank, lead
