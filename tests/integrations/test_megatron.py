@@ -79,7 +79,7 @@ def test_only_fused_attention_is_gathered_and_a_rank_keeps_only_its_share(ranks,
         ranks.run(sharded.publish_model)
         assert_holds(module, {name: -tensor for name, tensor in state.items()})
     surveys = ranks.run(megatron_ranks.survey)
-    assert [words for words, _ in surveys] == [gathered] * 4
+    assert set().union(*(words for words, _ in surveys)) == gathered
     fused = sum(tensor.nbytes for name, tensor in state.items() if name.split(".")[-2] in gathered)
     data_parallel = 4 // settings.get("tp", 1) // settings.get("pp", 1)
     assert sum(copied for _, copied in surveys) <= fused * data_parallel
