@@ -21,7 +21,7 @@ import torch
 
 import ckptsync
 from benchmarks.heap import release_free_heap
-from benchmarks.projection import EFFICIENCY, GPU_MEMORY, GPUS_PER_HOST, MODELS, PCIE, UPLOAD_BYTES
+from benchmarks.projection import EFFICIENCY, GPU_MEMORY, GPUS_PER_HOST, MODELS, PCIE
 from benchmarks.ranks import Ranks
 from ckptsync.bench.agenda import WORKLOADS
 from ckptsync.bench.memory import Peak
@@ -44,7 +44,6 @@ ENGINE = dict(
     kv_cache_memory_bytes=32 << 20,
 )
 NVLINK = 450e9  # an H100's, each way, in bytes a second
-SPARSE_SHARE = 0.0009  # of FP8 bytes, in the standard step
 
 
 class Contender:
@@ -175,11 +174,12 @@ def projected_table():
     rows = [
         (f"{BASELINE}, DDP", "GPU memory", 2 * bf16, memory, 0),
         (f"{BASELINE}, FSDP2", "NVLink", bf16 * (1 - share), NVLINK, 0),
+        # The check for drift reads the engine's weights, and the pass reads the trainer's share in both forms.
         (
             "ckptsync, FP8, never asleep, standard step",
-            "PCIe",
-            fp8 * SPARSE_SHARE * UPLOAD_BYTES,
-            PCIE,
+            "GPU memory",
+            fp8 + (bf16 + fp8) * share,
+            memory,
             fp8 * (1 + share),
         ),
         # The engine's weights go up whole. The trainer's share stays in pinned memory, and is read from there.
