@@ -13,12 +13,13 @@ from rich.live import Live
 from rich.table import Table
 
 from ckptsync.cli.terminal import cell, output, say
+from ckptsync.errors import DeadlineError
 from ckptsync.store.chain import Chain
 from ckptsync.store.newest import Newest
 from ckptsync.store.reports import Reports, status_of
 from ckptsync.transport import Endpoint, dialer
 from ckptsync.transport.asking import Asker
-from ckptsync.transport.messages import Ask, ReplicaStatus, Status
+from ckptsync.transport.messages import Ask, Message, ReplicaStatus, Status
 
 WATCH_S = 1.0
 POLL_S = 0.1
@@ -90,8 +91,14 @@ def _publisher(endpoint: Endpoint) -> Iterator[Asking]:
 
         def ask(verify: bool) -> Status:
             ticket = time.monotonic_ns()
-            answer = asker.ask(Ask(ticket, verify), lambda m: isinstance(m, Status) and m.ticket == ticket, ANSWER_S)
-            return cast(Status, answer)
+
+            def is_answer(message: Message) -> bool:
+                return isinstance(message, Status) and message.ticket == ticket
+
+            try:
+                return cast(Status, asker.ask(Ask(ticket, verify), is_answer, ANSWER_S))
+            except DeadlineError as error:
+                raise DeadlineError(f"{error} With no trainer, ask a server itself: GET /v1/ckptsync/status.") from None
 
         yield ask
 

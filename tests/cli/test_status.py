@@ -114,7 +114,7 @@ def test_names_from_peers_stay_plain_text(monkeypatch):
 def test_it_needs_the_token(monkeypatch):
     monkeypatch.setattr(sys.modules["ckptsync.cli.status"], "ANSWER_S", 1)
     with ckptsync.Publisher("tcp://127.0.0.1:0", token="secret") as publisher:
-        with pytest.raises(ckptsync.SyncError, match="CKPTSYNC_TOKEN"):
+        with pytest.raises(ckptsync.SyncError, match=r"CKPTSYNC_TOKEN.*/v1/ckptsync/status"):
             run(publisher.address)
         monkeypatch.undo()
         monkeypatch.setenv("CKPTSYNC_TOKEN", "secret")
