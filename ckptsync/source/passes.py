@@ -12,7 +12,6 @@ from ckptsync.device.threads import MOST_SHARED_THREADS, run_each, share_cores, 
 from ckptsync.errors import ReplicaError
 from ckptsync.handoff import Lanes, Promise
 from ckptsync.source import host_pass, resident
-from ckptsync.source.jobs import FP8
 from ckptsync.weights import delta
 from ckptsync.weights.boxes import batches, grown
 from ckptsync.weights.digest import equal
@@ -82,7 +81,8 @@ class Pass:
         size = mirror.nbytes
         self._sample = max(SAMPLE_BYTES, size // 32)
         self._room = np.inf if keeps_old_bytes else IDLE_SHARE * size + LOG_BYTES
-        self._counts: list[tuple[int, int]] = []  # bytes of FP8 compared, and changed
+        self._main_dtype = mirror.main_dtype
+        self._counts: list[tuple[int, int]] = []  # bytes of that dtype compared, and changed
         self._goes_whole, self._untold = densest == 0, 0
         self.abandoned = False
 
@@ -126,9 +126,10 @@ class Pass:
     def _judge(self, jobs: np.ndarray, changes: delta.Delta, dense: np.ndarray) -> None:
         """Decides whether the rest of the step goes whole.
 
-        Only FP8 tiles count. Tensors that stay in BF16 change far more often, and tend to come first.
+        Only tiles of the model's main dtype count. What a quantized model keeps in BF16 changes far more often, and
+        tends to come first.
         """
-        if self._densest and (jobs["stored"] == FP8).all():
+        if self._densest and (self.mirror.dtypes[jobs["tile"]] == self._main_dtype).all():
             lengths = self.mirror.sizes[jobs["tile"]]
             self._counts.append((int(lengths.sum()), changes.count + int(lengths[dense].sum() * TILE_DENSEST)))
             compared, changed = map(sum, zip(*self._counts[-64:], strict=True))

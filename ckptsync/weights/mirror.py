@@ -41,10 +41,17 @@ class Mirror:
         # For each tile, and some spare rows.
         self.boxes, self.digests = np.zeros(0, BOX), np.zeros((0, 2), np.uint64)
         self.valid, self.optional, self.sizes = np.zeros(0, bool), np.zeros(0, bool), np.zeros(0, np.int64)
+        self.dtypes = np.zeros(0, np.int64)  # as numbered in `_dtype_numbers`
+        self._dtype_numbers: dict[str, int] = {}
 
     @property
     def nbytes(self) -> int:
         return int(self.sizes[self.valid].sum())
+
+    @property
+    def main_dtype(self) -> int:
+        """The number of the dtype that most of the mirror's bytes have."""
+        return int(np.bincount(self.dtypes, self.sizes * self.valid, minlength=1).argmax())
 
     def add(self, tiles: Sequence[Slice]) -> None:
         """Adds empty tiles, each of which must be flat. Nothing may be being written meanwhile."""
@@ -56,6 +63,7 @@ class Mirror:
             self.digests, self.valid, self.optional, self.sizes, self.boxes = (
                 grown(column, length) for column in (self.digests, self.valid, self.optional, self.sizes, self.boxes)
             )
+            self.dtypes = grown(self.dtypes, length)
         self.boxes[first:count] = table((tile, tile.box, 0) for tile in tiles)
         self.sizes[first:count] = sizes(self.boxes[first:count])
         self.optional[first:count] = [tile.optional for tile in tiles]
@@ -63,6 +71,7 @@ class Mirror:
         for number, tile in enumerate(tiles, first):
             self.of_kind[tile.kind].append(number)
             self.numbers[tile] = number
+            self.dtypes[number] = self._dtype_numbers.setdefault(tile.dtype, len(self._dtype_numbers))
 
     def values(self, number: int) -> torch.Tensor:
         tile = self.tiles[number]
