@@ -44,11 +44,9 @@ def test_ten_times_as_much_with_the_same_changes_costs_at_most_half_as_much_agai
     assert {key: (less[key], count) for key, count in more.items() if count > 1.5 * less[key]} == {}
 
 
-def test_a_step_on_shards_takes_no_more_launches_or_waits_than_on_whole_tensors(cost):
-    whole, shards = cost(*LARGE), cost(*LARGE, in_shards=True)
-    for measure in ("launches", "blocking calls"):
-        assert 0 < shards["trainer", measure] <= whole["trainer", measure]
-    assert shards["trainer", "bytes"] < 1.5 * whole["trainer", "bytes"]
+@pytest.mark.long
+def test_a_step_on_shards_costs_what_it_does_on_whole_tensors(cost):
+    assert cost(*LARGE, in_shards=True) == cost(*LARGE)
 
 
 def test_a_copy_that_does_not_fit_the_device_crosses_the_bus_at_every_step(cost):

@@ -183,7 +183,7 @@ def cost_of_a_step(layers, blocks, room=1 << 30, in_shards=False):
     """In a run's steady state. A layer has a matrix of so many FP8 blocks, and a bias in BF16.
 
     Whatever the model, a step changes 1,024 weights, the scales of 4 blocks and 32 biases, all spread evenly.
-    `in_shards` gives each matrix as two `Shard`s, which cut no block.
+    `in_shards` gives each matrix as a box and a flat range that meet at a tile's edge, so the tiles stay the same.
     """
     rows = 128 * blocks
     module = torch.nn.ModuleList(Fp8Linear((rows, 128)) for _ in range(layers))
@@ -196,7 +196,7 @@ def cost_of_a_step(layers, blocks, room=1 << 30, in_shards=False):
 
     source = dict(state)
     for name in list(state)[:layers] if in_shards else ():
-        top, rest = state[name][:128], state[name][128:].view(-1)
+        top, rest = state[name][:512], state[name][512:].view(-1)
         source[name] = [ckptsync.Shard(top, (rows, 128), (0, 0)), ckptsync.Shard(rest, (rows, 128), top.numel())]
 
     reports, os.environ["CKPTSYNC_PUBLISHER_DEVICE_BYTES"] = [], str(room)
