@@ -30,6 +30,7 @@ TORCHRUN = (
 def loopback():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MASTER_ADDR", "127.0.0.1")
+        patch.setenv("PYTHONFAULTHANDLER", "1")
         yield
 
 

@@ -44,4 +44,5 @@ class Trainer(AsyncGRPOTrainer):
 def make(model, out, url, publisher, **settings):
     own = dict(vllm_server_base_url=url, dtype="float32", token_budget=64, max_concurrent_rollouts=4, max_staleness=1)
     config = AsyncGRPOConfig(str(out), **SETTINGS | own | settings)
-    return Trainer(model, reward, config, DATASET, publisher=publisher)
+    chats = DATASET.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
+    return Trainer(model, reward, config, chats, publisher=publisher)

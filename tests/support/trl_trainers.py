@@ -35,6 +35,7 @@ def save_with_tokenizer(folder):
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(500)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
+    tokenizer.chat_template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
     tokenizer.save_pretrained(folder)
     return str(save_model(folder, "dense"))
 
