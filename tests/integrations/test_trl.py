@@ -81,7 +81,8 @@ def assert_serves(server, tmp_path):
 
 @long
 def test_the_documented_lines_leave_the_last_step_on_the_server(trainers, model, server, assert_serves, tmp_path):
-    code = blocks("frameworks.md#trl", "python", server.address)[0].replace("http://127.0.0.1:8000", server.url)
+    [code] = [block for block in blocks("frameworks.md#trl", "python", server.address) if "publisher=" in block]
+    code = code.replace("http://127.0.0.1:8000", server.url)
     settings = trainers.SETTINGS | dict(output_dir=str(tmp_path))
     exec(code, names := dict(model=model, reward=trainers.reward, dataset=trainers.DATASET, settings=settings))
     trainer = names["trainer"]
@@ -379,15 +380,23 @@ def test_a_trainer_that_cannot_sync_is_refused_and_trl_is_left_as_it_was(make_al
     assert vars(VLLMGeneration) == before
 
 
-@pytest.mark.parametrize(("stage", "fsdp", "name"), [(3, None, "ZeRO-3"), (0, 1, "FSDP1")])
-def test_flattened_shards_are_refused_by_name(make_alone, monkeypatch, stage, fsdp, name):
+@pytest.mark.parametrize(
+    ("stage", "fsdp", "settings", "message"),
+    [
+        (0, 1, {}, "FSDP1"),
+        (3, None, dict(lora=True), "merge LoRA into .* ZeRO-3"),
+        (3, None, dict(match=True), "match .* ZeRO-3"),
+        (3, None, {}, "No vLLM server answered"),  # ZeRO-3 itself passes
+    ],
+)
+def test_shards_that_cannot_be_read_are_refused_by_name(make_alone, monkeypatch, stage, fsdp, settings, message):
     """Neither starts without a GPU, so TRL is told that it has found them."""
     from trl.distributed import DistributedBackend
 
     found = dict(zero_stage=stage, fsdp_version=fsdp)
     monkeypatch.setattr(DistributedBackend, "__init__", lambda self, accelerator: vars(self).update(found))
-    with pytest.raises(ckptsync.SyncError, match=name):
-        make_alone()
+    with pytest.raises(ckptsync.SyncError, match=message):
+        make_alone(**settings)
 
 
 def test_qlora_is_refused_by_name(make_alone, model):

@@ -8,7 +8,7 @@ import trl
 from ckptsync.errors import UnsupportedError
 from ckptsync.integrations.trl.async_rollouts import make_checking_loop
 from ckptsync.integrations.trl.client import Client
-from ckptsync.integrations.trl.publishing import Publishing, check_readable, new_tag
+from ckptsync.integrations.trl.publishing import Publishing, new_tag
 from ckptsync.publish.publisher import Publisher
 from ckptsync.publish.update import Report
 
@@ -30,7 +30,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):
         self._publishing, self._tag = Publishing(self, publisher, store, match), new_tag()
         self._publishing.send_to_server()
         super().__init__(*args, **kwargs)
-        check_readable(self.model, self.accelerator)
+        self._publishing.check_readable(self.model)
         self.weight_transfer = None
         if self.accelerator.is_main_process:
             self.vllm_client = _Client(self.args.vllm_server_base_url, self.args.vllm_server_timeout, self._publishing)

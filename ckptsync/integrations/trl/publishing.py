@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import broadcast
+from accelerate.utils import broadcast, is_peft_model
 from trl.distributed import DistributedBackend
 
 from ckptsync.engines.attach import attach
@@ -48,6 +48,21 @@ class Publishing:
         self.address = ""
         self.report: Report | None = None  # of the latest sync
         self.step: int | None = None  # at which that was made. None if the weights may have changed without a step.
+
+    def check_readable(self, model: Any) -> None:
+        """Refuses, before an engine is started, a trainer whose weights `publish` or `match` would refuse."""
+        backend = DistributedBackend(self._trainer.accelerator)
+        if backend.fsdp_version == 1:
+            raise UnsupportedError("ckptsync cannot read the flattened shards of FSDP1. Use FSDP2, ZeRO or DDP.")
+        if backend.is_zero3 and (self._wants_match or is_peft_model(model)):
+            raise UnsupportedError(
+                f"ckptsync cannot {'match' if self._wants_match else 'merge LoRA into'} the partitioned weights of "
+                "DeepSpeed ZeRO-3. Use FSDP2, ZeRO-2 or DDP."
+            )
+        if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
+            raise UnsupportedError(
+                "ckptsync cannot sync a bitsandbytes model, as in QLoRA, exactly. Load it in BF16, FP16 or FP32."
+            )
 
     def send_to_server(self) -> None:
         """Rollouts will come from a server, which needs an address to follow. A store will do."""
@@ -133,15 +148,3 @@ def new_tag() -> int:
 
 def label(number: int, tag: int) -> str:
     return f"{number}-{tag:08x}"
-
-
-def check_readable(model: Any, accelerator: Any) -> None:
-    """Refuses, before an engine is started, the trainers whose weights `publish` would refuse."""
-    backend = DistributedBackend(accelerator)
-    if backend.is_zero3 or backend.fsdp_version == 1:
-        name = "DeepSpeed ZeRO-3" if backend.is_zero3 else "FSDP1"
-        raise UnsupportedError(f"ckptsync cannot read the flattened shards of {name}. Use FSDP2 or DDP.")
-    if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
-        raise UnsupportedError(
-            "ckptsync cannot sync a bitsandbytes model, as in QLoRA, exactly. Load it in BF16, FP16 or FP32."
-        )

@@ -13,7 +13,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 from ckptsync.errors import InputError, UnsupportedError, shown
 from ckptsync.formats.choices import Served, chosen
 from ckptsync.integrations.trl.colocate_mode import ColocateMode
-from ckptsync.integrations.trl.publishing import Publishing, check_readable, new_tag
+from ckptsync.integrations.trl.publishing import Publishing, new_tag
 from ckptsync.integrations.trl.server_mode import ServerMode
 from ckptsync.publish.publisher import Publisher
 from ckptsync.publish.update import Report
@@ -122,7 +122,7 @@ def _engine_args(format: Served | None, given: Mapping[str, Any] | None) -> dict
 
 def _adapt(trainer: Any, generation: Any, publishing: Publishing, start: Any, engine_args: dict[str, Any]) -> None:
     """In place of `start`, which is the generation's own `_init_vllm`."""
-    check_readable(generation.model, generation.accelerator)
+    publishing.check_readable(generation.model)
     mode: ServerMode | ColocateMode
     if generation.mode != "server":  # `start` refuses an unknown one
         mode = ColocateMode(trainer, generation, publishing, start, engine_args)
