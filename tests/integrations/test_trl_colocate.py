@@ -13,7 +13,7 @@ from benchmarks.ports import free_port
 from benchmarks.ranks import Ranks
 from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.selftest.witness import FAULT
-from tests.support.engines import ENGINE, Observation, assert_same, observe, running
+from tests.support.engines import ENGINE, Observation, assert_same, running
 from tests.support.models import tensors_of
 from tests.support.stored import exported
 
@@ -61,6 +61,8 @@ def assert_on_policy(seen, steps=(0, 1, 2)):
 
 def assert_cold_start(observations, saved, tp=1, quantized=True, **args):
     """Of every engine among the ranks."""
+    from tests.support.trl_colocated import observe
+
     folder = saved / "fp8" if quantized else saved
     if quantized:
         quantize_checkpoint(saved, folder)

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import ckptsync
-from ckptsync.selftest.engine import observe
+from ckptsync.selftest.engine import greedy, logprobs_of
 from tests.support import trl_trainers
-from tests.support.engines import ENGINE
+from tests.support.engines import ENGINE, Observation
 
 WATCHED = "model.layers.0.mlp.down_proj.weight"
 WITNESS = {"worker_extension_cls": ENGINE["worker_extension_cls"]}
@@ -57,6 +57,13 @@ def train(kind, model, out, **settings):
     if trainer.is_world_process_zero():
         (trainer.model.merge_and_unload() if settings.get("lora") else trainer.model).save_pretrained(out)
     return seen, trainer.vllm_generation.llm.llm_engine.is_sleeping()
+
+
+def observe(llm):
+    """With a prompt that the chat model's few words cover too."""
+    [output] = llm.generate([{"prompt_token_ids": list(range(3, 20))}], greedy(4), use_tqdm=False)
+    assert len(logprobs := logprobs_of(output)) == 4
+    return Observation(llm.collective_rpc("contents"), logprobs)
 
 
 def wake_and_observe(trainer=None):
