@@ -406,6 +406,24 @@ def test_qlora_is_refused_by_name(make_alone, model):
         make_alone(marked, lora=True)
 
 
+def test_the_generation_of_another_model_is_left_to_trl(tmp_path, monkeypatch):
+    from transformers import Trainer, TrainingArguments
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    from ckptsync.integrations.trl import Synced
+
+    class WithTeacher(Trainer):
+        def __init__(self):
+            super().__init__(make_model("dense"), TrainingArguments(tmp_path, use_cpu=True, report_to="none"))
+            VLLMGeneration(make_model("dense", 1), self.accelerator, None, mode="server")
+
+    started = []
+    monkeypatch.setattr(VLLMGeneration, "_init_vllm", lambda generation: started.append(generation))
+    with pytest.raises(ckptsync.SyncError, match="nothing to sync"):
+        type("Own", (Synced, WithTeacher), {})(publisher="tcp://127.0.0.1:0")
+    assert started[0].sync_weights.__func__ is VLLMGeneration.sync_weights
+
+
 def test_the_mixin_is_refused_where_it_would_do_nothing():
     import trl
 

@@ -59,6 +59,9 @@ class Synced(_Trainer):
         engine_args = _engine_args(format, engine_args)
 
         def adapt(generation: Any) -> None:
+            if generation.model is not self.model:  # a teacher's, say, which must not get the trainer's weights
+                start(generation)
+                return
             _adapt(self, generation, self._publishing, functools.partial(start, generation), engine_args)
             adapted.append(generation)
 
