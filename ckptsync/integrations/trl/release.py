@@ -75,7 +75,7 @@ def fingerprints(parts: Parts) -> dict[str, str | None]:
     spec = importlib.util.find_spec("trl")
     assert spec
     assert spec.origin
-    found = {}
+    found: dict[str, str | None] = {}
     for file, names in parts.items():
         path = Path(spec.origin).parent / file
         module = ast.parse(path.read_bytes() if path.exists() else "")

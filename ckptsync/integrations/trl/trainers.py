@@ -19,7 +19,7 @@ from ckptsync.publish.publisher import Publisher
 from ckptsync.publish.update import Report
 
 if TYPE_CHECKING:
-    _Trainer = transformers.Trainer
+    from transformers import Trainer as _Trainer
 else:
     _Trainer = object
 
