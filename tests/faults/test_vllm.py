@@ -1,4 +1,4 @@
-"""A real engine whose processes freeze or die in a commit, and a real server that is given a token and Ctrl-C."""
+"""A real engine whose processes freeze or die in a commit, and a real server that gets a token, Ctrl-C or kill -9."""
 
 import secrets
 
@@ -99,3 +99,12 @@ def test_a_server_shows_its_token_nowhere_and_ctrl_c_leaves_nothing(zoo, tmp_pat
     log = server.log.read_text()
     assert all(mark in log for mark in ("DEBUG", "planted fault", "Invocation of collective_rpc method failed"))
     assert not any(token in text for text in (*shown, log))
+
+
+def test_a_killed_server_takes_its_engine_with_it(zoo, tmp_path):
+    with Server.ckptsync(zoo.bf16(Setup("dense"), "A"), f"ipc://{tmp_path}/w", tmp_path / "log") as server:
+        server.wait_until_up()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert any("EngineCore" in child.name() for child in children)
+        server.process.kill()
+        assert psutil.wait_procs(children, timeout=120)[1] == []

@@ -3,8 +3,10 @@
 import asyncio
 import functools
 import logging
+import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -42,6 +44,22 @@ def guard_launch() -> None:
         shut_down(manager, timeout)
 
     plugins.load_endpoint_plugins, APIServerProcessManager.shutdown = load_with_ours, shut_down_after_goodbye
+
+
+def end_core_with_server() -> None:
+    """In an engine core's process, ends it once the server that started it has died.
+
+    After `kill -9`, vLLM leaves the core running with its GPU memory, which a restarted server needs.
+    """
+    server = multiprocessing.parent_process()
+    if server is None or not multiprocessing.current_process().name.startswith("EngineCore"):
+        return
+
+    def watch() -> None:
+        server.join()
+        os.kill(os.getpid(), signal.SIGTERM)  # on which vLLM ends its workers too
+
+    threading.Thread(target=watch, name="ckptsync-server-watch", daemon=True).start()
 
 
 def on_orderly_end(leave: Callable[[], None], has_siblings: bool) -> None:

@@ -15,7 +15,7 @@ from ckptsync.engines.vllm.backports import can_sync_adapters, choose_direct_rel
 from ckptsync.engines.vllm.drafter import has_drafter, is_drafter, load_drafter
 from ckptsync.engines.vllm.internals import guard_admission, guard_reloading, is_target
 from ckptsync.engines.vllm.keys import NAME
-from ckptsync.engines.vllm.launch import guard_launch
+from ckptsync.engines.vllm.launch import end_core_with_server, guard_launch
 from ckptsync.engines.vllm.model_files import engine_files
 from ckptsync.engines.vllm.pause import add_pause_call
 from ckptsync.engines.vllm.prefix_cache import guard_block_pool
@@ -48,6 +48,7 @@ def register() -> None:
         allow_direct_reload()
     if os.environ.get("CKPTSYNC_FROM"):
         guard_launch()
+        end_core_with_server()
     choose_direct_reload(_has_receiver)
 
     @register_model_loader(NAME)
