@@ -74,6 +74,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.projection
 	$(BIN)/python -m benchmarks.store
 	$(BIN)/python -m benchmarks.relayout
+	$(BIN)/python -m benchmarks.colocate
 	$(BIN)/python -m benchmarks.quantize
 
 # Pins what is installed now.

@@ -17,7 +17,7 @@ from tests.support.engines import ENGINE, Observation, assert_same, running
 from tests.support.models import tensors_of
 from tests.support.stored import exported
 
-pytestmark = pytest.mark.long
+long, more = pytest.mark.long, pytest.mark.more
 
 SLEEP = dict(vllm_enable_sleep_mode=True)
 # Its store would listen on every interface.
@@ -73,6 +73,7 @@ def assert_cold_start(observations, saved, tp=1, quantized=True, **args):
         assert_same(observed, Observation([cold.contents[rank % tp]], cold.logprobs))
 
 
+@long
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [("rloo", SLEEP), ("distillation", {}), ("experimental", SLEEP), ("grpo", dict(format="bf16"))],
@@ -85,6 +86,7 @@ def test_every_trainer_rolls_out_from_each_new_version(alone, colocated, model, 
     assert_cold_start([alone(colocated.wake_and_observe)], tmp_path, quantized="format" not in settings)
 
 
+@long
 def test_a_sleeping_engine_is_synced_once_a_step_and_again_for_a_later_evaluation(alone, colocated, model, tmp_path):
     settings = SLEEP | dict(gradient_accumulation_steps=2, steps_per_generation=1, max_steps=2)
     seen, _ = alone(colocated.train, "grpo", model, tmp_path, **settings)
@@ -93,6 +95,7 @@ def test_a_sleeping_engine_is_synced_once_a_step_and_again_for_a_later_evaluatio
     assert_on_policy(alone(colocated.evaluate_changed_weights), [2, 2])
 
 
+@long
 def test_lora_with_match_and_a_store(alone, colocated, model, tmp_path):
     store = f"file://{tmp_path}/run"
     alone(colocated.train, "grpo", model, tmp_path, lora=True, match=True, store=store, **SLEEP)
@@ -101,12 +104,14 @@ def test_lora_with_match_and_a_store(alone, colocated, model, tmp_path):
     assert stored[colocated.WATCHED].float().equal(expected[colocated.WATCHED].float())
 
 
+@long
 def test_rollouts_from_other_weights_than_the_trainers_are_refused(alone, colocated, model, tmp_path):
     before, after = alone(colocated.generate_after_a_publish_behind_the_trainers_back, model, tmp_path)
     assert "none of this trainer's weights yet" in before
     assert "sampled from version 'another', though the trainer published '0-" in after
 
 
+@more
 def test_two_ranks_share_an_engine_and_a_commit_that_fails_on_one_is_undone_on_both(colocated, model, tmp_path):
     settings = SLEEP | dict(vllm_tensor_parallel_size=2)
     with Ranks(2) as ranks:
@@ -125,7 +130,7 @@ def test_two_ranks_share_an_engine_and_a_commit_that_fails_on_one_is_undone_on_b
     assert_cold_start(undone, tmp_path / "cut", tp=2)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=more), pytest.param(2, marks=long)])
 def test_the_example_rolls_out_from_each_new_version_and_ends_equal_to_a_cold_start(tmp_path, size):
     from tests.support.chat import save_chat_model
 

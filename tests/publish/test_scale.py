@@ -28,7 +28,7 @@ def test_no_rank_takes_more_than_one_and_a_half_times_its_share_and_a_fixed_buff
         assert rank["FP8 share MiB"] < rank["extra MiB"] < 1.5 * rank["FP8 share MiB"] + FIXED_MIB
 
 
-@pytest.mark.long
+@pytest.mark.more
 def test_no_rank_with_tensor_pipeline_and_expert_shards_takes_more_than_its_share_and_a_fixed_buffer():
     shapes = home_made.large_shapes()
     module = served_module({name: torch.empty(shape, dtype=torch.uint8) for name, shape in shapes.items()})

@@ -232,7 +232,7 @@ def test_one_process_publishes_to_its_own_engine(pair_job):
     pair_job.run(colocated.close)
 
 
-@pytest.mark.long
+@pytest.mark.more
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_a_trained_model_is_served_as_a_cold_start_from_its_weights(split, how, tmp_path):
     split.run(sharded.wrap, "dense", 0, how)
@@ -328,7 +328,7 @@ def test_a_rank_that_dies_in_a_commit_is_an_error_and_the_other_answers_nothing(
     assert "no valid weights" in fresh.errors(colocated.look, on=[1 - rank])[0]
 
 
-@pytest.mark.long
+@pytest.mark.more
 def test_a_rank_that_stalls_in_a_commit_halts_the_engine_on_every_rank(fresh):
     fresh.run(colocated.set_environment, CKPTSYNC_ENGINE_TIMEOUT="4")
     fresh.run(colocated.in_next_commit, 1, functools.partial(time.sleep, 8))

@@ -41,7 +41,7 @@ def test_the_engine_equals_a_cold_start_from_the_trainers_weights(zoo, setup, si
         assert llm.collective_rpc("addresses") == addresses
 
 
-@long
+@pytest.mark.more
 def test_tensor_pipeline_and_expert_shards_without_dtensors_give_a_cold_start(zoo):
     stacked = {version: make_model("moe", seed).state_dict() for seed, version in enumerate("AB")}
     total = sum(tensor.numel() for tensor in stacked["A"].values())
