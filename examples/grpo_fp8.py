@@ -44,7 +44,7 @@ CITIES = ["Paris", "Rome", "Tokyo", "Cairo", "Berlin", "Madrid", "Boston", "Sydn
 
 LEGEND = """\
 version     of the weights that wrote this step's rollouts
-wire bytes  sent to the server after the step
+wire bytes  sent to the server in this step's sync
 pause s     how long the server stood still to take them
 gap         between the trainer's and the server's logprobs
 sample      the model's commonest reply to the step's first question, beside the right answer"""

@@ -14,6 +14,7 @@ from benchmarks.ranks import Ranks
 from ckptsync.checkpoint.convert import quantize_checkpoint
 from ckptsync.selftest.witness import FAULT
 from tests.support.engines import ENGINE, Observation, assert_same, running
+from tests.support.manual import blocks
 from tests.support.models import tensors_of
 from tests.support.stored import exported
 
@@ -71,6 +72,13 @@ def assert_cold_start(observations, saved, tp=1, quantized=True, **args):
         cold = observe(llm)
     for rank, observed in enumerate(observations):
         assert_same(observed, Observation([cold.contents[rank % tp]], cold.logprobs))
+
+
+@long
+def test_the_documented_lines_leave_the_last_step_in_the_engine(alone, colocated, model, tmp_path):
+    [code] = blocks("frameworks.md#colocate-mode", "python")
+    assert alone(colocated.run_documented, code, model, tmp_path).startswith("3-")
+    assert_cold_start([alone(colocated.wake_and_observe)], tmp_path)
 
 
 @long

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import ckptsync
 from ckptsync.selftest.engine import greedy, logprobs_of
+from ckptsync.selftest.witness import contents_of
 from tests.support import trl_trainers
 from tests.support.engines import ENGINE, Observation
 
@@ -59,11 +60,23 @@ def train(kind, model, out, **settings):
     return seen, trainer.vllm_generation.llm.llm_engine.is_sleeping()
 
 
+def run_documented(code, model, out):
+    """Returns the last version's label. The model is saved in `out`."""
+    global _trainer
+    settings = trl_trainers.SETTINGS | dict(output_dir=str(out))
+    exec(code, names := dict(model=model, reward=trl_trainers.reward, dataset=trl_trainers.DATASET, settings=settings))
+    _trainer = names["trainer"]
+    _trainer.model.save_pretrained(out)
+    return _trainer.last_sync.version
+
+
 def observe(llm):
-    """With a prompt that the chat model's few words cover too."""
+    """With a prompt that the chat model's few words cover too. An engine in this process needs no witness."""
     [output] = llm.generate([{"prompt_token_ids": list(range(3, 20))}], greedy(4), use_tqdm=False)
-    assert len(logprobs := logprobs_of(output)) == 4
-    return Observation(llm.collective_rpc("contents"), logprobs)
+    logprobs = logprobs_of(output)
+    assert len(logprobs) == 4
+    is_here = llm.llm_engine.vllm_config.parallel_config.distributed_executor_backend == "external_launcher"
+    return Observation(llm.apply_model(contents_of) if is_here else llm.collective_rpc("contents"), logprobs)
 
 
 def wake_and_observe(trainer=None):
@@ -125,12 +138,9 @@ def run_example():
     sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
     import trl_grpo
 
-    from ckptsync.selftest.witness import contents_of
-
     trainer = trl_grpo.main()
     llm, out = trainer.vllm_generation.llm, Path(trainer.args.output_dir)
     assert llm.llm_engine.is_sleeping()
-    llm.collective_rpc = lambda _: llm.llm_engine.apply_model(contents_of)  # the example's engine has no witness
     observed = wake_and_observe(trainer)
     (out / f"rank{dist.get_rank()}.json").write_text(json.dumps([observed.contents, observed.logprobs]))
     if trainer.is_world_process_zero():
