@@ -149,7 +149,12 @@ def main():
     parser.add_argument("--lora", action="store_true", help="train an adapter, which needs peft")
     parser.add_argument("--match", action="store_true", help="compute with the weights that vLLM holds")
     parser.add_argument("--colocate", action="store_true", help="run vLLM in the trainer's processes")
-    parser.add_argument("--tp", type=positive, default=1, help="with --colocate: the processes that share an engine")
+    parser.add_argument(
+        "--tp",
+        type=positive,
+        default=1,
+        help="with --colocate: how many processes share an engine. It must divide the heads (9 by default)",
+    )
     args = parser.parse_args()
     if not args.colocate and (args.tp > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
         parser.error("--tp and torchrun need --colocate")
