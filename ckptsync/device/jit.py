@@ -11,8 +11,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import xxhash
 from numba import njit
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.dispatcher import Dispatcher
 from numba.core.extending import _Intrinsic
 
@@ -36,8 +37,12 @@ class _Cache(FunctionCache):
 
     def load_overload(self, *args: Any) -> Any:
         with contextlib.suppress(OSError):
-            # numba looks only at the kernel's own file, though the kernel holds the code of all that it calls.
-            self._cache_file._source_stamp = _files(sys.modules[self._py_func.__module__], {})
+            # numba looks only at the kernel's own file, though the kernel holds the code of all that it calls. And it
+            # unpickles an index before it sees that it is stale, which fails if a class has moved. So each state of the
+            # source has files of its own.
+            stamp = _files(sys.modules[self._py_func.__module__], {})
+            name = f"{self._impl.filename_base}-{xxhash.xxh3_64_hexdigest(ascii(sorted(stamp.items())).encode())}"
+            self._cache_file = IndexDataCacheFile(self.cache_path, name, stamp)
             return super().load_overload(*args)
 
     def save_overload(self, *args: Any) -> None:
