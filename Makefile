@@ -33,13 +33,13 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
 
 test-more: $(INSTALLED)
-	$(BIN)/pytest -n $(JOBS) -m more $(ARGS)
+	$(BIN)/pytest -n $(JOBS) -m 'more and not long' $(ARGS)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest -m long $(ARGS)
 
-# The tests that face vLLM, on the two releases before the pinned one. PREVIOUS=0.35 picks one, and ARGS='-m long' runs
-# the long ones among them.
+# The tests that face vLLM, on the two releases before the pinned one. PREVIOUS=0.35 picks one, and ARGS='-m more' or
+# ARGS='-m long' another tier.
 PREVIOUS ?= 0.35 0.34
 FACING_VLLM := tests/engines/vllm tests/cpu_platform tests/selftest tests/cli/test_serve.py tests/faults/test_vllm.py
 FACING_VLLM += tests/test_patches.py

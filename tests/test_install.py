@@ -13,6 +13,8 @@ from tests.conftest import ROOT
 from tests.support.engines import Server, Setup, served_logprobs
 from tests.support.exports import MLP, Export, save_gguf
 
+pytestmark = pytest.mark.more
+
 UV = [sys.executable, "-m", "uv"]
 OUTSIDE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
 

@@ -14,6 +14,8 @@ from tests.support.engines import running, shut_down
 from tests.support.formats import write_checkpoint
 from tests.support.models import save_model, tensors_of
 
+pytestmark = pytest.mark.more
+
 PROMPTS = [list(range(3, 40)), [7, 8, 9], list(range(100, 170))]
 RELAYOUT = "benchmarks.relayout_worker.RelayoutWorker"
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import metered_gpu
 
+pytestmark = pytest.mark.more
+
 SMALL, LARGE, MANY = (4, 1), (4, 10), (40, 1)  # layers, and blocks in each
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.ahead_of_time import ARCHITECTURES, VARIANTS
 
+pytestmark = pytest.mark.more
+
 HOPPER, BLACKWELL = ARCHITECTURES
 QUANTIZERS = [name for name in VARIANTS if name.startswith("quantize")]
 SINGLE_LOADS = {

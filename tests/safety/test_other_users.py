@@ -85,8 +85,13 @@ def test_another_users_tunnel_is_refused_with_the_cure(other):
     with ckptsync.Publisher(LOOPBACK) as publisher:
         other.call(actors.attach, other.call(keep_open, tunnel_to, publisher.address))
         wait_until(lambda: "does not take" in other.call(guests.logged))
-        with pytest.raises(TimeoutError, match=f"0 of 1 .* runs as user {OTHER}.* set the same CKPTSYNC_TOKEN"):
-            publisher.wait_for(1, timeout=0)
+
+        def names_the_user():  # a try that the tunnel has already dropped shows no user, and the next one does
+            with pytest.raises(TimeoutError, match=r"0 of 1 .* set the same CKPTSYNC_TOKEN") as refusal:
+                publisher.wait_for(1, timeout=0)
+            return f"runs as user {OTHER}" in str(refusal.value)
+
+        wait_until(names_the_user)
 
 
 @pytest.mark.parametrize("setting", [{}, {"CKPTSYNC_TOKEN": "secret"}, {"CKPTSYNC_INSECURE": "1"}], ids=str)

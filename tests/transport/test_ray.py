@@ -30,6 +30,8 @@ from tests.support.engines import Server, Setup, served_logprobs
 from tests.support.modules import Served, assert_holds, holding, weights
 from tests.support.peers import accept, eventually, heard, remote
 
+pytestmark = pytest.mark.more
+
 MIB = 1 << 20
 PING = pack(Ping())
 

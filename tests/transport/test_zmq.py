@@ -21,7 +21,7 @@ def path(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "address", ["127.0.0.1:5557", "tcp://127.0.0.1", "tcp://127.0.0.1:70000", "http://127.0.0.1:1", "ipc://", "", None]
+    "address", ["127.0.0.1:5557", "tcp://127.0.0.1", "tcp://127.0.0.1:70000", "http://127.0.0.1:1", "ipc://", "", 5557]
 )
 def test_a_malformed_address_is_refused_with_the_form_to_use(address):
     with pytest.raises(ckptsync.SyncError, match="tcp://HOST:PORT or ipc://PATH"):

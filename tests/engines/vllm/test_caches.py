@@ -20,7 +20,10 @@ from tests.models.families import make_model, save
 from tests.models.hybrids import IMAGE_TOKENS, QWEN3_5_MOE, image_prompt
 from tests.support.engines import ENGINE, PROMPT, use_fork_server
 
-pytestmark = pytest.mark.skipif(installed_release() in ("0.34", "0.35"), reason="the CPU platform needs 0.36 for these")
+pytestmark = [
+    pytest.mark.more,
+    pytest.mark.skipif(installed_release() in ("0.34", "0.35"), reason="the CPU platform needs 0.36 for these"),
+]
 
 CHUNK = 72  # a page of 64 tokens, and room for the requests that decode
 ARGS = ENGINE | QWEN3_5_MOE.args | dict(enable_return_routed_experts=True, max_num_batched_tokens=CHUNK)

@@ -11,7 +11,10 @@ from ckptsync.weights.layout import Arithmetic
 from tests.support import absent_gpu, cuda_defaults, oddities
 from tests.support.cuda_defaults import Case
 
-pytestmark = pytest.mark.skipif(not (shutil.which("cc") and shutil.which("nm")), reason="needs a C compiler")
+pytestmark = [
+    pytest.mark.more,
+    pytest.mark.skipif(not (shutil.which("cc") and shutil.which("nm")), reason="needs a C compiler"),
+]
 
 QWEN = dict(head_dim=128, num_attention_heads=32, vocab_size=151936)
 QWEN3_8B = QWEN | dict(

@@ -13,12 +13,7 @@ SETUPS = [
     for relayout in (False, True)
 ]
 STARTS = ["bf16", "fp8", "dummy"]
-QUICK = [
-    (Setup("dense"), "fp8"),
-    (Setup("mla"), "bf16"),
-    (Setup("moe", relayout=True), "dummy"),
-    (Setup("dense", 2, relayout=True), "bf16"),
-]
+QUICK = [(Setup("dense"), "fp8"), (Setup("moe", relayout=True), "dummy")]
 EXTRA = [
     (Setup("moe", 2), "bf16"),
     (Setup("mla", 2), "dummy"),

@@ -21,6 +21,8 @@ from tests.support.engines import (
 )
 from tests.support.modules import wait_until
 
+pytestmark = pytest.mark.more
+
 PIPELINE = Setup("tied", pp=2)
 LOCKSTEP = Setup("moe", dp=2, ep=True, relayout=True)  # its engines step together
 EXPERTS = Setup("narrow", tp=2, ep=True)

@@ -25,6 +25,8 @@ from tests.support.modules import wait_until
 from tests.support.served_oracle import observe_server
 from tests.support.stored import assert_same_tensors, config_in, exported, tensors_in
 
+pytestmark = pytest.mark.more
+
 long = pytest.mark.long
 WIDE = [Setup("wide"), Setup("wide", 2)]
 STEPS = 4
