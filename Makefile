@@ -26,7 +26,7 @@ $(VENV)/s3/bin/weed: | $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/python examples/grpo_fp8.py --out out/demo $(ARGS)
 
-# Test files run side by side, in this many processes. Each takes up to 8 GB of RAM.
+# Test files run side by side, in this many processes.
 JOBS ?= 2
 
 test: $(INSTALLED)

@@ -28,7 +28,8 @@ _IMPORTED_MODULE = re.compile(rb"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
 
 def companions_in(repo: Repo, config: dict[str, Any]) -> dict[str, bytes]:
     """Reads those files of a repo, but for config.json. Code is taken only if a config or other such code names it."""
-    sizes = {name: size for name in repo.names() if re.search(FILE_NAME, name) and (size := repo.size(name))}
+    listed_sizes = {name: repo.size(name) for name in repo.names() if re.search(FILE_NAME, name)}
+    sizes = {name: size for name, size in listed_sizes.items() if size}
     files, room = dict[str, bytes](), FILES_BYTES
     wanted = {name for name in sizes if _KNOWN.fullmatch(name)} | _code_in(CONFIG, json.dumps(config).encode())
     while left := [name for name in wanted - files.keys() if name in sizes and sizes[name] <= room]:

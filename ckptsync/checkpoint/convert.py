@@ -175,7 +175,8 @@ def _converted(
         shared = {name: compressed.measure(forms[name], tensor) for name, tensor in source() if name in fused}
     for done, (name, tensor) in enumerate(source(), 1):
         if form := forms.get(name):
-            parts = [own for other in form.fused if (own := shared[other]) is not None]
+            measured = (shared[other] for other in form.fused)
+            parts = [own for own in measured if own is not None]
             statistics = torch.stack(parts).amax(0) if parts else compressed.measure(form, tensor)
             yield compressed.quantize(form, tensor, statistics)
         elif name in weights:

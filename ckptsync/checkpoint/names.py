@@ -83,7 +83,7 @@ class Patterns:
         self._expressions = [re.compile(entry[3:]) for entry in self.entries if entry.startswith("re:")]
         globs = [_unwrapped(entry) for entry in self.entries if "*" in entry and not entry.startswith("re:")]
         self._globs = re.compile("|".join(map(fnmatch.translate, globs))) if globs else None
-        self._experts = {experts for name in self._names if (experts := experts_of(name))}
+        self._experts = set(filter(None, map(experts_of, self._names)))
 
     def __contains__(self, module: str) -> bool:
         """Whether an entry names the module or its fused layer. `mlp.gate` does not name `mlp.gate_proj`."""

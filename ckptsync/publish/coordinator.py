@@ -397,7 +397,8 @@ class Coordinator:
             if attempt and not attempt.committing and (reason := attempt.update.why_unfit(member.layouts)):
                 self._refuse(member, attempt.update, f"{reason} {member.still}")
             self._advance(member)
-        closed = [(update, verdict) for update in self.open if (verdict := self._verdict(update, now))]
+        verdicts = [(update, self._verdict(update, now)) for update in self.open]
+        closed = [(update, verdict) for update, verdict in verdicts if verdict]
         for update, verdict in closed:
             self._close(update, verdict)
         if (served := self._served) and served not in self.open:

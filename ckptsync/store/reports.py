@@ -110,7 +110,8 @@ class Reports:
         limits.REPLICAS.check(len(recent), "The fleet")
         unread = [listed for listed in recent if listed not in self._read]
         read = self._read | dict(zip(unread, self._chain.each(self._report, unread), strict=True))
-        self._read = {listed: report for listed in recent if (report := read[listed])}
+        reports = {listed: read[listed] for listed in recent}
+        self._read = {listed: report for listed, report in reports.items() if report}
         self._ignored = {*recent} - self._read.keys()
         if self._tidies:
             self._tidies = False
