@@ -45,16 +45,10 @@ def kept_request_fills_the_cache():
 
 
 def undo_keeps_the_new_bytes():
-    from ckptsync.replica.mirror import Mirror
+    """The mirror goes back, and the live model does not."""
+    from ckptsync.replica.commit import Committer
 
-    roll_back = Mirror.roll_back
-
-    def roll_back_the_books_only(mirror):
-        staged = mirror.data.copy()
-        roll_back(mirror)
-        mirror.data[:] = staged
-
-    Mirror.roll_back = roll_back_the_books_only
+    Committer._restore = lambda committer, before: committer._settle_reload()
 
 
 def one_copy_of_a_kv_scale_stays():
