@@ -1,6 +1,7 @@
 """Faults for the self-test to find. None raises an error: each only makes ckptsync do the wrong thing."""
 
 import itertools
+from unittest import mock
 
 
 def reload_leaves_the_weights():
@@ -48,7 +49,13 @@ def undo_keeps_the_new_bytes():
     """The mirror goes back, and the live model does not."""
     from ckptsync.replica.commit import Committer
 
-    Committer._restore = lambda committer, before: committer._settle_reload()
+    restore = Committer._restore
+
+    def restore_without_reloading(committer, before):
+        with mock.patch.object(committer._live, "reload"):
+            restore(committer, before)
+
+    Committer._restore = restore_without_reloading
 
 
 def one_copy_of_a_kv_scale_stays():
